@@ -1,0 +1,1 @@
+"""Greenroom: an LLM serving engine that gives the same tokens under any load and loses no stream."""

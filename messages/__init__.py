@@ -1,0 +1,1 @@
+"""Every type that crosses a process boundary. This package imports nothing else of ours."""

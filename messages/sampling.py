@@ -1,0 +1,24 @@
+"""How a token is chosen, and what is reported about it."""
+
+from greenroom.messages.base import Value
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Sampling(Value, frozen=True):
+    """With the logits and the position, this decides the next token."""
+
+    seed: int = 0  # Any signed 64-bit integer.
+    choice: int = 0
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_logprobs: int | None = None  # None reports no logprobs; 0 reports the chosen token's alone.
+
+
+class Logprobs(Value, frozen=True):
+    """The model's own log-probabilities, before temperature or any filter."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), likeliest first, ties to the lower id.

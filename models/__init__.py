@@ -1,0 +1,1 @@
+"""Checkpoints, tokenizers and model families. Importing this package does not import torch."""
