@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.18)
+project(greenroom LANGUAGES CXX)
+
+option(GREENROOM_EMULATE_AVX512 "Build the avx512 path for AVX2 machines, to test it there. Very slow." OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(native ${CMAKE_CURRENT_SOURCE_DIR}/kernels/cpu/native)
+file(GLOB shared_sources CONFIGURE_DEPENDS ${native}/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${native}/kernels/*.cpp)
+
+# A compiler that is free to fuse a multiply and an add may do so in one tile shape and not in another.
+set(strict_options -ffp-contract=off -fno-fast-math -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE ${shared_sources})
+target_compile_options(_native PRIVATE ${strict_options})
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION greenroom/kernels/cpu)
+
+# Compiles every kernel into the namespace greenroom::<name>, over vector/<name>.h.
+function(add_kernel_path name)
+  add_library(${name} OBJECT ${kernel_sources})
+  target_include_directories(${name} PRIVATE ${native})
+  target_compile_definitions(${name} PRIVATE KERNEL_PATH=${name} KERNEL_PATH_HEADER="vector/${name}.h")
+  target_compile_options(${name} PRIVATE ${strict_options} ${ARGN})
+  target_link_libraries(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+  add_dependencies(_native ${name})
+endfunction()
+
+# Keep these in rising order of what they ask of the machine. The linker keeps the first copy of an inline function
+# that several objects share, such as one of the standard library's, and every later path can run that copy.
+add_kernel_path(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernel_path(avx2 -mavx2 -mfma)
+  if(GREENROOM_EMULATE_AVX512)
+    add_kernel_path(avx512 -mavx2 -mfma -Wno-psabi -DEMULATE_AVX512)
+    target_compile_definitions(_native PRIVATE EMULATE_AVX512)
+  else()
+    add_kernel_path(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+  endif()
+endif()
+
+# The build's digest covers all that decides the arithmetic or a layout.
+file(GLOB_RECURSE digested CONFIGURE_DEPENDS ${native}/*.cpp ${native}/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${digested})
+set(digest ${GREENROOM_EMULATE_AVX512})
+foreach(source ${CMAKE_CURRENT_LIST_FILE} ${digested})
+  file(SHA256 ${source} source_digest)
+  string(SHA256 digest "${digest}${source_digest}")
+endforeach()
+string(SUBSTRING ${digest} 0 16 digest)
+set_property(SOURCE ${native}/paths.cpp PROPERTY COMPILE_DEFINITIONS KERNEL_BUILD="${digest}")

@@ -1,0 +1,40 @@
+"""Shared memory as tensors."""
+
+import mmap
+
+import torch
+from torch import Tensor
+
+from greenroom.kernels.cpu import _native
+
+HUGE_PAGE_BYTES = _native.HUGE_PAGE_BYTES
+
+
+class SharedMemory:
+    """The start of a memfd. It stays mapped while any view of `tensor` lives, unless it is closed."""
+
+    def __init__(self, fd: int, size_bytes: int, *, writable: bool) -> None:
+        self._mapping = _native.Mapping(fd, size_bytes, writable)
+        self.tensor: Tensor = torch.from_numpy(self._mapping.array())
+
+    def allocate_huge_page(self, offset_bytes: int) -> None:
+        """Best effort, for a range that is still empty, where it saves both the small pages' faults and their copy."""
+        self._mapping.array()[offset_bytes] = 0  # The kernel won't collapse a range with no page in it.
+        self._mapping.collapse(offset_bytes, HUGE_PAGE_BYTES)
+
+    def fill_page_tables(self) -> None:
+        self._mapping.populate()
+
+    def close(self) -> None:
+        """Unmaps the memory at once. No view of it may be used afterwards."""
+        self._mapping.close()
+
+
+def private_memory(size_bytes: int) -> mmap.mmap:
+    """Zeros that are committed as they are touched, and that go back to the system and not to the heap."""
+    return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+
+
+def whole_huge_pages(size_bytes: int) -> int:
+    """Rounds a size up, since a mapping's last part is on a huge page only if it covers all of it."""
+    return size_bytes + -size_bytes % HUGE_PAGE_BYTES

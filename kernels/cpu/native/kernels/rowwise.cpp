@@ -1,0 +1,54 @@
+// The operations that make each row from one row.
+#include <cmath>
+
+#include "kernels.h"
+
+namespace greenroom::KERNEL_PATH {
+
+void run(const Embed& op, Step& step, Pool& pool) {
+  with_stored_type(op.table.precision, [&]<class T>() {
+    const T* table = static_cast<const T*>(op.table.data);
+    const int width = op.out.width;
+    for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
+      for (int i = 0; i < width; i++) op.out[row][i] = float(table[packed_index<T>(step.tokens[row].id, i, width)]);
+    });
+  });
+}
+
+void run(const RmsNorm& op, Step& step, Pool& pool) {
+  for_each_row(pool, step.count(op.rows), [&](int row) {
+    const int width = op.x.width;
+    const float *x = op.x[row], *weight = op.weight;
+    float* out = op.out[row];
+    Floats squares = {};
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats part = load_up_to(width - i, x + i);
+      squares = multiply_add(part, part, squares);
+    }
+    const float scale = 1 / std::sqrt(sum_of(squares) / width + op.epsilon);
+    for (int i = 0; i < width; i += kLanes) {
+      store_up_to(width - i, out + i, load_up_to(width - i, x + i) * scale * load_up_to(width - i, weight + i));
+    }
+  });
+}
+
+void run(const SiluGate& op, Step& step, Pool& pool) {
+  for_each_row(pool, step.count(op.rows), [&](int row) {
+    const int width = op.out.width;
+    const float *gates = op.gate[row], *ups = op.up[row];
+    float* out = op.out[row];
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats gate = load_up_to(width - i, gates + i);
+      const Floats decay = exp2(-max(broadcast(-127), gate * kLog2E));
+      store_up_to(width - i, out + i, gate / (1 + decay) * load_up_to(width - i, ups + i));
+    }
+  });
+}
+
+void run(const KeepSampled& op, Step& step, Pool& pool) {
+  for_each_row(pool, step.count(Rows::kSamples), [&](int row) {
+    std::copy_n(op.x[step.sampled_rows[row]], op.x.width, op.out[row]);
+  });
+}
+
+}  // namespace greenroom::KERNEL_PATH

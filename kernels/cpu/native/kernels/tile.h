@@ -1,0 +1,106 @@
+// The register tile under both the matmul and attention. Each of its sums is one chain of multiply-adds, in order,
+// that no other lane or row touches. So the tile's shape decides the speed and never a bit of the result.
+#pragma once
+
+#include <type_traits>
+
+#include "vector/vector.h"
+
+#define UNROLLED _Pragma("GCC unroll 32")
+#define INLINED __attribute__((always_inline))
+
+namespace greenroom::KERNEL_PATH {
+
+constexpr int kPanelVectors = kPanelOutputs / kLanes;
+
+constexpr int rows_that_fit(int panels) { return kAccumulators / (panels * kPanelVectors); }
+
+constexpr int kMaxTileRows = rows_that_fit(kMinTilePanels);
+
+// Few rows take more panels at a time, or there would be too few chains to hide a multiply-add's latency.
+constexpr int panels_that_fit(int rows) {
+  int panels = kMaxTilePanels;
+  while (rows > rows_that_fit(panels)) panels /= 2;
+  return panels;
+}
+
+// Cuts rows into the fewest blocks that fit a tile, all of nearly one size, since a thin last block would be slow.
+struct RowBlocks {
+  int rows, count;
+
+  explicit RowBlocks(int rows) : rows(rows), count(ceil_div(rows, kMaxTileRows)) {}
+
+  int first(int block) const { return int64_t{block} * rows / count; }
+  int size(int block) const { return first(block + 1) - first(block); }
+};
+
+// Calls work.operator()<count>(), for a count from 1 to kMax.
+template <int kMax, class Work>
+inline void with_constant(int count, const Work& work) {
+  if (count == kMax) return work.template operator()<kMax>();
+  if constexpr (kMax > 1) with_constant<kMax - 1>(count, work);
+}
+
+// sums[row][v] += factor(row) * vector(v). The shorter side stays in registers, where the longer one wouldn't fit.
+template <int kRows, int kVectors, class Factor, class Vector>
+INLINED inline void add_outer_product(Floats (&sums)[kRows][kVectors], Factor factor, Vector vector) {
+  if constexpr (kRows < kVectors) {
+    Floats factors[kRows];
+    UNROLLED for (int row = 0; row < kRows; row++) factors[row] = broadcast(factor(row));
+    UNROLLED for (int v = 0; v < kVectors; v++) {
+      const Floats loaded = vector(v);
+      UNROLLED for (int row = 0; row < kRows; row++) sums[row][v] = multiply_add(factors[row], loaded, sums[row][v]);
+    }
+  } else {
+    Floats vectors[kVectors];
+    UNROLLED for (int v = 0; v < kVectors; v++) vectors[v] = vector(v);
+    UNROLLED for (int row = 0; row < kRows; row++) {
+      const Floats spread = broadcast(factor(row));
+      UNROLLED for (int v = 0; v < kVectors; v++) sums[row][v] = multiply_add(spread, vectors[v], sums[row][v]);
+    }
+  }
+}
+
+// Keeps the compiler from holding what it has loaded so far, at the price of spilling sums. Loading again is cheaper.
+INLINED inline void forget_loads() { asm volatile("" ::: "memory"); }
+
+// Adds one line of each panel, times the inputs that this line covers, which lie as [row][input].
+template <class T, class Input, int kRows, int kVectors, int kPanels>
+INLINED inline void add_line(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t line,
+                             const Input* inputs) {
+  const auto words = [&](int v) INLINED {
+    return load<Words>(panels[v / kPanelVectors] + line * kLineElements<T> + v % kPanelVectors * kLanes * kLineInputs<T>);
+  };
+  if constexpr (std::is_same_v<Input, BFloat16>) {
+    UNROLLED for (int row = 0; row < kRows; row++) {
+      const Words pair = Words{} + load<uint32_t>(inputs + 2 * row);
+      UNROLLED for (int v = 0; v < kVectors; v++) sums[row][v] = pair_dot(words(v), pair, sums[row][v]);
+    }
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    UNROLLED for (int half = 0; half < 2; half++) {
+      add_outer_product(
+          sums, [&](int row) INLINED { return inputs[2 * row + half]; },
+          [&](int v) INLINED { return widen(words(v), half); });
+      forget_loads();
+    }
+  } else {
+    add_outer_product(sums, [&](int row) INLINED { return inputs[row]; }, [&](int v) INLINED { return (Floats)words(v); });
+  }
+}
+
+// Lays `rows` rows out as [line][row][input], which is the order in which add_line reads them.
+template <class T, class Input, class Row>
+inline void stage(int rows, int width, Row row_at, Input* staged) {
+  constexpr int kInputs = kLineInputs<T>;
+  for (int row = 0; row < rows; row++) {
+    const float* __restrict from = row_at(row);
+    Input* __restrict to = staged + row * kInputs;
+    int input = 0;
+    for (; input + kInputs <= width; input += kInputs, to += rows * kInputs) {
+      for (int i = 0; i < kInputs; i++) to[i] = Input(from[input + i]);
+    }
+    if (input < width) to[0] = Input(from[input]), to[1] = Input(0.f);
+  }
+}
+
+}  // namespace greenroom::KERNEL_PATH

@@ -1,0 +1,80 @@
+// The vector layer. A path's header gives the width, how many registers may hold sums, and the instructions that
+// plain C++ can't ask for. The rest is built here, on the compiler's vector types.
+#pragma once
+
+#include <cstring>
+#include <initializer_list>
+#include <utility>
+
+#include KERNEL_PATH_HEADER
+#include "layout.h"
+
+namespace greenroom::KERNEL_PATH {
+
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504088896341f;
+
+template <class Vector = Floats>
+inline Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+inline Floats broadcast(float value) { return value - Floats{}; }
+
+// These two touch at most `count` floats, so that a loop's tail can run the same code as its body.
+inline Floats load_up_to(int count, const float* from, float filler = 0) {
+  if (count >= kLanes) [[likely]] return load(from);
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane < count ? from[lane] : filler;
+  return load(lanes);
+}
+
+inline void store_up_to(int count, float* to, Floats vector) {
+  if (count >= kLanes) [[likely]] return store(to, vector);
+  float lanes[kLanes];
+  store(lanes, vector);
+  for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+}
+
+// The first (0) or second (1) bfloat16 of each word, as floats.
+inline Floats widen(Words pairs, int half) { return (Floats)(half == 0 ? pairs << 16 : pairs & 0xffff0000); }
+
+// If either is NaN, this gives `b`.
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// Combines the lanes as a balanced tree, which is always the same one.
+template <int kDistance = kLanes / 2, class Combine>
+inline float reduce(Floats vector, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return vector[0];
+  } else {
+    const Floats partners = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return Floats{vector[kLane ^ kDistance]...};
+    }(std::make_integer_sequence<int, kLanes>{});
+    return reduce<kDistance / 2>(combine(vector, partners), combine);
+  }
+}
+
+inline float sum_of(Floats vector) { return reduce(vector, [](Floats a, Floats b) { return a + b; }); }
+inline float max_of(Floats vector) { return reduce(vector, [](Floats a, Floats b) { return max(a, b); }); }
+
+// Two to the power of x, for x of at most 127. It is exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
+inline Floats exp2(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves x's nearest integer, biased, in the low bits.
+  x = max(broadcast(-127), x);
+  const Floats rounded = x + kRounder, fraction = x - (rounded - kRounder);
+  // A minimax polynomial on [-0.5, 0.5], good to about the last bit.
+  Floats power = broadcast(0.0013264727f);
+  for (const float coefficient : {0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1.f}) {
+    power = multiply_add(power, fraction, broadcast(coefficient));
+  }
+  return power * (Floats)((Words)rounded << 23);
+}
+
+}  // namespace greenroom::KERNEL_PATH

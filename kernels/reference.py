@@ -1,0 +1,58 @@
+"""Slow and obvious versions of the operations, on one sequence and plain matrices. Only tests use them."""
+
+import torch
+from torch import Tensor
+
+from greenroom.messages.sampling import Sampling
+
+GREEDY_BELOW_TEMPERATURE = 1e-5
+
+
+def embed(table: Tensor, tokens: Tensor) -> Tensor:
+    return table[tokens].float()
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = (x.double() @ weight.double().T).float()
+    return product if bias is None else product + bias
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
+
+
+def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
+    return gate * torch.sigmoid(gate) * up
+
+
+def rope_angles(frequencies: Tensor, positions: Tensor) -> Tensor:
+    angles = torch.outer(positions.float(), frequencies).double()
+    return torch.cat([angles.cos(), angles.sin()], -1).float()
+
+
+def rope(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, -1)
+    first, second = x.unflatten(1, (-1, angles.shape[1])).chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(1)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, head_dim: int, scale: float) -> Tensor:
+    """Causal attention over a whole sequence. Neighbouring query heads share a KV head."""
+    group_size = queries.shape[1] // keys.shape[1]
+    queries, keys, values = (x.double().unflatten(1, (-1, head_dim)).transpose(0, 1) for x in (queries, keys, values))
+    scores = queries @ keys.repeat_interleave(group_size, 0).mT * scale
+    weights = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf).softmax(-1)
+    return (weights @ values.repeat_interleave(group_size, 0)).transpose(0, 1).flatten(1).float()
+
+
+def sampling_distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    """The probability with which each token is picked from one row of logits."""
+    order = logits.argsort(descending=True, stable=True)
+    weights = torch.zeros(len(logits), dtype=torch.float64)
+    if sampling.temperature >= GREEDY_BELOW_TEMPERATURE:
+        weights = ((logits[order].double() - logits.max()) / sampling.temperature).exp()
+        weights[weights < sampling.min_p] = 0
+        weights[sampling.top_k or len(weights) :] = 0
+        weights[weights.cumsum(0) - weights >= sampling.top_p * weights.sum()] = 0
+    weights[0] = 1
+    return (weights / weights.sum())[order.argsort()]

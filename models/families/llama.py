@@ -1,0 +1,78 @@
+"""Llama 1 to 3, and the models that share its architecture, such as SmolLM2 and TinyLlama."""
+
+from torch import Tensor
+
+from greenroom.kernels.operations import Operations
+from greenroom.models.cache import Cache, FullGroup
+from greenroom.models.config import Count, parse_config
+from greenroom.models.layers import Attention, Embedding, GatedMlp, Linear, RmsNorm
+from greenroom.models.rope import RopeConfig, rope_frequencies
+from greenroom.models.weights import Weights
+
+
+class LlamaConfig(RopeConfig, frozen=True, kw_only=True):
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+
+
+class Block:
+    def __init__(self, config: LlamaConfig, weights: Weights, group: FullGroup, layer: int) -> None:
+        name, width = f"model.layers.{layer}", config.hidden_size
+        self.attention_norm = RmsNorm(weights, f"{name}.input_layernorm", width, config.rms_norm_eps)
+        self.attention = Attention(
+            weights,
+            f"{name}.self_attn",
+            layer=layer,
+            group=group,
+            width=width,
+            heads=config.num_attention_heads,
+            bias=config.attention_bias,
+        )
+        self.mlp_norm = RmsNorm(weights, f"{name}.post_attention_layernorm", width, config.rms_norm_eps)
+        self.mlp = GatedMlp(
+            weights,
+            f"{name}.mlp",
+            width=width,
+            inner=config.intermediate_size,
+            activation=config.hidden_act,
+            bias=config.mlp_bias,
+        )
+
+    def __call__(self, ops: Operations, hidden: Tensor, angles: Tensor, *, last: bool) -> Tensor:
+        attended = self.attention(ops, self.attention_norm(ops, hidden), angles)
+        if last:  # The cache is written, and nothing will read the other rows.
+            hidden, attended = ops.keep_sampled(hidden), ops.keep_sampled(attended)
+        hidden = self.attention.output(ops, attended, add_to=hidden)
+        return self.mlp(ops, self.mlp_norm(ops, hidden), add_to=hidden)
+
+
+class Llama:
+    def __init__(self, config_json: bytes, weights: Weights, cache: Cache) -> None:
+        config = parse_config(config_json, LlamaConfig)
+        width, heads = config.hidden_size, config.num_attention_heads
+        group = FullGroup(cache, config.num_key_value_heads or heads, config.head_dim or width // heads)
+        self.vocab_size = config.vocab_size
+        self.context_tokens = config.max_position_embeddings
+        self.frequencies = rope_frequencies(config, group.head_dim)
+        self.embedding = Embedding(weights, {"model.embed_tokens": self.vocab_size}, width)
+        self.blocks = [Block(config, weights, group, layer) for layer in range(config.num_hidden_layers)]
+        self.norm = RmsNorm(weights, "model.norm", width, config.rms_norm_eps)
+        tied = config.tie_word_embeddings
+        self.head = self.embedding if tied else Linear(weights, {"lm_head": self.vocab_size}, width)
+
+    def __call__(self, ops: Operations) -> Tensor:
+        hidden, angles = self.embedding.look_up(ops), ops.rope_angles(self.frequencies)
+        for block in self.blocks:
+            hidden = block(ops, hidden, angles, last=block is self.blocks[-1])
+        return self.head(ops, self.norm(ops, hidden))
