@@ -1,0 +1,5 @@
+"""Tokens to text, and stop strings."""
+
+from greenroom.actors.detokenizer.core import Detokenizer
+
+__all__ = ["Detokenizer"]

@@ -1,0 +1,37 @@
+"""Bytes in, certain text out: whole characters only, and nothing that a stop string may yet claim."""
+
+import codecs
+
+import msgspec
+
+
+class TextStream(msgspec.Struct):
+    stops: tuple[str, ...] = ()
+    include_stop: bool = False
+    undecoded: bytes = b""  # The start of a character.
+    held: str = ""  # The start of a stop string.
+
+    def push(self, data: bytes, *, final: bool = False) -> tuple[str, str | None]:
+        """Returns the text to send, and the stop string that ends it, if one does."""
+        data = self.undecoded + data
+        decoded, used = codecs.utf_8_decode(data, "replace", final)
+        self.undecoded = data[used:]
+        text = self.held + decoded
+        # The stop that completes first wins, so that the cut doesn't depend on how the text was split into tokens.
+        found = [(start + len(stop), start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]
+        if found:
+            end, start, stop = min(found)
+            return text[: end if self.include_stop else start], stop
+        certain = len(text) if final else self._certain_length(text)
+        self.held = text[certain:]
+        return text[:certain], None
+
+    def _certain_length(self, text: str) -> int:
+        certain = len(text)
+        for stop in self.stops:
+            start = text.find(stop[0], max(0, len(text) - len(stop) + 1), certain)
+            while start >= 0 and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1, certain)
+            if start >= 0:
+                certain = start
+        return certain

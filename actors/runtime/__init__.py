@@ -1,0 +1,1 @@
+"""What every actor runs in: the shell, the supervisor, the arena and the journal."""

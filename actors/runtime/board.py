@@ -1,0 +1,64 @@
+"""A little shared memory for each process, which the supervisor can read when the process hangs or has died."""
+
+import mmap
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from greenroom.messages.cast import Suspect
+from greenroom.messages.wire import encode
+
+_PROGRESS, _QUEUE_DEPTH, _SUSPECT_BYTES = range(3)
+_HEADER_BYTES = 24
+_BOARD_BYTES = 1 << 17  # Room for the suspects of the largest step.
+
+
+class Board:
+    def __init__(self, fd: int | None = None) -> None:
+        """Map a descriptor from `create_board_fd`. With none, the board is one that nobody watches."""
+        self._memory = memoryview(bytearray(_BOARD_BYTES) if fd is None else mmap.mmap(fd, _BOARD_BYTES))
+        self._fields = self._memory[:_HEADER_BYTES].cast("Q")
+
+    @property
+    def progress_counter(self) -> memoryview:
+        """The counter's eight bytes, for native code to increment in the middle of a step."""
+        return self._memory[:8]
+
+    @property
+    def progress(self) -> int:
+        return self._fields[_PROGRESS]
+
+    def advance(self) -> None:
+        self._fields[_PROGRESS] += 1
+
+    @property
+    def queue_depth(self) -> int:
+        return self._fields[_QUEUE_DEPTH]
+
+    @queue_depth.setter
+    def queue_depth(self, depth: int) -> None:
+        self._fields[_QUEUE_DEPTH] = depth
+
+    @property
+    def suspects(self) -> tuple[Suspect, ...]:
+        data = self._memory[_HEADER_BYTES:][: self._fields[_SUSPECT_BYTES]]
+        try:
+            return msgspec.msgpack.decode(data, type=tuple[Suspect, ...])
+        except (msgspec.DecodeError, UnicodeDecodeError):  # Empty, or scribbled on by the process as it died.
+            return ()
+
+    def work_on(self, suspects: Sequence[Suspect]) -> None:
+        """Say which requests are to blame if this process dies now."""
+        self.advance()
+        self._fields[_SUSPECT_BYTES] = 0  # A kill in mid-write then names nobody.
+        if suspects:
+            data = encode(suspects)
+            self._memory[_HEADER_BYTES : _HEADER_BYTES + len(data)] = data
+            self._fields[_SUSPECT_BYTES] = len(data)
+
+
+def create_board_fd() -> int:
+    fd = os.memfd_create("greenroom-board")
+    os.ftruncate(fd, _BOARD_BYTES)
+    return fd

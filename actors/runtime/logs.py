@@ -1,0 +1,30 @@
+"""Logging. Lines carry the actor and the request id, and never a prompt or an answer."""
+
+import logging
+import sys
+import traceback
+from pathlib import Path
+
+import structlog
+
+
+def configure_logs(level: str, actor: str) -> None:
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
+            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=False, pad_level=False),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    structlog.contextvars.bind_contextvars(actor=actor)
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and where it was raised. Its text is left out, since that may quote a prompt."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = traceback.extract_tb(error.__traceback__)[:-6:-1]
+    return f"{type(error).__name__} at " + " < ".join(f"{Path(f.filename).name}:{f.lineno}" for f in frames)

@@ -1,0 +1,64 @@
+"""From the operator's options, the model and the machine, to the sizes that a cast runs with."""
+
+from hashlib import blake2b
+from pathlib import Path
+
+from greenroom import __version__
+from greenroom.actors.runtime.core import StartError
+from greenroom.messages.config import Options, Plan
+from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
+
+_HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.
+
+
+def make_plan(
+    options: Options, folder: Path, model: ModelInfo, tokenizer_digest: str, available_bytes: int, cores: int
+) -> Plan:
+    context_tokens = options.max_model_len or model.context_tokens
+    if context_tokens > model.context_tokens:
+        raise StartError(f"--max-model-len {context_tokens} is past the model's context of {model.context_tokens}")
+    threads = options.threads or cores
+    step_tokens = options.max_num_batched_tokens or min(max(64 * threads, 128), 2048)
+    shapers = (__version__, model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
+    digest = blake2b(repr(shapers).encode(), digest_size=6).hexdigest()
+    return Plan(
+        served_name=options.served_model_name or options.model,
+        folder=str(folder),
+        model=model,
+        context_tokens=context_tokens,
+        kv_pages=_kv_pages(options, model, context_tokens, available_bytes),
+        step_tokens=step_tokens,
+        step_sequences=min(options.max_num_seqs, step_tokens),  # Every stream gets a token in every step.
+        threads=threads,
+        fingerprint=f"gr-{model.kernel_path}-{model.dtype}-{digest}",
+    )
+
+
+def _kv_pages(options: Options, model: ModelInfo, context_tokens: int, available_bytes: int) -> int:
+    """The pool holds at least one whole context, so that no answer depends on how much memory was free."""
+    groups = len(model.cache_groups)
+    context_bytes = pages_for(context_tokens) * groups * model.page_bytes
+    spare_bytes = available_bytes - model.weight_bytes - _HEADROOM_BYTES
+    usual_bytes = max(context_bytes, min(spare_bytes // 2, options.max_num_seqs * context_bytes))
+    kv_bytes = options.kv_cache_memory_bytes or usual_bytes
+    if kv_bytes < context_bytes:
+        raise StartError(
+            f"a KV cache of {size(kv_bytes)} holds {kv_bytes // model.page_bytes // groups * PAGE_TOKENS} tokens, but "
+            f"one context of {context_tokens} needs {size(context_bytes)}: raise --kv-cache-memory-bytes or lower "
+            "--max-model-len"
+        )
+    if kv_bytes > spare_bytes:
+        flag = "--kv-cache-memory-bytes" if options.kv_cache_memory_bytes else "--max-model-len"
+        raise StartError(
+            f"not enough memory: the weights need {size(model.weight_bytes)}, the KV cache {size(kv_bytes)} and the "
+            f"actors {size(_HEADROOM_BYTES)}, but {size(available_bytes)} is available: "
+            + (f"lower {flag}" if spare_bytes > 0 else "free some memory or choose a smaller model")
+        )
+    return kv_bytes // model.page_bytes
+
+
+def size(count_bytes: int) -> str:
+    for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count_bytes >> shift:
+            return f"{count_bytes / (1 << shift):.1f} {unit}"
+    return f"{count_bytes} bytes"

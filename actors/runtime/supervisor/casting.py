@@ -1,0 +1,62 @@
+"""The supervisor's decisions, with no process or clock in them: epochs, the cache generation and crash loops."""
+
+from collections import Counter
+
+from greenroom.messages.cast import Actor, Crash, Member, Progress, Roster, Suspect, Verdict
+
+STARTING = "The server is starting."
+
+_FREE_DEATHS = 4  # So many in a row are answered with no delay: a poison request takes about as many to convict.
+_CRASH_LOOP_DEATHS = 10
+_LONGEST_BACKOFF_S = 5.0
+
+
+class Casting:
+    def __init__(self) -> None:
+        self.problem: str | None = STARTING
+        self.restarts: Counter[Actor] = Counter()
+        self.version = 0
+        self._members: list[Member] = []
+        self._epochs: Counter[Actor] = Counter()
+        self._deaths_in_a_row: Counter[Actor] = Counter()
+        self._crashes: list[Crash] = []
+        self._generation = 0
+
+    def seat(self, actor: Actor, address: str) -> Member:
+        """Call this only once the actor's last incarnation has been reaped, unless that is a draining gateway."""
+        self._epochs[actor] += 1
+        self._members.append(member := Member(actor, self._epochs[actor], address))
+        return member
+
+    def unseat(self, member: Member) -> None:
+        self._members.remove(member)
+
+    def died(self, actor: Actor, suspects: tuple[Suspect, ...] = (), *, own_fault: bool = False) -> None:
+        """An incarnation ended without being asked to, or could not start."""
+        self.restarts[actor] += 1
+        self._deaths_in_a_row[actor] += 1
+        if suspects:
+            self._crashes.append(Crash(actor, suspects))
+        if actor is Actor.EXECUTOR and own_fault:  # Whatever brought it down may have written anywhere in the KV.
+            self._generation += 1
+        if self._deaths_in_a_row[actor] >= _CRASH_LOOP_DEATHS:
+            self.problem = f"The {actor} keeps crashing."
+
+    def hear(self, news: Progress | Verdict) -> None:
+        match news:
+            case Progress():  # A stream needs no tokenizer, so it says nothing of one.
+                self._deaths_in_a_row = Counter({Actor.TOKENIZER: self._deaths_in_a_row[Actor.TOKENIZER]})
+            case Verdict(error=None):
+                self._deaths_in_a_row.clear()
+                self.problem = None
+            case Verdict(error=error):
+                self.problem = f"A test request failed. {error}"
+
+    def backoff_s(self, actor: Actor) -> float:
+        excess = self._deaths_in_a_row[actor] - _FREE_DEATHS
+        return min(0.05 * (1 << min(excess, 8)), _LONGEST_BACKOFF_S) if excess > 0 else 0.0
+
+    def next_roster(self) -> Roster:
+        self.version += 1
+        crashes, self._crashes = tuple(self._crashes), []
+        return Roster(self.version, tuple(self._members), self._generation, crashes, self.problem)

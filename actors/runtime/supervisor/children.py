@@ -1,0 +1,217 @@
+"""The supervisor's handles on its child processes: starting them, watching them and reaping them."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from greenroom.actors.runtime.board import Board, create_board_fd
+from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.link import Link
+from greenroom.messages.base import Message
+from greenroom.messages.cast import Member
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Born, Fork, Hello, Loaded, Loading, Ping, Ready, Refused, Setup
+from greenroom.messages.wire import MESSAGE_VERSION
+
+log = structlog.get_logger()
+
+Expected = TypeVar("Expected", bound=Message)
+
+LOOK_INTERVAL_S = 0.25
+_UNDERSTUDY = "greenroom.actors.runtime.understudy"
+_START_TIMEOUT_S = 120.0  # For each stage of starting. Loading weights reports as it goes, so its length is free.
+# The kernels' pool is the only one that computes. These would each start a thread for every core of the host.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+
+
+class Script(NamedTuple):
+    """The code that plays an actor."""
+
+    implementation: str
+    search_path: tuple[str, ...] = ()
+
+
+class Child:
+    def __init__(self, name: str, pid: int, link: Link, board: Board | None = None) -> None:
+        self.name = name
+        self.pid = pid
+        self.link = link
+        self.board = board
+        self.started = False
+        self.address = ""
+        self.member: Member | None = None  # Set once it is cued, as is the version of the roster that says so.
+        self.first_roster = 0
+        self.exit_code: int | None = None  # Negative for a signal.
+        self.gone = anyio.Event()
+        self._seen_progress = -1
+        self._still_looks = 0
+        self._stopped_looks = 0
+
+    @property
+    def alive(self) -> bool:
+        return not self.gone.is_set()
+
+    @property
+    def own_fault(self) -> bool:
+        return self.exit_code not in (-signal.SIGKILL, -signal.SIGTERM)
+
+    @property
+    def fate(self) -> str:
+        code = self.exit_code or 0
+        return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+
+    def kill(self) -> None:
+        if self.alive:  # Until it is reaped, its pid can't be anyone else's.
+            os.kill(self.pid, signal.SIGKILL)
+
+    def tell(self, message: Message, fds: Sequence[int] = ()) -> None:
+        """A child that can't be told would go on with a stale roster, so it is replaced."""
+        try:
+            self.link.send(message, fds)
+        except BlockingIOError:
+            self.kill()
+
+    def look(self, hang_timeout_s: float) -> None:
+        """Kill it if it has hung. Time is counted in looks, so a machine that was suspended has no hangs."""
+        stopped = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+        self._stopped_looks = self._stopped_looks + 1 if stopped and stopped.si_code == os.CLD_STOPPED else 0
+        if self.board and self.started:
+            progress, self._seen_progress = self._seen_progress, self.board.progress
+            self._still_looks = self._still_looks + 1 if progress == self._seen_progress else 0
+        patience_looks = round(hang_timeout_s / LOOK_INTERVAL_S)
+        if self._stopped_looks >= 2 or self._still_looks >= patience_looks:
+            log.warning("hung", child=self.name, pid=self.pid)
+            self.kill()
+        elif self._still_looks == patience_looks // 2:  # Perhaps it is only idle.
+            self.tell(Ping())
+
+
+class Children:
+    def __init__(self, tasks: TaskGroup, run_folder: Path, hang_timeout_s: float) -> None:
+        self.alive: list[Child] = []
+        self._tasks = tasks
+        self._run_folder = run_folder
+        self._hang_timeout_s = hang_timeout_s
+
+    async def start_understudy(self, setup: Setup, script: Script, report: Callable[[Loading | Loaded], None]) -> Child:
+        child = self._spawn(setup, script)
+        with _starting(child):
+            hello = await _expect(child, Hello)
+            if hello.message_version != MESSAGE_VERSION:
+                raise StartError(
+                    f"{script.implementation} speaks message version {hello.message_version}, and this server "
+                    f"speaks {MESSAGE_VERSION}"
+                )
+            child.tell(setup)
+            while isinstance(news := await _expect(child, Message), Loading | Loaded):
+                report(news)
+        return child
+
+    async def fork(self, understudy: Child, name: str, plan: Plan) -> Child:
+        """Returns a process that has built its core, and stands by for its cue."""
+        link, theirs = Link.pair()
+        board_fd = create_board_fd()
+        board = Board(board_fd)
+        understudy.tell(Fork(plan), [theirs.fileno(), board_fd])
+        theirs.close()
+        os.close(board_fd)
+        born = None
+        with anyio.move_on_after(self._hang_timeout_s):
+            born = await link.receive()
+        if not isinstance(born, Born):
+            link.close()
+            understudy.kill()
+            await understudy.gone.wait()
+            raise StartError(f"the {understudy.name} could not fork")
+        child = self._adopt(Child(name, born.pid, link, board))
+        with _starting(child):
+            child.address = (await _expect(child, Ready)).address
+        return child
+
+    def look(self) -> None:
+        for child in self.alive:
+            child.look(self._hang_timeout_s)
+
+    def _spawn(self, setup: Setup, script: Script) -> Child:
+        link, theirs = Link.pair()
+        fds = [fd for fd in (theirs.fileno(), setup.listener_fd, setup.weights_fd, setup.kv_fd) if fd >= 0]
+        arguments = [setup.actor, script.implementation, theirs.fileno(), os.getpid(), self._run_folder]
+        with theirs:
+            pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-P", "-m", _UNDERSTUDY, *map(str, arguments), *script.search_path],
+                {**os.environ, **_ONE_THREAD, "TOKENIZERS_PARALLELISM": "false"},
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, fd) for fd in fds],  # This clears close-on-exec.
+            )
+        return self._adopt(Child(f"{setup.actor}_understudy", pid, link))
+
+    def _adopt(self, child: Child) -> Child:
+        self.alive.append(child)
+        self._tasks.start_soon(self._reap, child)
+        return child
+
+    async def _reap(self, child: Child) -> None:
+        """The fence: a process can write no more once its pidfd is readable. Its sockets close before that."""
+        pidfd = os.pidfd_open(child.pid)
+        try:
+            await anyio.wait_readable(pidfd)
+        finally:
+            os.close(pidfd)
+        child.exit_code = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])  # noqa: ASYNC222
+        self.alive.remove(child)
+        child.gone.set()
+        (self._run_folder / str(child.pid)).unlink(missing_ok=True)
+        if child.started:  # Otherwise its link may still hold the reason why it didn't.
+            child.link.close()
+
+
+def end_all_children() -> None:
+    """Kill and reap every child of this process, and any that is adopted meanwhile."""
+    while True:
+        for pid in _child_pids():
+            os.kill(pid, signal.SIGKILL)
+        try:
+            os.wait()
+        except ChildProcessError:
+            return
+
+
+def _child_pids() -> Iterator[int]:
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                yield int(stat.parent.name)
+
+
+@contextmanager
+def _starting(child: Child) -> Iterator[None]:
+    try:
+        yield
+        if not child.alive:
+            raise StartError(f"the {child.name} ended as it started, with {child.fate}")
+    except BaseException:
+        child.kill()
+        child.link.close()
+        raise
+    child.started = True
+
+
+async def _expect(child: Child, kind: type[Expected]) -> Expected:
+    with anyio.move_on_after(_START_TIMEOUT_S):
+        message = await child.link.receive()
+        if isinstance(message, Refused):
+            raise StartError(message.reason)
+        if isinstance(message, kind):
+            return message
+        await child.gone.wait()
+        hint = "; the machine may be out of memory" if child.exit_code == -signal.SIGKILL else ""
+        raise StartError(f"the {child.name} ended while starting, with {child.fate}{hint}")
+    raise StartError(f"the {child.name} made no progress in starting for {_START_TIMEOUT_S:.0f} s")

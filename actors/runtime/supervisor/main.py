@@ -1,0 +1,106 @@
+"""A server's life, from its options to the last child reaped. It takes over the process that runs it."""
+
+import os
+import resource
+import signal
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import anyio
+import structlog
+from msgspec.structs import replace
+
+from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.logs import configure_logs
+from greenroom.actors.runtime.prctl import adopt_orphans
+from greenroom.actors.runtime.rendezvous import run_folder
+from greenroom.actors.runtime.supervisor.children import end_all_children
+from greenroom.actors.runtime.supervisor.company import Company
+from greenroom.actors.runtime.supervisor.control import serve_control
+from greenroom.actors.runtime.supervisor.listener import bind
+from greenroom.messages.config import Options
+from greenroom.messages.control import Loaded, Loading
+from greenroom.models.hub import find_model
+
+log = structlog.get_logger()
+
+
+class Announcer(Protocol):
+    """Shows the operator how start-up is going."""
+
+    def loading(self, news: Loading | Loaded) -> None: ...
+
+    def ready(self, url: str) -> None: ...
+
+
+def supervise(options: Options, announcer: Announcer) -> None:
+    """Returns after a signal to stop. Raises StartError or ModelError if the server can't start."""
+    configure_logs(options.log_level, "supervisor")
+    _raise_descriptor_limit()
+    with bind(options.host, options.port) as listener:
+        if options.record:
+            options = replace(options, record=str(_journal_folder(options.record)))
+        folder = find_model(options.model, options.revision)
+        adopt_orphans()
+        with run_folder(listener.getsockname()[1]) as (sockets, control):
+            try:
+                anyio.run(_run, options, folder, listener, sockets, control, announcer)
+            except* StartError as errors:
+                raise _first(errors) from None
+            finally:
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(number, signal.SIG_IGN)
+                end_all_children()
+
+
+async def _run(
+    options: Options, folder: Path, listener: socket.socket, sockets: Path, control: socket.socket, announcer: Announcer
+) -> None:
+    stop_signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+        stop_signals.append(signal.SIGHUP)
+    with anyio.open_signal_receiver(*stop_signals) as signals:
+        async with anyio.create_task_group() as tasks:
+            company = Company(tasks, options, folder, listener, sockets, announcer.loading)
+
+            async def open_up() -> None:
+                await company.open()
+                announcer.ready(company.url)
+
+            async def close_down(grace_s: float) -> None:
+                log.info("shutting down", grace_s=grace_s)
+                await company.close(grace_s)
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(serve_control, control, company)
+            tasks.start_soon(open_up)
+            first = await anext(signals)
+            tasks.start_soon(close_down, options.shutdown_timeout if first == signal.SIGTERM else 0.0)
+            await anext(signals)  # A second signal ends the grace.
+            await close_down(0.0)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _journal_folder(name: str) -> Path:
+    folder = Path(name).expanduser().resolve()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not any(folder.iterdir()):  # A folder with other things in it keeps its mode; the files are private.
+            with suppress(PermissionError):
+                folder.chmod(0o700)
+    except OSError as error:
+        raise StartError(f"can't record to {name}: {error.strerror}") from error
+    if not os.access(folder, os.W_OK):
+        raise StartError(f"can't record to {name}: it isn't writable")
+    return folder
+
+
+def _raise_descriptor_limit() -> None:
+    """Each open stream is a descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

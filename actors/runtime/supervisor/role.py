@@ -1,0 +1,167 @@
+"""Keeping one actor on stage: replacing it when it dies, and swapping its code when asked."""
+
+from typing import Protocol
+
+import anyio
+import structlog
+
+from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.supervisor.casting import Casting
+from greenroom.actors.runtime.supervisor.children import Child, Script
+from greenroom.messages.cast import Actor, Drain
+
+log = structlog.get_logger()
+
+_STANDBY_DELAY_S = 0.3  # A new standby would take a core from the recovery that used the last one.
+_RETRY_S = 5.0
+
+
+class Company(Protocol):
+    """What a role needs of the supervisor."""
+
+    casting: Casting
+
+    async def start_understudy(self, actor: Actor, script: Script) -> Child: ...
+
+    async def fork(self, understudy: Child, actor: Actor) -> Child: ...
+
+    def cue(self, child: Child, actor: Actor) -> None: ...
+
+    def drain(self, gateway: Child) -> None: ...
+
+    def announce(self) -> None: ...
+
+    async def try_out(self, child: Child) -> None: ...
+
+
+class Role:
+    def __init__(self, company: Company, actor: Actor, script: Script) -> None:
+        self.actor = actor
+        self.script = script
+        self.player: Child | None = None
+        self.closing = False  # The server is shutting down, and this actor isn't to be replaced.
+        self._company = company
+        self._understudy: Child | None = None
+        self._standby: Child | None = None
+        self._preparing = anyio.Lock()
+        self._swapping = anyio.Lock()
+        self._dismissed = anyio.Event()
+        self._needs_care = anyio.Event()
+
+    async def prepare(self) -> Child:
+        """Returns a live understudy, which is started if there is none."""
+        if not (self._understudy and self._understudy.alive):
+            self._understudy = await self._company.start_understudy(self.actor, self.script)
+        return self._understudy
+
+    async def open(self) -> None:
+        """Put the first incarnation on. A failure here ends the start-up, where a later one is retried."""
+        self._cue(await self._recruit())
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._stay_ready)
+            while self.player:
+                await self._see_out(self.player)
+                self.player = None
+                while not (self.player or self.closing):
+                    await self._replace()
+
+    def look(self) -> None:
+        if any(child and not child.alive for child in (self._understudy, self._standby)):
+            self._needs_care.set()
+
+    async def swap(self, script: Script) -> Child:
+        """The old code stays at hand until the new has carried a request, and goes on again if it can't."""
+        async with self._swapping:
+            understudy = await self._company.start_understudy(self.actor, script)
+            old = (self.script, self._understudy)
+            try:
+                newcomer = await self._company.fork(understudy, self.actor)
+                old = await self._change_over(script, understudy, newcomer)
+                await self._company.try_out(newcomer)
+            except StartError:
+                if self._understudy is understudy:
+                    await self._change_over(*old, standby=None)
+                understudy.kill()
+                raise
+            if old[1]:
+                old[1].kill()
+            return newcomer
+
+    async def _change_over(
+        self, script: Script, understudy: Child | None, standby: Child | None
+    ) -> tuple[Script, Child | None]:
+        async with self._preparing:
+            old = (self.script, self._understudy)
+            if self._standby:
+                self._standby.kill()
+            self.script, self._understudy, self._standby = script, understudy, standby
+            self._dismissed.set()
+            return old
+
+    async def _see_out(self, player: Child) -> None:
+        assert player.member and player.board
+        await first_of(player.gone, self._dismissed)
+        if player.alive and self.actor is Actor.GATEWAY:
+            player.tell(Drain())
+            self._company.drain(player)
+            return
+        dismissed = player.alive
+        player.kill()
+        await player.gone.wait()
+        self._company.casting.unseat(player.member)
+        # One that was dismissed may yet have crashed in that moment, and an executor's crash must count.
+        if not (self.closing or (dismissed and not player.own_fault)):
+            log.warning("died", child=self.actor, epoch=player.member.epoch, fate=player.fate)
+            self._company.casting.died(self.actor, player.board.suspects, own_fault=player.own_fault)
+
+    async def _replace(self) -> None:
+        if backoff_s := self._company.casting.backoff_s(self.actor):
+            self._company.announce()
+            await anyio.sleep(backoff_s)
+        try:
+            self._cue(await self._recruit())
+        except StartError as error:
+            log.error("could not start", child=self.actor, reason=str(error))
+            self._company.casting.died(self.actor)
+
+    def _cue(self, child: Child) -> None:
+        self.player = child
+        self._dismissed = anyio.Event()
+        self._needs_care.set()
+        self._company.cue(child, self.actor)
+
+    async def _recruit(self) -> Child:
+        async with self._preparing:
+            standby, self._standby = self._standby, None
+            if standby and standby.alive:
+                return standby
+            return await self._company.fork(await self.prepare(), self.actor)
+
+    async def _stay_ready(self) -> None:
+        """Keep an understudy alive, and a standby for the executor, whose start is the slowest."""
+        while True:
+            await self._needs_care.wait()
+            await anyio.sleep(_STANDBY_DELAY_S)
+            self._needs_care = anyio.Event()
+            try:
+                async with self._preparing:
+                    understudy = await self.prepare()
+                    if self.actor is Actor.EXECUTOR and not (self._standby and self._standby.alive):
+                        self._standby = await self._company.fork(understudy, self.actor)
+            except StartError as error:
+                log.error("could not prepare a replacement", child=self.actor, reason=str(error))
+                await anyio.sleep(_RETRY_S)
+                self._needs_care.set()
+
+
+async def first_of(*events: anyio.Event) -> None:
+    async with anyio.create_task_group() as tasks:
+
+        async def wait(event: anyio.Event) -> None:
+            await event.wait()
+            tasks.cancel_scope.cancel()
+
+        for event in events:
+            tasks.start_soon(wait, event)

@@ -1,0 +1,55 @@
+"""The ZMQ sockets of one actor.
+
+Each incarnation binds an address of its own, so nothing queued for a dead actor can reach its successor, and no
+reconnection is waited for.
+"""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+
+import anyio
+import anyio.lowlevel
+import zmq
+
+_TAP_QUEUE_MESSAGES = 10_000
+
+
+class Transport:
+    def __init__(self, address: str) -> None:
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.bind(address)
+        self._outlets: dict[str, zmq.Socket[bytes]] = {}
+
+    def send(self, address: str, data: bytes) -> None:
+        """Never blocks or drops. What bounds the queue is admission, and the replacing of a peer that hangs."""
+        self._outlet(address, queue_messages=0).send(data)
+
+    def offer(self, address: str, data: bytes) -> None:
+        """For onlookers: one that falls behind misses messages, and slows nobody."""
+        with suppress(zmq.Again):
+            self._outlet(address, _TAP_QUEUE_MESSAGES).send(data, zmq.NOBLOCK)
+
+    def keep_only(self, addresses: Iterable[str]) -> None:
+        for address in self._outlets.keys() - set(addresses):
+            self._outlets.pop(address).close()
+
+    async def arrivals(self) -> AsyncIterator[bytes]:
+        # zmq.asyncio isn't used: a busy receive there never yields, and a cancelled one can lose a message.
+        signal_fd = self._inbox.fileno()
+        while True:
+            try:
+                data = self._inbox.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                await anyio.wait_readable(signal_fd)
+            else:
+                yield data
+                await anyio.lowlevel.checkpoint()
+
+    def _outlet(self, address: str, queue_messages: int) -> zmq.Socket[bytes]:
+        if address not in self._outlets:
+            self._outlets[address] = outlet = self._context.socket(zmq.PUSH)
+            outlet.setsockopt(zmq.SNDHWM, queue_messages)
+            outlet.connect(address)
+        return self._outlets[address]

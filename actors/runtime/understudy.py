@@ -1,0 +1,144 @@
+"""An actor's understudy: a process that has done the imports and the slow loading, and forks each incarnation.
+
+python -m greenroom.actors.runtime.understudy ACTOR IMPLEMENTATION LINK_FD SUPERVISOR_PID RUN_FOLDER [SEARCH_PATH...]
+"""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import anyio
+import anyio._backends._asyncio  # anyio imports this on first use, which is too late: a restart would wait for it.
+import structlog
+import uvloop  # noqa: F401
+
+from greenroom.actors.runtime.board import Board
+from greenroom.actors.runtime.core import Core, StartError, import_core
+from greenroom.actors.runtime.link import Link
+from greenroom.actors.runtime.logs import configure_logs, describe
+from greenroom.actors.runtime.prctl import set_name, signal_when_parent_dies
+from greenroom.actors.runtime.shell import Shell
+from greenroom.messages.cast import Actor
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Born, Fork, Hello, Loaded, Loading, Ready, Refused, Setup
+from greenroom.models.errors import ModelError
+
+log = structlog.get_logger()
+
+
+class Understudy:
+    def __init__(self, actor: Actor, link: Link, supervisor_pid: int, run_folder: Path) -> None:
+        self._actor = actor
+        self._link = link
+        self._supervisor_pid = supervisor_pid
+        self._run_folder = run_folder
+
+    def run(self, implementation: str) -> NoReturn:
+        set_name(f"gr-us-{self._actor}")
+        # A terminal or an init system signals the whole process group. It is for the supervisor to say what ends.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR1, lambda *_: self._exit())
+        signal_when_parent_dies(signal.SIGUSR1)
+        try:
+            self._serve(import_core(self._actor, implementation))
+        except Exception as error:
+            self._link.send(_refusal(error))
+        self._exit()
+
+    def _serve(self, core: type[Core[Any]]) -> None:
+        self._link.send(Hello(core.message_version))
+        setup, _ = self._link.wait()
+        if not isinstance(setup, Setup):
+            return
+        configure_logs(setup.options.log_level, self._actor)
+        core.preload(setup)
+        if setup.plan is None and (load := getattr(core, "load", None)):
+            self._link.send(Loaded(load(setup, lambda share: self._link.send(Loading(share)))))
+        _shrink()
+        self._link.send(Ready())
+        while True:
+            command, fds = self._link.wait()
+            if not isinstance(command, Fork):
+                return
+            self._fork(core, setup, command.plan, *fds)
+            for fd in fds:
+                os.close(fd)
+
+    def _fork(self, core: type[Core[Any]], setup: Setup, plan: Plan, link_fd: int, board_fd: int) -> None:
+        """Fork twice, so that the supervisor adopts the actor: only a parent can reap it and learn how it died."""
+        if go_between := os.fork():
+            os.waitpid(go_between, 0)
+            return
+        status = 1
+        try:
+            go_between = os.getpid()
+            if os.fork() == 0:
+                while os.getppid() == go_between:
+                    time.sleep(0.0002)
+                self._act(core, setup, plan, Link.inherit(link_fd), board_fd)
+            status = 0
+        except BaseException as error:
+            log.error("crashed", error=describe(error))
+        finally:
+            os._exit(status)
+
+    def _act(self, core_type: type[Core[Any]], setup: Setup, plan: Plan, link: Link, board_fd: int) -> None:
+        signal_when_parent_dies(signal.SIGKILL)
+        if os.getppid() != self._supervisor_pid:
+            return
+        self._link.close()
+        set_name(f"gr-{self._actor}")
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        if self._actor is not Actor.GATEWAY:  # Killing any other costs no stream.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        faulthandler.enable()
+        with suppress(OSError):  # A core dump that held the arena would put off recovery for as long as it took.
+            Path("/proc/self/coredump_filter").write_text("0x11")
+        link.send(Born(os.getpid()))
+        try:
+            core = core_type.build(setup, plan, Board(board_fd))
+        except Exception as error:
+            link.send(_refusal(error))
+            return
+
+        async def act() -> None:
+            await Shell(core, setup, link, f"ipc://{self._run_folder}/{os.getpid()}").run()
+
+        anyio.run(act, backend_options={"use_uvloop": True})
+
+    def _exit(self) -> NoReturn:
+        """If the supervisor has been killed, there is nobody else to remove its sockets."""
+        deadline_s = time.monotonic() + 0.2  # Its links close a moment before its children are orphaned.
+        while os.getppid() == self._supervisor_pid and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+        if os.getppid() != self._supervisor_pid:
+            shutil.rmtree(self._run_folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _refusal(error: Exception) -> Refused:
+    expected = isinstance(error, StartError | ModelError)
+    return Refused(" ".join((str(error) if expected else f"{describe(error)}: {error}").split())[:2000])
+
+
+def _shrink() -> None:
+    """Give back what loading used, and keep the collector off the rest, so that forks go on sharing it."""
+    gc.collect()
+    gc.freeze()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+if __name__ == "__main__":
+    actor, implementation, link_fd, supervisor_pid, run_folder, *search_path = sys.argv[1:]
+    sys.path += search_path
+    Understudy(Actor(actor), Link.inherit(int(link_fd)), int(supervisor_pid), Path(run_folder)).run(implementation)

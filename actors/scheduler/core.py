@@ -1,0 +1,268 @@
+"""The scheduler: one loop of integers that admits sequences, gives them pages and plans steps."""
+
+from bisect import bisect_left, insort
+from operator import attrgetter
+from typing import Self
+
+import msgspec
+import structlog
+
+from greenroom.actors.runtime.board import Board
+from greenroom.actors.runtime.core import Core
+from greenroom.actors.scheduler.account import PageAccount
+from greenroom.actors.scheduler.budget import divide, line_ups
+from greenroom.actors.scheduler.forecast import Forecast
+from greenroom.actors.scheduler.track import Stage, Track
+from greenroom.messages.cast import Actor, Roster
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Setup
+from greenroom.messages.model import PAGE_TOKENS, pages_for
+from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Want
+from greenroom.messages.requests import Begin, Cancel, Failed, Sequence, Token
+from greenroom.messages.steps import Join, Leave, Run, Sample, Sampled, Step
+from greenroom.messages.wire import CoreMessage
+
+log = structlog.get_logger()
+
+_STEPS_IN_FLIGHT = 2  # The executor always has its next step waiting.
+_SPARE_PAGES = 4  # Asked for beyond the need, so that leases come in batches.
+_by_rank = attrgetter("rank")
+
+
+class SchedulerState(msgspec.Struct):
+    account: PageAccount
+    forecast: Forecast = msgspec.field(default_factory=Forecast)
+    waiting: list[Track] = []  # Both in rank order.
+    running: list[Track] = []
+    in_flight: list[Step] = []
+    solos_first: bool = True  # They get every other step.
+    steps: int = 0
+    admissions: int = 0
+    preemptions: int = 0
+    computed_tokens: int = 0
+
+
+class Scheduler(Core[SchedulerState]):
+    """Subclass this and override `rank` to change who goes first."""
+
+    actor = Actor.SCHEDULER
+
+    def __init__(self, plan: Plan, board: Board) -> None:
+        super().__init__(plan, board, SchedulerState(PageAccount(plan.kv_pages)))
+        self._groups = len(plan.model.cache_groups)
+        self._tracks: dict[str, Track] = {}
+
+    @classmethod
+    def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
+        return cls(plan, board)
+
+    def rank(self, sequence: Sequence) -> float:
+        """Lower ranks are admitted first and preempted last. Equal ranks go by arrival."""
+        return 0
+
+    def receive(self, message: CoreMessage) -> None:
+        match message:
+            case Sampled():
+                self._finish_step(message)
+            case Sequence():
+                self._enqueue(message)
+            case Cancel() if track := self._tracks.get(message.id):
+                self._remove(track)
+                self.send(Actor.DETOKENIZER, message)
+            case Matched() if (track := self._tracks.get(message.id)) and track.admission == message.admission:
+                self.state.account.append(track, message.pages)
+                track.cached_tokens = track.computed = track.planned = track.pages * PAGE_TOKENS
+                track.move(Stage.READY)
+            case Grant() if message.generation == self.roster.generation:
+                self.state.account.free[:0] = reversed(message.pages)
+                self.state.account.asked = False
+
+    def settle(self) -> None:
+        self._admit()
+        while len(self.state.in_flight) < _STEPS_IN_FLIGHT and (runs := self._plan_runs()):
+            self.state.steps += 1
+            self.state.in_flight.append(step := Step(self.state.steps, runs))
+            self.send(Actor.EXECUTOR, step)
+        self._lease()
+
+    def recast(self, before: Roster) -> None:
+        distrusted = self.roster.generation != before.generation
+        gateways = self.roster.epochs(Actor.GATEWAY)
+        if distrusted or self.roster.replaced(before, Actor.EXECUTOR):
+            self._rewind()
+        if distrusted:  # The gateways send everything again.
+            self._tracks.clear()
+            self.state.waiting, self.state.running = [], []
+            self.state.account = PageAccount(self.plan.kv_pages)
+        if distrusted or self.roster.replaced(before, Actor.KV_MANAGER):
+            self._declare_holdings()
+        for track in [track for track in self._tracks.values() if track.sequence.gateway not in gateways]:
+            self._remove(track)
+
+    def queue_depth(self) -> int:
+        return len(self._tracks)
+
+    def restored(self) -> None:
+        self._tracks = {track.id: track for track in self.state.running + self.state.waiting}
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if earlier := self._tracks.get(sequence.id):
+            self._remove(earlier)
+        self._tracks[sequence.id] = track = Track(
+            sequence,
+            rank=(not sequence.solo, float(self.rank(sequence)), sequence.arrived_ns),
+            tokens=[*sequence.job.prompt_ids, *sequence.output_ids],
+            tables=[[] for _ in range(self._groups)],
+            solo=sequence.solo,
+        )
+        insort(self.state.waiting, track, key=_by_rank)
+        begin = Begin(sequence.id, sequence.attempt, sequence.gateway, sequence.job.stopping, sequence.output_ids)
+        self.send(Actor.DETOKENIZER, begin)
+
+    def _admit(self) -> None:
+        while self.state.waiting and self._has_room_for(self.state.waiting[0]):
+            track = self.state.waiting.pop(0)
+            track.move(Stage.MATCHING)
+            insort(self.state.running, track, key=_by_rank)
+            self._ask_for_match(track)
+
+    def _has_room_for(self, newcomer: Track) -> bool:
+        state = self.state
+        if newcomer.solo and not newcomer.preempted:  # A canary or a suspect: its verdict can't wait for a seat.
+            return True
+        if len(state.running) >= self.plan.step_sequences:
+            return False
+        future_pages = sum(max(0, state.forecast.final_pages(t) - t.pages) for t in [*state.running, newcomer])
+        return future_pages * self._groups <= state.account.unused
+
+    def _ask_for_match(self, track: Track) -> None:
+        self.state.admissions += 1
+        track.admission = self.state.admissions
+        self.send(
+            Actor.KV_MANAGER, Match(track.id, track.admission, tuple(track.tokens), track.sequence.job.cache_salt)
+        )
+
+    def _plan_runs(self) -> tuple[Run, ...]:
+        behind = [track for track in self.state.running if track.gap]
+        for tracks in line_ups(behind, solos_first=self.state.solos_first):
+            shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens)
+            if runs := tuple(run for track, count in shares if (run := self._plan_run(track, count))):
+                self.state.solos_first = not tracks[0].solo
+                return runs
+        return ()
+
+    def _plan_run(self, track: Track, count: int) -> Run | None:
+        if track.stage is Stage.WAITING:  # Preempted a moment ago, for a run earlier in this step.
+            return None
+        account, start, old_pages = self.state.account, track.planned, track.pages
+        if start == old_pages * PAGE_TOKENS:
+            self._make_room_for(track)
+        new_pages = account.grow(track, pages_for(start + count) - old_pages)
+        count = min(count, track.pages * PAGE_TOKENS - start)
+        if not count:
+            return None
+        if track.stage is Stage.READY:
+            job = track.sequence.job
+            stop_ids = job.stopping.eos_ids + job.stopping.stop_ids
+            pages = track.page_range(0, old_pages)
+            self.send(Actor.EXECUTOR, Join(track.id, tuple(track.tokens), start, pages, job.sampling, stop_ids))
+            track.move(Stage.JOINED)
+            track.first_step = self.state.steps + 1
+        track.planned += count
+        if track.planned == len(track.tokens) + track.awaited:
+            track.awaited += 1
+        return Run(track.id, start, count, new_pages)
+
+    def _make_room_for(self, track: Track) -> None:
+        """Preempt from the back, but never a sequence ahead of this one: so the first always advances."""
+        if self.state.account.unused >= self._groups:
+            return
+        for victim in reversed(self.state.running[self.state.running.index(track) + 1 :]):
+            if victim.pages and self.state.account.unused < self._groups:
+                log.info("preempted", request_id=victim.id, tokens=victim.computed)
+                self.state.preemptions += 1
+                self._vacate(victim)
+                victim.preempted = True
+                insort(self.state.waiting, victim, key=_by_rank)
+
+    def _lease(self) -> None:
+        """Keep enough pages at hand for the next steps, and no more, since a lease may evict cached pages."""
+        account, running = self.state.account, self.state.running
+        if account.asked or account.unused == len(account.free):
+            return
+        soon = sum(max(0, pages_for(min(len(t.tokens) + PAGE_TOKENS, t.limit)) - t.pages) for t in running)
+        needed = self._groups * min(soon, len(running) + _STEPS_IN_FLIGHT * pages_for(self.plan.step_tokens))
+        if needed > len(account.free):
+            account.asked = True
+            self.send(Actor.KV_MANAGER, Want(needed - len(account.free) + _SPARE_PAGES))
+
+    def _finish_step(self, sampled: Sampled) -> None:
+        step = self.state.in_flight.pop(0)
+        assert step.number == sampled.step, "the executor runs steps in order"
+        samples = {sample.id: sample for sample in sampled.samples}
+        for run in step.runs:
+            self.state.computed_tokens += run.count
+            track = self._tracks.get(run.id)
+            if track and track.stage is Stage.JOINED and track.first_step <= step.number:
+                self._finish_run(track, run, samples.get(run.id))
+
+    def _finish_run(self, track: Track, run: Run, sample: Sample | None) -> None:
+        if sample and sample.error:
+            self._remove(track, spoiled=True)
+            self.send(Actor.DETOKENIZER, Failed(track.id, "internal", sample.error))
+            return
+        old_pages = track.full_pages
+        track.computed = run.start + run.count
+        if track.full_pages > old_pages:
+            tokens = tuple(track.tokens[old_pages * PAGE_TOKENS : track.full_pages * PAGE_TOKENS])
+            self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(old_pages, track.full_pages)))
+        if sample:
+            index, stopping = track.produced, track.sequence.job.stopping
+            cached_tokens = 0 if index else track.cached_tokens
+            self.send(Actor.DETOKENIZER, Token(track.id, index, sample.token, sample.logprobs, cached_tokens))
+            track.tokens.append(sample.token)
+            track.awaited -= 1
+            track.solo = False
+            if stopping.reason(sample.token, track.produced):
+                self.state.forecast.observe(track.produced)
+                self._remove(track)
+
+    def _remove(self, track: Track, *, spoiled: bool = False) -> None:
+        del self._tracks[track.id]
+        if track.stage is Stage.WAITING:
+            waiting = self.state.waiting
+            del waiting[waiting.index(track, bisect_left(waiting, track.rank, key=_by_rank))]
+        else:
+            self._vacate(track, spoiled=spoiled)
+
+    def _vacate(self, track: Track, *, spoiled: bool = False) -> None:
+        if track.stage is Stage.JOINED:
+            self.send(Actor.EXECUTOR, Leave(track.id))
+        self.send(Actor.KV_MANAGER, Release(track.id, spoiled))
+        self.state.running.remove(track)
+        self.state.account.empty(track)
+        track.admission = track.computed = track.planned = track.awaited = 0
+        track.move(Stage.WAITING)
+
+    def _rewind(self) -> None:
+        """The steps in flight are lost. All that was acknowledged is still in the arena."""
+        self.state.in_flight.clear()
+        self.state.solos_first = True  # Or a step that crashes would keep the canary from ever running.
+        for track in self.state.running:
+            if track.stage is Stage.JOINED:
+                track.planned, track.awaited = track.computed, 0
+                track.move(Stage.READY)
+
+    def _declare_holdings(self) -> None:
+        account = self.state.account
+        account.asked = False
+        matched = [track for track in self.state.running if track.stage is not Stage.MATCHING]
+        unfilled = [page for track in matched for table in track.tables for page in table[track.full_pages :]]
+        sequences = tuple(
+            Holding(track.id, tuple(track.tokens), track.sequence.job.cache_salt, track.page_range(0, track.full_pages))
+            for track in matched
+        )
+        self.send(Actor.KV_MANAGER, Holdings(self.roster.generation, (*account.free, *unfilled), sequences))
+        for track in self.state.running:
+            if track.stage is Stage.MATCHING:
+                self._ask_for_match(track)

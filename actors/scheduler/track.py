@@ -1,0 +1,77 @@
+"""What the scheduler knows of one sequence."""
+
+from enum import StrEnum
+
+import msgspec
+
+from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.requests import Sequence
+from greenroom.messages.steps import Pages
+
+
+class Stage(StrEnum):
+    WAITING = "waiting"  # In the queue, holding nothing.
+    MATCHING = "matching"  # Admitted. The KV manager is looking for its prefix.
+    READY = "ready"  # It has its pages, but the executor doesn't know it.
+    JOINED = "joined"  # The executor knows it.
+
+
+_MOVES = {
+    Stage.WAITING: {Stage.MATCHING},
+    Stage.MATCHING: {Stage.READY, Stage.WAITING},
+    Stage.READY: {Stage.JOINED, Stage.WAITING},
+    Stage.JOINED: {Stage.READY, Stage.WAITING},
+}
+
+
+class Track(msgspec.Struct, eq=False):
+    sequence: Sequence
+    rank: tuple[bool, float, int]  # Lowest first, for admission, for pages and for the step's budget.
+    tokens: list[int]  # The prompt and the output so far.
+    tables: list[list[int]]  # Its pages, for each cache group.
+    solo: bool
+    stage: Stage = Stage.WAITING
+    admission: int = 0
+    first_step: int = 0  # Earlier steps ran for an earlier admission or attempt.
+    computed: int = 0  # Tokens whose KV the executor has acknowledged.
+    planned: int = 0  # The same, once the steps in flight are done.
+    awaited: int = 0  # Tokens that the steps in flight will sample.
+    cached_tokens: int = 0
+    preempted: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.sequence.id
+
+    @property
+    def produced(self) -> int:
+        return len(self.tokens) - len(self.sequence.job.prompt_ids)
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that it can ever compute. The last one sampled needs no KV."""
+        job = self.sequence.job
+        return len(job.prompt_ids) + job.stopping.max_tokens - 1
+
+    @property
+    def gap(self) -> int:
+        """Tokens that a step could compute now. Prefill and decode differ only in this number."""
+        if self.stage is Stage.MATCHING:
+            return 0
+        return min(len(self.tokens) + self.awaited, self.limit) - self.planned
+
+    @property
+    def pages(self) -> int:
+        return len(self.tables[0])
+
+    @property
+    def full_pages(self) -> int:
+        """The leading pages of each table that the KV manager knows as this sequence's. The rest are leased."""
+        return self.computed // PAGE_TOKENS
+
+    def page_range(self, start: int, stop: int) -> Pages:
+        return tuple(tuple(table[start:stop]) for table in self.tables)
+
+    def move(self, stage: Stage) -> None:
+        assert stage in _MOVES[self.stage], f"a sequence can't go from {self.stage} to {stage}"
+        self.stage = stage

@@ -1,0 +1,1 @@
+"""What faces the user: the gateway actor, its protocols, and the command line."""

@@ -1,0 +1,116 @@
+"""`greenroom chaos`: watch streams outlive the actors that serve them."""
+
+import asyncio
+import itertools
+import os
+import random
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any
+
+import aiohttp
+import typer
+
+from greenroom.gateway.cli.connection import connect
+from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.launch import launch
+from greenroom.gateway.cli.streams import StreamError, Transcript, read_stream
+from greenroom.messages.cast import Actor
+from greenroom.messages.control import ListProcesses, Processes
+
+_DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SUBJECTS = ("a lighthouse keeper", "the last train home", "a robot who gardens", "a map with a mistake in it")
+_VICTIMS = [actor for actor in Actor if actor is not Actor.GATEWAY]
+_SIGNALS = (signal.SIGKILL,) * 4 + (signal.SIGSTOP, signal.SIGSEGV)
+_STALL_S = 120.0
+
+
+def chaos(
+    model: Annotated[
+        str | None, typer.Argument(help=f"The model to start a server for. Default: {_DEMO_MODEL}.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="Kill the actors of your server on this port, and start none.")
+    ] = None,
+    kills: Annotated[int, typer.Option(min=1, help="How many signals to send.")] = 10,
+    streams: Annotated[int, typer.Option(min=1, max=256, help="How many streams to keep open.")] = 4,
+    seed: Annotated[int | None, typer.Option(help="Repeats a run's choice of actors and signals.")] = None,
+) -> None:
+    """Stream answers while actors are killed, and check that each is the same as in a calm run."""
+    if model and port is not None:
+        raise CommandError("give a MODEL to start a server for, or the --port of a running one, and not both")
+    seed = random.randrange(1 << 32) if seed is None else seed
+    with _server(model, port) as port:
+        with connect(port) as server:
+            url = server.ask(ListProcesses(), Processes).url
+        try:
+            asyncio.run(_show(url, port, kills, streams, seed))
+        except (StreamError, aiohttp.ClientError, TimeoutError) as error:
+            raise CommandError(f"a stream was lost, with --seed {seed}: {error!r}") from error
+
+
+def signal_actor(port: int, actor: Actor, number: int) -> int | None:
+    """Returns the pid that was signalled, or None if the actor is between incarnations."""
+    with connect(port) as server:
+        rows = server.ask(ListProcesses(), Processes).rows
+    with suppress(ProcessLookupError, StopIteration):
+        os.kill(pid := next(row.pid for row in rows if row.actor == actor), number)
+        return pid
+    return None
+
+
+@contextmanager
+def _server(model: str | None, port: int | None) -> Iterator[int]:
+    if port is not None:
+        yield port
+        return
+    print(f"Starting a server for {model or _DEMO_MODEL}", flush=True)
+    with launch(model or _DEMO_MODEL) as server:
+        yield server.port
+
+
+async def _show(url: str, port: int, kills: int, streams: int, seed: int) -> None:
+    timeout = aiohttp.ClientTimeout(sock_read=_STALL_S)
+    async with aiohttp.ClientSession(url, timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as http:
+        bodies = [_body(index) for index in range(streams)]
+        print(f"A calm run of {streams} streams, to compare with.", flush=True)
+        calm = await asyncio.gather(*(read_stream(http, body) for body in bodies))
+        print(f"The same again, with {kills} signals (--seed {seed}). The first stream:", flush=True)
+        advanced = asyncio.Event()
+        killer = asyncio.create_task(_kill(port, kills, random.Random(seed), advanced))
+
+        def show(text: str) -> None:
+            print("".join(c if c.isprintable() else " " for c in text), end="", flush=True)
+            advanced.set()
+
+        stormy: list[Transcript] = []
+        while not killer.done():
+            print()
+            others = (read_stream(http, body) for body in bodies[1:])
+            stormy += await asyncio.gather(read_stream(http, bodies[0], show), *others)
+            print()
+        await killer
+    if changed := sum(got != expected for got, expected in zip(stormy, itertools.cycle(calm))):
+        raise CommandError(f"{changed} of {len(stormy)} streams differ from the calm run, with --seed {seed}")
+    pause_s = max(transcript.longest_pause_s for transcript in stormy)
+    print(f"\n{kills} signals, {len(stormy)} streams: text, logprobs and token counts are identical to the calm run.")
+    print(f"The longest pause was {pause_s:.2f} s.")
+
+
+async def _kill(port: int, kills: int, rng: random.Random, advanced: asyncio.Event) -> None:
+    while kills:
+        for _ in range(rng.randint(5, 20)):
+            advanced.clear()
+            await advanced.wait()
+        actor, number = rng.choice(_VICTIMS), rng.choice(_SIGNALS)
+        if signal_actor(port, actor, number):
+            kills -= 1
+            note = f"[{number.name} {actor}]"
+            print(typer.style(note, fg="red") if sys.stdout.isatty() else note, end="", flush=True)
+
+
+def _body(index: int) -> dict[str, Any]:
+    prompt = f"This is a story about {_SUBJECTS[index % len(_SUBJECTS)]}. It begins"
+    return {"prompt": prompt, "max_tokens": 96, "temperature": 0.7, "seed": index, "logprobs": 2, "ignore_eos": True}

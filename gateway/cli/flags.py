@@ -1,0 +1,76 @@
+"""Command-line flags, made from the fields of `Options`."""
+
+import inspect
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import typer
+from msgspec import inspect as types
+
+from greenroom.gateway.cli.errors import CommandError
+from greenroom.messages.config import Options
+
+_UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
+
+
+class Flag(NamedTuple):
+    field: str
+    kind: Any
+    default: Any
+    help: str
+
+    @property
+    def name(self) -> str:
+        return "MODEL" if self.field == "model" else "--" + self.field.replace("_", "-")
+
+
+def flags() -> list[Flag]:
+    info = types.type_info(Options)
+    assert isinstance(info, types.StructType)
+    found = []
+    for field in info.fields:
+        assert isinstance(field.type, types.Metadata) and field.type.extra_json_schema
+        kind = str if field.name.endswith("_bytes") else _python_type(field.type.type)
+        found.append(Flag(field.name, kind, field.default, field.type.extra_json_schema["description"]))
+    return found
+
+
+def signature() -> inspect.Signature:
+    """What typer reads in place of a function's own parameters."""
+    parameters = []
+    for flag in flags():
+        metavar = "SIZE" if flag.field.endswith("_bytes") else None
+        style = (
+            typer.Argument(help=flag.help) if flag.field == "model" else typer.Option(help=flag.help, metavar=metavar)
+        )
+        annotation = Annotated[flag.kind, style]  # type: ignore[name-defined]
+        parameters.append(
+            inspect.Parameter(flag.field, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation)
+        )
+    return inspect.Signature(parameters)
+
+
+def to_options(values: dict[str, Any]) -> Options:
+    sizes = {name: parse_size(value) for name, value in values.items() if name.endswith("_bytes") and value is not None}
+    try:
+        return msgspec.convert({**values, **sizes}, Options)
+    except msgspec.ValidationError as error:
+        problem, _, field = str(error).partition(" - at `$.")
+        raise CommandError(f"--{field.rstrip('`').replace('_', '-')}: {problem.replace('`', '')}") from error
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,19}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", str(text).strip().lower())
+    if not found:
+        raise CommandError(f"{text!r} is not a size: write it as 1048576, 512M or 4G")
+    return int(float(found[1]) * (1 << _UNITS[found[2]]))
+
+
+def _python_type(info: types.Type) -> Any:
+    match info:
+        case types.UnionType():
+            return _python_type(info.types[0])
+        case types.LiteralType():
+            return Literal[info.values]
+    return {types.IntType: int, types.FloatType: float, types.StrType: str, types.BoolType: bool}[type(info)]

@@ -1,0 +1,84 @@
+"""The commands that look into, or change, a running server."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+import zmq
+
+from greenroom.actors.runtime.machine import proportional_bytes
+from greenroom.actors.runtime.planning import size
+from greenroom.gateway.cli.connection import connect
+from greenroom.gateway.cli.documents import about, one_line, to_json, unpack
+from greenroom.gateway.cli.errors import CommandError
+from greenroom.messages.cast import Actor
+from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, Swap, Tap
+
+Port = Annotated[int, typer.Option(help="The server's HTTP port.")]
+Full = Annotated[bool, typer.Option("--full", help="Don't shorten long lists and texts.")]
+RequestId = Annotated[str | None, typer.Option(metavar="ID", help="Only what concerns this request: a response's id.")]
+
+_INSPECT_TIMEOUT_MS = 60_000  # An executor answers between steps.
+
+
+def ps(port: Port = 8000, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the server's processes: epochs, restarts, queue depth and memory."""
+    with connect(port) as server:
+        rows = server.ask(ListProcesses(), Processes).rows
+    if as_json:
+        print(to_json([{**msgspec.to_builtins(row), "memory_bytes": proportional_bytes(row.pid)} for row in rows], 2))
+        return
+    table = [("ACTOR", "PID", "EPOCH", "RESTARTS", "QUEUE", "MEMORY")]
+    for row in rows:
+        pid, epoch, restarts, queue = ("-" if n is None else str(n) for n in msgspec.structs.astuple(row)[1:5])
+        table.append((row.actor, pid, epoch, restarts, queue, size(proportional_bytes(row.pid))))
+    for line in table:
+        print("{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}".format(*line))
+
+
+def swap(
+    actor: Actor,
+    implementation: Annotated[
+        str | None, typer.Argument(help="A class, as package.module:Name. Default: the present one, imported afresh.")
+    ] = None,
+    port: Port = 8000,
+) -> None:
+    """Replace a live actor with the code that is installed now, or with another implementation."""
+    folders = [".", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    search_path = tuple(str(Path(folder).resolve()) for folder in folders)
+    with connect(port) as server:
+        print(server.ask(Swap(actor, implementation, search_path), Done, timeout_s=None).note)
+
+
+def tap(
+    actor: Annotated[Actor | None, typer.Argument(help="Only what this actor sends or receives.")] = None,
+    request: RequestId = None,
+    full: Full = False,
+    port: Port = 8000,
+) -> None:
+    """Print the messages between the actors as they are sent."""
+    with connect(port) as server, server.mailbox() as (address, inbox):
+        server.ask(Tap(address), Done)
+        typer.echo("Listening. Ctrl-C ends it.", err=True)
+        poller = zmq.Poller()
+        poller.register(inbox, zmq.POLLIN)
+        poller.register(server.link.socket, zmq.POLLIN)  # Readable only once the server has gone.
+        while inbox in dict(poller.poll()):
+            tapped = unpack(inbox.recv())
+            message = about(tapped["message"], request) if request else tapped["message"]
+            if message and actor in (None, tapped["sender"], tapped["receiver"]):
+                clock = datetime.fromtimestamp(tapped["time_ns"] / 1e9).strftime("%H:%M:%S.%f")
+                print(clock, tapped["sender"], "->", tapped["receiver"], one_line(message, full=full), flush=True)
+
+
+def inspect(actor: Actor, port: Port = 8000) -> None:
+    """Print all that an actor remembers, as JSON."""
+    with connect(port) as server, server.mailbox() as (address, inbox):
+        server.ask(Inspect(actor, address), Done)
+        if not inbox.poll(_INSPECT_TIMEOUT_MS):
+            raise CommandError(f"the {actor} did not answer")
+        snapshot = unpack(inbox.recv())
+    print(to_json({"actor": actor, **{name: snapshot[name] for name in ("epoch", "roster", "state")}}, indent=2))

@@ -1,0 +1,62 @@
+"""`greenroom serve`."""
+
+import json
+import shlex
+import sys
+import time
+from typing import Any
+
+from greenroom.actors.runtime.planning import size
+from greenroom.actors.runtime.supervisor.main import supervise
+from greenroom.gateway.cli.flags import signature, to_options
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Loaded, Loading
+from greenroom.messages.model import PAGE_TOKENS
+
+
+def serve(**values: Any) -> None:
+    """Serve a model behind the OpenAI API."""
+    options = to_options(values)
+    supervise(options, Terminal(options.model))
+
+
+serve.__signature__ = signature()  # type: ignore[attr-defined]
+
+
+class Terminal:
+    """Start-up as the operator sees it."""
+
+    def __init__(self, model: str) -> None:
+        self._started_s = time.monotonic()
+        self._shown_percent = 0
+        self._plan: Plan | None = None
+        print(f"Starting {model}", flush=True)
+
+    def loading(self, news: Loading | Loaded) -> None:
+        if isinstance(news, Loading):
+            self._show_progress(int(news.share * 100))
+            return
+        self._show_progress(100)
+        self._plan = plan = news.plan
+        model = plan.model
+        kv_tokens = plan.kv_pages // len(model.cache_groups) * PAGE_TOKENS
+        print(f"Weights: {size(model.weight_bytes)} of {model.dtype}; {plan.threads} threads, {model.kernel_path}")
+        print(f"KV cache: up to {size(plan.kv_pages * model.page_bytes)}, {kv_tokens:,} tokens", flush=True)
+
+    def ready(self, url: str) -> None:
+        assert self._plan
+        messages = [{"role": "user", "content": "Tell me a joke."}]
+        body = json.dumps({"model": self._plan.served_name, "messages": messages, "max_tokens": self._example_tokens()})
+        print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Try:\n")
+        print(f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}", flush=True)
+
+    def _example_tokens(self) -> int:
+        assert self._plan
+        return min(64, self._plan.context_tokens // 4)
+
+    def _show_progress(self, percent: int) -> None:
+        redraws = sys.stdout.isatty()  # A log file gets a line for each quarter.
+        percent -= 0 if redraws else percent % 25
+        if percent > self._shown_percent:
+            self._shown_percent = percent
+            print(f"Loading weights: {percent}%", end="\r" if redraws and percent < 100 else "\n", flush=True)

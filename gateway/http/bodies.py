@@ -1,0 +1,96 @@
+"""JSON in and out. What `read_body` returns is safe to send to any actor."""
+
+import json
+import re
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from greenroom.gateway.errors import ApiError
+
+Body = TypeVar("Body")
+
+MAX_BODY_BYTES = 16 << 20
+MAX_JSON_DEPTH = 100
+
+_ERROR_TYPES: dict[int, str] = {
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "server_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "service_unavailable_error",
+}
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+async def read_json(request: web.Request) -> dict[str, Any]:
+    try:
+        data = await request.read()
+    except web.HTTPRequestEntityTooLarge as error:
+        raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=error.status) from error
+    except web.RequestPayloadError as error:
+        raise ApiError("The body's transfer or content encoding is broken.") from error
+    return parse_json(data)
+
+
+def parse_json(data: bytes) -> dict[str, Any]:
+    try:
+        document = _decode(data.removeprefix(b"\xef\xbb\xbf"))
+        _check_depth(document)
+        msgspec.msgpack.encode(document)
+    except RecursionError as error:
+        raise ApiError(f"The body is nested more than {MAX_JSON_DEPTH} deep.") from error
+    except OverflowError as error:
+        raise ApiError("The body has an integer that doesn't fit in 64 bits.") from error
+    except (ValueError, msgspec.DecodeError) as error:
+        raise ApiError(f"The body is not valid JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise ApiError("The body must be a JSON object.")
+    return document
+
+
+def validate(document: dict[str, Any], schema: type[Body]) -> Body:
+    """A null field stands for one that is left out, as it does in OpenAI's API."""
+    try:
+        return msgspec.convert({name: value for name, value in document.items() if value is not None}, schema)
+    except msgspec.ValidationError as error:
+        field = re.search(r"at `\$\.(\w+)|required field `(\w+)`$", str(error))
+        raise ApiError(f"Invalid request: {error}", field and (field[1] or field[2])) from error
+
+
+def json_response(document: object, status: int = HTTPStatus.OK) -> web.Response:
+    return web.Response(body=msgspec.json.encode(document), status=status, content_type="application/json")
+
+
+def error_document(error: ApiError) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    message = error.message.encode(errors="replace").decode()  # It may quote a path that isn't valid UTF-8.
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: ApiError) -> web.Response:
+    response = json_response(error_document(error), error.status)
+    if error.status == HTTPStatus.SERVICE_UNAVAILABLE:
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        if not _SURROGATE_ESCAPE.search(data):
+            raise
+    # Clients that cut a string in the middle of an emoji send half of it, on every later turn too.
+    text = json.dumps(json.loads(data), ensure_ascii=False)
+    return msgspec.json.decode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+
+def _check_depth(document: Any) -> None:
+    level = [document]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [node.values() if isinstance(node, dict) else node for node in level if type(node) in (dict, list)]
+        if not containers:
+            return
+        level = [child for container in containers for child in container]
+    raise RecursionError

@@ -1,0 +1,58 @@
+"""Event ids, from which any server with the same fingerprint can take up a stream with nothing stored.
+
+An id is `1.NONCE.SEED.CREATED.DIGEST.FINGERPRINT.COUNTS`. The answer is generated again from the seed and the time,
+and the events that the counts cover are left out. There is a count for each choice, since choices interleave
+differently from one run to the next, and one for the closing events.
+"""
+
+import re
+import secrets
+import time
+from hashlib import blake2b
+from http import HTTPStatus
+from typing import NamedTuple, Self
+
+from greenroom.gateway.errors import ApiError
+
+HEADER = "Last-Event-ID"
+
+_EVENT_ID = re.compile(
+    r"1\.(?P<nonce>[0-9a-f]{24})\.(?P<seed>-?\d{1,19})\.(?P<created_s>\d{1,10})\.(?P<digest>[0-9a-f]{16})"
+    r"\.(?P<fingerprint>[\w-]+)\.(?P<counts>\d{1,9}(-\d{1,9})*)",
+    re.ASCII,
+)
+
+
+class Ticket(NamedTuple):
+    """All that the gateway fixes about a request, and how much of its stream the client has."""
+
+    nonce: str
+    seed: int
+    created_s: int
+    digest: str
+    fingerprint: str
+    seen: tuple[int, ...] = ()
+
+    @classmethod
+    def issue(cls, body: bytes, seed: int | None, fingerprint: str) -> Self:
+        digest = blake2b(body, digest_size=8).hexdigest()
+        seed = secrets.randbits(53) if seed is None else seed  # As many bits as JavaScript reads exactly.
+        return cls(secrets.token_hex(12), seed, int(time.time()), digest, fingerprint)
+
+    def resumed(self, last_event_id: str, lanes: int) -> "Ticket":
+        """The ticket of the stream that this request, which must be the same again, goes on with."""
+        found = _EVENT_ID.fullmatch(last_event_id)
+        if not found or not -(1 << 63) <= int(found["seed"]) < 1 << 63:
+            raise ApiError(f"{HEADER} is not the id of an event that Greenroom sent.", HEADER)
+        seen = tuple(map(int, found["counts"].split("-")))
+        if found["fingerprint"] != self.fingerprint:
+            reason = f"The stream came from {found['fingerprint']}, and {self.fingerprint} would give other tokens."
+            raise ApiError(reason, HEADER, status=HTTPStatus.CONFLICT, code="fingerprint_mismatch")
+        if found["digest"] != self.digest or len(seen) != lanes:
+            reason = f"{HEADER} belongs to a different request."
+            raise ApiError(reason, HEADER, status=HTTPStatus.CONFLICT, code="request_mismatch")
+        return Ticket(found["nonce"], int(found["seed"]), int(found["created_s"]), self.digest, self.fingerprint, seen)
+
+    @property
+    def id_prefix(self) -> str:
+        return f"1.{self.nonce}.{self.seed}.{self.created_s}.{self.digest}.{self.fingerprint}."

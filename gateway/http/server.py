@@ -1,0 +1,120 @@
+"""The HTTP server: health, errors, and draining."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from http import HTTPStatus
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from greenroom.actors.runtime.logs import describe
+from greenroom.actors.runtime.supervisor.listener import BACKLOG
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.exchange import Exchange
+from greenroom.gateway.http.bodies import MAX_BODY_BYTES, error_response, json_response
+from greenroom.messages.cast import Drain, Roster
+from greenroom.messages.requests import Delta, Encoded, Failed
+from greenroom.messages.wire import CoreMessage
+
+log = structlog.get_logger()
+
+_SHUTTING_DOWN = "The server is shutting down."
+_LINGER_S = 2.0  # A client may be about to reuse an idle connection. It gets its answer, and is told to reconnect.
+_LAST_WORDS_S = 0.5
+_POLL_S = 0.02
+
+
+class HttpFront:
+    def __init__(self, listener_fd: int, exchange: Exchange, routes: Iterable[web.AbstractRouteDef]) -> None:
+        self._listener_fd = listener_fd
+        self._exchange = exchange
+        self._problem: str | None = None
+        self._handlers = 0
+        self._draining = asyncio.Event()
+        self._deadline_s: float | None = None  # Set when the whole server is going, and not just this gateway.
+        self._app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        self._app.add_routes([web.get("/health", self._health), *routes])
+        self._app.on_response_prepare.append(self._close_if_draining)
+
+    def deliver(self, message: CoreMessage) -> None:
+        match message:
+            case Delta() | Encoded() | Failed():
+                self._exchange.deliver(message)
+            case Roster():
+                self._problem = message.problem
+            case Drain():
+                self._draining.set()
+                if message.grace_s is not None:
+                    self._deadline_s = asyncio.get_running_loop().time() + message.grace_s
+                    self._exchange.refuse_new(_SHUTTING_DOWN)
+
+    async def run(self) -> None:
+        logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # It would quote the bytes of a malformed request.
+        runner = web.AppRunner(self._app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_S)
+        await runner.setup()
+        site = web.SockSite(runner, socket.socket(fileno=self._listener_fd), backlog=BACKLOG)
+        await site.start()
+        await self._draining.wait()
+        if self._deadline_s is None:  # New connections are for the next gateway.
+            await site.stop()
+        await self._finish_open_requests()
+        self._exchange.cut_short(_SHUTTING_DOWN)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._flush(runner), _LAST_WORDS_S)
+        await runner.cleanup()
+
+    async def _finish_open_requests(self) -> None:
+        clock = asyncio.get_running_loop().time
+        linger_until_s = clock() + _LINGER_S
+        while self._deadline_s is None or (self._handlers and clock() < self._deadline_s):
+            if self._handlers:
+                linger_until_s = clock() + _LINGER_S
+            elif clock() > linger_until_s:
+                return
+            await asyncio.sleep(_POLL_S)
+
+    async def _flush(self, runner: web.AppRunner) -> None:
+        assert runner.server
+        while self._handlers or any(  # noqa: ASYNC110
+            handler.transport and handler.transport.get_write_buffer_size() for handler in runner.server.connections
+        ):
+            await asyncio.sleep(_POLL_S)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if problem := (self._problem if self._deadline_s is None else _SHUTTING_DOWN):
+            raise ApiError(problem, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        return json_response({"status": "ok"})
+
+    async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
+        if self._draining.is_set():
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._handlers += 1
+        try:
+            response = await self._respond(request, handler)
+            with suppress(ConnectionError):  # Written here, so that a drain waits for a slow reader.
+                await response.prepare(request)
+                await response.write_eof()
+            return response
+        finally:
+            self._handlers -= 1
+
+    async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except ApiError as error:
+            return error_response(error)
+        except web.HTTPException as error:
+            response = error_response(ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status))
+            response.headers.update({name: error.headers[name] for name in ("Allow",) if name in error.headers})
+            return response
+        except Exception as error:
+            log.error("a handler failed", error=describe(error))
+            return error_response(ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR))

@@ -1,0 +1,1 @@
+"""OpenAI's API, as a translation to one internal request and from one internal delta."""

@@ -1,0 +1,69 @@
+"""What the operator chose, and what follows from it on this machine."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from greenroom.messages.base import Value
+from greenroom.messages.model import ModelInfo
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Options(Value, frozen=True):
+    """The one source of `greenroom serve`'s flags and of their reference page."""
+
+    model: Annotated[str, Meta(description="A Hugging Face name or a checkpoint folder.")] = DEFAULT_MODEL
+    revision: Annotated[str | None, Meta(description="The hub branch, tag or commit to download.")] = None
+    served_model_name: Annotated[str | None, Meta(description="The name clients ask for. Default: MODEL.")] = None
+    host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on. 0 picks a free one.")] = 8000
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float32"], Meta(description="Precision of the weights and the KV cache.")
+    ] = "auto"
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=16)] | None,
+        Meta(description="Tokens in one prompt and its answer. Default: the model's context length."),
+    ] = None
+    max_num_seqs: Annotated[int, Meta(ge=1, le=1024, description="Sequences that run at once.")] = 64
+    max_num_batched_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 17)] | None,
+        Meta(description="Tokens in one step. Default: 64 a thread, from 128 to 2048."),
+    ] = None
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 60)] | None,
+        Meta(description="Size of the KV cache, such as 512M or 4G. Default: half of the memory left after weights."),
+    ] = None
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
+    ] = None
+    shutdown_timeout: Annotated[
+        float, Meta(ge=0, description="Seconds that open requests get to finish after SIGTERM.")
+    ] = 20.0
+    hang_timeout: Annotated[
+        float, Meta(ge=1, description="Seconds with no progress after which an actor is replaced.")
+    ] = 5.0
+    record: Annotated[str | None, Meta(description="A folder in which to journal every message, prompts included.")] = (
+        None
+    )
+    record_max_bytes: Annotated[
+        int, Meta(ge=1 << 20, le=1 << 60, description="Size of the journal, past which its oldest part is deleted.")
+    ] = 1 << 30
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Meta(description="debug follows each request through the actors.")
+    ] = "info"
+
+
+class Plan(Value, frozen=True):
+    """The sizes that every actor of a cast works to. It never changes while the server runs."""
+
+    served_name: str
+    folder: str
+    model: ModelInfo
+    context_tokens: int
+    kv_pages: int
+    step_tokens: int
+    step_sequences: int
+    threads: int
+    fingerprint: str  # Servers with the same fingerprint give the same answers.

@@ -1,0 +1,136 @@
+"""Between the supervisor and its children or the debug commands. None of this reaches a core."""
+
+from msgspec import Raw
+
+from greenroom.messages.base import Message, Value
+from greenroom.messages.cast import Actor, Roster
+from greenroom.messages.config import Options, Plan
+
+
+class Hello(Message, frozen=True):
+    """Understudy to supervisor, once its code is imported. Every message version keeps this one as it is."""
+
+    message_version: int
+
+
+class Setup(Message, frozen=True):
+    """Supervisor to understudy, in answer to Hello. A descriptor is -1 for the actors that don't inherit it."""
+
+    actor: Actor
+    implementation: str
+    options: Options
+    folder: str
+    plan: Plan | None = None  # None while the first executor has yet to load the weights.
+    listener_fd: int = -1
+    weights_fd: int = -1
+    kv_fd: int = -1
+
+
+class Loading(Message, frozen=True):
+    """The first executor's understudy to supervisor, as it fills the arena."""
+
+    share: float
+
+
+class Loaded(Message, frozen=True):
+    """The first executor's understudy to supervisor: the arena is full and sealed."""
+
+    plan: Plan
+
+
+class Fork(Message, frozen=True):
+    """Supervisor to understudy, with the descriptors of a link and a board: make me a process."""
+
+    plan: Plan
+
+
+class Born(Message, frozen=True):
+    """A forked process to supervisor, once it is the supervisor's child."""
+
+    pid: int
+
+
+class Ready(Message, frozen=True):
+    """Understudy to supervisor when it can fork; a forked process when it can take its cue at this address."""
+
+    address: str = ""
+
+
+class Refused(Message, frozen=True):
+    """In place of any other answer: why a child can't start, or why the supervisor won't do as it was asked."""
+
+    reason: str
+
+
+class Ping(Message, frozen=True):
+    """Supervisor to a process whose progress counter stands still. Handling it moves the counter."""
+
+
+class Taps(Message, frozen=True):
+    """Supervisor to every process: copy what you send to these addresses."""
+
+    addresses: tuple[str, ...]
+
+
+class Tap(Message, frozen=True):
+    """`greenroom tap` to supervisor: have the actors copy to this address for as long as I stay connected."""
+
+    address: str
+
+
+class Tapped(Message, frozen=True):
+    """A process to a tap: a message that it has sent."""
+
+    time_ns: int
+    sender: str
+    receiver: str
+    message: Raw
+
+
+class Inspect(Message, frozen=True):
+    """`greenroom inspect` to supervisor, and on to the actor, which sends its Snapshot to this address."""
+
+    actor: Actor
+    address: str
+
+
+class Snapshot(Message, frozen=True):
+    """All that a core remembers. Each journal segment starts with one."""
+
+    epoch: int
+    roster: Roster
+    state: Raw
+
+
+class ListProcesses(Message, frozen=True):
+    """`greenroom ps` to supervisor."""
+
+
+class ProcessRow(Value, frozen=True, omit_defaults=False):
+    actor: str
+    pid: int
+    epoch: int | None = None
+    restarts: int | None = None
+    queue_depth: int | None = None
+    implementation: str | None = None
+
+
+class Processes(Message, frozen=True):
+    """Supervisor to `greenroom ps`."""
+
+    url: str
+    rows: tuple[ProcessRow, ...]
+
+
+class Swap(Message, frozen=True):
+    """`greenroom swap` to supervisor. With no implementation, the present one is imported afresh."""
+
+    actor: Actor
+    implementation: str | None = None
+    search_path: tuple[str, ...] = ()
+
+
+class Done(Message, frozen=True):
+    """Supervisor to a debug command: it is as you asked."""
+
+    note: str = ""

@@ -1,0 +1,66 @@
+"""Between the scheduler and the KV manager, which hears only of filled and released pages."""
+
+from greenroom.messages.base import Message, Value
+from greenroom.messages.steps import Pages
+
+
+class Match(Message, frozen=True):
+    """Scheduler to KV manager, when it admits a sequence: hold its longest cached prefix."""
+
+    id: str
+    admission: int
+    tokens: tuple[int, ...]
+    salt: str = ""
+
+
+class Matched(Message, frozen=True):
+    """KV manager to scheduler. It comes late if another sequence is computing the next page of the same prefix."""
+
+    id: str
+    admission: int
+    pages: Pages
+
+
+class Commit(Message, frozen=True):
+    """Scheduler to KV manager: the executor has filled this sequence's next pages with these tokens."""
+
+    id: str
+    tokens: tuple[int, ...]
+    pages: Pages
+
+
+class Release(Message, frozen=True):
+    """Scheduler to KV manager: this sequence is done with its matched and committed pages."""
+
+    id: str
+    spoiled: bool = False  # It failed, so its pages must not be served again.
+
+
+class Want(Message, frozen=True):
+    """Scheduler to KV manager: lease me this many free pages. One is outstanding at a time."""
+
+    count: int
+
+
+class Grant(Message, frozen=True):
+    """KV manager to scheduler, in answer to a Want: as many pages as could be had, perhaps none."""
+
+    generation: int
+    pages: tuple[int, ...]
+
+
+class Holding(Value, frozen=True):
+    """A sequence's known tokens, and the full pages that it has matched or committed."""
+
+    id: str
+    tokens: tuple[int, ...]
+    salt: str
+    pages: Pages
+
+
+class Holdings(Message, frozen=True):
+    """Scheduler to KV manager, when either is new or the generation is: all that I hold. Older grants are void."""
+
+    generation: int
+    leased: tuple[int, ...] = ()
+    sequences: tuple[Holding, ...] = ()

@@ -1,0 +1,84 @@
+"""The envelopes that actors exchange, and the codec for everything on the wire."""
+
+import msgspec
+
+from greenroom.messages import cast, control, pages, requests, steps
+from greenroom.messages.base import Message
+
+# Raise this with any change to a wire type: `greenroom swap` refuses code that has another number.
+MESSAGE_VERSION = 1
+
+CoreMessage = (
+    cast.Cue
+    | cast.Roster
+    | cast.Progress
+    | cast.Verdict
+    | cast.Drain
+    | requests.Request
+    | requests.Encoded
+    | requests.Sequence
+    | requests.Cancel
+    | requests.Begin
+    | requests.Token
+    | requests.Delta
+    | requests.Failed
+    | steps.Join
+    | steps.Leave
+    | steps.Step
+    | steps.Sampled
+    | pages.Match
+    | pages.Matched
+    | pages.Commit
+    | pages.Release
+    | pages.Want
+    | pages.Grant
+    | pages.Holdings
+)
+ControlMessage = (
+    control.Hello
+    | control.Setup
+    | control.Loading
+    | control.Loaded
+    | control.Fork
+    | control.Born
+    | control.Ready
+    | control.Refused
+    | control.Ping
+    | control.Taps
+    | control.Tap
+    | control.Inspect
+    | control.ListProcesses
+    | control.Processes
+    | control.Swap
+    | control.Done
+)
+
+
+class Envelope(Message, frozen=True):
+    """Actor to actor. The receiver opens it once it has seen the roster that the sender had."""
+
+    sender: cast.Actor
+    epoch: int
+    roster: int
+    number: int
+
+
+class Post(Envelope, frozen=True):
+    """All that one turn of a core has for one peer. Posts are numbered from 1 on each edge."""
+
+    messages: tuple[CoreMessage, ...]
+
+
+class Probe(Envelope, frozen=True):
+    """Repeats the last number posted until it is acknowledged, so that a lost last Post is noticed."""
+
+
+class Receipt(Envelope, frozen=True):
+    """Every Post up to this number has arrived. `missing` asks for the later ones again."""
+
+    missing: bool = False
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_envelope = msgspec.msgpack.Decoder(Post | Probe | Receipt).decode
+decode_message = msgspec.msgpack.Decoder(CoreMessage | ControlMessage).decode

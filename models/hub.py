@@ -1,0 +1,74 @@
+"""From a model's name to a folder that holds its files."""
+
+import json
+from hashlib import blake2b
+from pathlib import Path
+
+from greenroom.models.errors import ModelError
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+_INDEX = "model.safetensors.index.json"
+_FILES = ["config.json", "model*.safetensors", _INDEX, *_TOKENIZER_FILES]
+
+
+def find_model(model: str, revision: str | None = None) -> Path:
+    """A folder is used as it is. A hub model that is already on disk starts with no network."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise ModelError(f"{model} is a file: give the folder that holds config.json and the weights")
+    if model.startswith(("/", ".", "~")):
+        raise ModelError(f"there is no folder {model}")
+    return _download(model, revision)
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """Covers all but the weights that shapes an answer: the tokenizer, the chat template and the defaults."""
+    digest = blake2b(digest_size=8)
+    for name in _TOKENIZER_FILES:
+        if (folder / name).is_file():
+            digest.update(name.encode() + (folder / name).read_bytes())
+    return digest.hexdigest()
+
+
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder doesn't need it.
+
+    try:
+        cached = Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, local_files_only=True))
+        if _looks_complete(cached):
+            return cached
+    except (OSError, ValueError):
+        pass
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated: accept its terms on Hugging Face, then set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name} has no revision {revision}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(f"unknown model {name}: it is neither a folder nor found on Hugging Face") from error
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"model {name} is not a folder, and could not be downloaded: {cause}") from error
+
+
+def _looks_complete(folder: Path) -> bool:
+    """An interrupted download, or another program's, leaves a snapshot with only some of the files."""
+    index = folder / _INDEX
+    shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
+    present = {path.name for path in folder.iterdir() if path.exists()}
+    has_vocabulary = bool({"tokenizer.json", "tokenizer.model"} & present)
+    return has_vocabulary and {"config.json", "tokenizer_config.json", *shards} <= present

@@ -1,0 +1,100 @@
+"""Text and conversations to token ids, exactly as transformers makes them."""
+
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from greenroom.messages.requests import Chat
+from greenroom.models.errors import ModelError
+
+# transformers' `strftime_now` reads the clock, and a template can't be handed a function. This macro shadows it.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
+    "{% for code, value in request_time.items() %}{% set out.text = out.text.replace(code, value) %}{% endfor %}"
+    "{{ out.text }}{% endmacro %}"
+)
+_TIME_CODES = [f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTuwxXyYzZ"] + ["%-d", "%-m", "%-H", "%-I"]
+
+
+class ChatError(Exception):
+    """The model's chat template can't render this conversation."""
+
+
+class TextEncoder:
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = _load(folder)
+        self.backend = self._tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.eos_id: int | None = self._tokenizer.eos_token_id
+        self.longest_token_characters = max(map(len, self.backend.get_vocab()))
+        self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        self._takes_strings = self._shows_string_content()
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
+        ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def render(self, chat: Chat, now_s: int) -> str:
+        """A template that prints the date gets the request's, so that the prompt is the same on every attempt."""
+        if not self._tokenizer.chat_template:
+            raise ChatError("This model has no chat template. Use /v1/completions.")
+        arguments = chat.template_arguments or {}
+        if clash := self._reserved.intersection(arguments):
+            raise ChatError(f"chat_template_kwargs may not set {', '.join(sorted(clash))}.")
+        now = datetime.fromtimestamp(now_s, UTC)
+        try:
+            return self._apply(
+                [self._in_template_form(message) for message in chat.messages],
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                **{**arguments, "request_time": {code: now.strftime(code) for code in _TIME_CODES}},
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise ChatError(f"The chat template refused these messages: {error}") from error
+
+    def _apply(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        template = self._tokenizer.get_chat_template()
+        if "strftime_now" in template:
+            template = _FIXED_CLOCK + template
+        return str(self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **arguments))
+
+    def _in_template_form(self, message: dict[str, Any]) -> dict[str, Any]:
+        if not self._takes_strings:
+            return message
+        return {**message, "content": "\n".join(part["text"] for part in message["content"])}
+
+    def _shows_string_content(self) -> bool:
+        """Templates differ in whether `content` is a string or a list of parts. Trying also compiles the template."""
+        try:
+            return "a probe" in self._apply([{"role": "user", "content": "a probe"}], request_time={})
+        except Exception:
+            return False
+
+
+@cache
+def load_text_encoder(folder: Path) -> TextEncoder:
+    return TextEncoder(folder)
+
+
+def _load(folder: Path) -> Any:
+    # transformers imports torch if it can, which would cost this process a second and 150 MB for nothing.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise ModelError(f"can't load the tokenizer in {folder}: {type(error).__name__}: {cause}") from error
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ModelError(f"there is no usable tokenizer in {folder}: it needs a tokenizer.json")
+    return tokenizer
