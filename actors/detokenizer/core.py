@@ -63,10 +63,8 @@ class Detokenizer(Core[DetokenizerState]):
                 self.state.streams.pop(message.id, None)
 
     def recast(self, before: Roster) -> None:
-        if self.roster.replaced(before, Actor.SCHEDULER) or self.roster.generation != before.generation:
+        if self.roster.replaced(before, Actor.SCHEDULER):
             self.state.streams.clear()
-        gateways = self.roster.epochs(Actor.GATEWAY)
-        self.state.streams = {id_: stream for id_, stream in self.state.streams.items() if stream.gateway in gateways}
 
     def suspects(self, message: Message) -> Sequence[Suspect]:
         if isinstance(message, Token):

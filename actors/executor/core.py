@@ -74,7 +74,7 @@ class Executor(Core[ExecutorState]):
                 self.state.lanes.pop(message.id, None)
 
     def recast(self, before: Roster) -> None:
-        if self.roster.replaced(before, Actor.SCHEDULER) or self.roster.generation != before.generation:
+        if self.roster.replaced(before, Actor.SCHEDULER):
             self.state.lanes.clear()
 
     def suspects(self, message: Message) -> Sequence[Suspect]:

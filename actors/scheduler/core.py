@@ -67,8 +67,7 @@ class Scheduler(Core[SchedulerState]):
             case Sequence():
                 self._enqueue(message)
             case Cancel() if track := self._tracks.get(message.id):
-                self._remove(track)
-                self.send(Actor.DETOKENIZER, message)
+                self._cancel(track)
             case Matched() if (track := self._tracks.get(message.id)) and track.admission == message.admission:
                 self.state.account.append(track, message.pages)
                 track.cached_tokens = track.computed = track.planned = track.pages * PAGE_TOKENS
@@ -91,13 +90,15 @@ class Scheduler(Core[SchedulerState]):
         if distrusted or self.roster.replaced(before, Actor.EXECUTOR):
             self._rewind()
         if distrusted:  # The gateways send everything again.
+            for track_id in self._tracks:
+                self.send(Actor.DETOKENIZER, Cancel(track_id))
             self._tracks.clear()
             self.state.waiting, self.state.running = [], []
             self.state.account = PageAccount(self.plan.kv_pages)
         if distrusted or self.roster.replaced(before, Actor.KV_MANAGER):
             self._declare_holdings()
         for track in [track for track in self._tracks.values() if track.sequence.gateway not in gateways]:
-            self._remove(track)
+            self._cancel(track)
 
     def queue_depth(self) -> int:
         return len(self._tracks)
@@ -226,6 +227,10 @@ class Scheduler(Core[SchedulerState]):
             if stopping.reason(sample.token, track.produced):
                 self.state.forecast.observe(track.produced)
                 self._remove(track)
+
+    def _cancel(self, track: Track) -> None:
+        self._remove(track)
+        self.send(Actor.DETOKENIZER, Cancel(track.id))
 
     def _remove(self, track: Track, *, spoiled: bool = False) -> None:
         del self._tracks[track.id]

@@ -1,0 +1,119 @@
+"""Simulated clients. Each knows its right answer, and checks every delta as it comes."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from greenroom.messages.cast import Actor
+from greenroom.messages.model import pages_for
+from greenroom.messages.requests import Cancel, Delta, Failed, Request, Settings, Text, TokenIds
+from greenroom.messages.sampling import Sampling
+from greenroom.models.runner import Chunk
+from tests import toys
+
+POISONS = (toys.CRASHES, toys.RAISES, toys.GIVES_NAN)
+
+
+@dataclass
+class Client:
+    request: Request
+    gateway: object = None
+    deltas: list = field(default_factory=list)
+    outcome: str | None = None
+    expected: tuple | None = None  # None for a request that must fail.
+
+
+def right_answer(plan, request):
+    """Tokens, logprobs and text, worked out with no scheduler, cache or streaming."""
+    settings, tokens = request.settings, list(request.prompt.ids)
+    pages = pages_for(plan.context_tokens)
+    groups = len(plan.model.cache_groups)
+    model, tables = toys.ToyModel(pages * groups), [range(g * pages, (g + 1) * pages) for g in range(groups)]
+    picks, data, computed = [], b"", 0
+    while len(picks) < settings.max_tokens:
+        (pick,) = model.run([Chunk(tokens[computed:], computed, tables, Sampling(seed=request.seed))])
+        computed = len(tokens)
+        tokens.append(pick.token)
+        picks.append((pick.token, pick.logprobs.chosen))
+        if pick.token == toys.EOS and not settings.ignore_eos:
+            break
+        data += b"" if pick.token == toys.EOS else toys.PIECES[pick.token]
+        if settings.stop and settings.stop[0].encode() in data:
+            return picks, data.partition(settings.stop[0].encode())[0].decode(errors="replace")
+    return picks, data.decode(errors="replace")
+
+
+class Clients:
+    def __init__(self, world):
+        self.world = world
+        self.all = {}
+        world.on_client = self._hear
+        rng = world.rng
+        self._prefixes = [[rng.randrange(1, len(toys.PIECES)) for _ in range(64)] for _ in range(2)]
+
+    @property
+    def open(self):
+        return [client for client in self.all.values() if client.outcome is None]
+
+    def random_request(self, poison_odds=0.0):
+        rng, room = self.world.rng, self.world.plan.context_tokens
+        prefix = rng.choice(self._prefixes)[: rng.choice((0, 15, 16, 32, 33, 48))]
+        ids = prefix + [rng.randrange(1, 4) for _ in range(rng.choice((0, 1, 1, 5, 17)))] or [1]
+        if rng.random() < poison_odds:
+            ids.insert(rng.randrange(len(ids) + 1), rng.choice(POISONS))
+        settings = Settings(
+            max_tokens=rng.randint(1, min(room - len(ids), 48)),
+            ignore_eos=rng.random() < 0.2,
+            stop=rng.choice(((), (), ("abb",), ("b c",))),
+            stop_token_ids=(toys.CRASHES,),  # Never sampled. With it, the scheduler must guess the answer's length.
+        )
+        prompt = Text(toys.CRASHES_TOKENIZER) if rng.random() < poison_odds / 4 else TokenIds(tuple(ids))
+        return Request("", prompt, settings, seed=rng.randrange(3))
+
+    def ask(self, request):
+        """Returns None if no gateway is taking requests."""
+        gateway = self.world.player(Actor.GATEWAY)
+        if not (gateway and gateway.running and gateway.core.roster.version):
+            return None
+        number = len(self.all) + 1
+        client = Client(replace(request, id=f"r{number}", arrived_ns=number), gateway)
+        if isinstance(request.prompt, TokenIds) and not set(POISONS).intersection(request.prompt.ids):
+            client.expected = right_answer(self.world.plan, request)
+        self.all[client.request.id] = client
+        self.world.turn(gateway, client.request)
+        return client
+
+    def hang_up(self, client):
+        client.outcome = "cancelled"
+        if client.gateway.running:
+            self.world.turn(client.gateway, Cancel(client.request.id))
+
+    def resume_the_cut(self):
+        for client in self.open:
+            if not client.gateway.running and self.ask(client.request):
+                client.outcome = "resumed"
+
+    def _hear(self, gateway, message):
+        if not isinstance(message, Delta | Failed):
+            return
+        client = self.all[message.id]
+        assert client.outcome is None, f"{message} came after the request had ended"
+        if isinstance(message, Failed):
+            client.outcome = message.kind
+            self._check_failure(client, message, gateway)
+            return
+        assert client.expected, "a poison request got a token"
+        client.deltas.append(message)
+        picks, text = [(d.token, d.chosen.logprob) for d in client.deltas], "".join(d.text for d in client.deltas)
+        assert picks == client.expected[0][: len(picks)], f"{message.id} got a wrong, lost or repeated token"
+        assert client.expected[1].startswith(text), f"{message.id} got wrong text"
+        if message.finish_reason:
+            assert (picks, text) == client.expected, f"{message.id} ended early"
+            client.outcome = "finished"
+
+    def _check_failure(self, client, failed, gateway):
+        if failed.kind == "unavailable":
+            assert gateway.core.roster.problem, "a request was refused by a healthy server"
+        elif client.expected:
+            # Two kills that each find it alone at one place can't be told from poison.
+            assert self.world.blamed_alone[failed.id] >= 2, f"an innocent request failed: {failed}"

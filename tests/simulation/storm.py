@@ -1,0 +1,127 @@
+"""One seed's story: requests and faults at random, then calm, in which everything must end and be given back."""
+
+import random
+from collections import Counter
+
+from greenroom.messages.cast import Actor
+from greenroom.messages.model import pages_for
+from tests import toys
+from tests.simulation.clients import Clients
+from tests.simulation.world import World
+
+CONTEXT_TOKENS = 96
+
+
+def run_seed(seed):
+    """Returns a count of what happened. Any failure names its seed."""
+    try:
+        return Storm(seed).run()
+    except Exception as error:
+        raise AssertionError(f"seed {seed} failed; run it alone with `scripts/simulate --seed {seed}`") from error
+
+
+class Storm:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        groups = rng.choice((1, 1, 2))
+        plan = toys.toy_plan(
+            pages=groups * (pages_for(CONTEXT_TOKENS) + rng.choice((0, 1, 3, 6, 40))),
+            context_tokens=CONTEXT_TOKENS,
+            step_tokens=rng.choice((3, 16, 40, 200)),
+            seats=rng.choice((1, 3, 8, 8)),
+            groups=groups,
+        )
+        self.world = World(rng, plan)
+        self.clients = Clients(self.world)
+        self.poison_odds = rng.choice((0, 0, 0.2))
+        self.world.use_wire = seed % 8 == 0
+        # Each seed has its own mix, since a rare bug often needs some kinds of fault to be absent.
+        faults = (self.crash, self.crash, self.swap, self.stall, self.cancel, self.snapshot, self.world.tick)
+        self.faults = [fault for fault in faults if rng.random() < 0.7] or [self.crash]
+
+    def run(self):
+        world, rng = self.world, self.rng
+        world.run_until_quiet()
+        assert world.casting.problem is None, "the cast never became healthy"
+        world.loss = rng.choice((0, 0, 0.02, 0.15))
+        deeds = [self.ask] * rng.randint(2, 8) + rng.choices(self.faults, k=rng.randint(1, 12))
+        for deed in rng.sample(deeds, len(deeds)):
+            deed()
+            for _ in range(rng.choice((0, 1, 3, 10, 30, 80))):
+                if not world.advance():
+                    break
+            self.clients.resume_the_cut()
+        world.stalled.clear()
+        if rng.random() < 0.03:
+            self.crash_loop()
+        self.calm_down()
+        check_nothing_is_left(world)
+        world.events["preemptions"] += world.player(Actor.SCHEDULER).core.state.preemptions
+        return world.events + Counter(client.outcome for client in self.clients.all.values())
+
+    def ask(self):
+        self.clients.ask(self.clients.random_request(self.poison_odds))
+
+    def crash(self):
+        rng = self.rng
+        for actor in rng.sample(list(Actor), rng.choice((1, 1, 1, 2, 6))):
+            if (process := self.world.player(actor)) and (actor is not Actor.GATEWAY or rng.random() < 0.4):
+                self.world.events["crashes"] += 1
+                self.world.kill(process, own_fault=rng.random() < 0.3, mid_turn=rng.random() < 0.6)
+
+    def swap(self):
+        actor = self.rng.choice(list(Actor))
+        if process := self.world.player(actor):
+            self.world.events["swaps"] += 1
+            if actor is Actor.GATEWAY:  # The old one stays, and drains.
+                self.world.start(actor)
+            else:
+                self.world.kill(process, dismissed=True)
+
+    def stall(self):
+        """Hold up a process, or what one sender has for it, until the next stall."""
+        processes = list(self.world.processes.values())
+        if processes:
+            process = self.rng.choice(processes)
+            self.world.stalled = {self.rng.choice([process, *((sender, process) for sender in process.inboxes)])}
+
+    def cancel(self):
+        if self.clients.open:
+            self.clients.hang_up(self.rng.choice(self.clients.open))
+
+    def snapshot(self):
+        for process in self.world.processes.values():
+            if process.running and not process.dies_in_next_turn:
+                self.world.restore_from_snapshot(process)
+
+    def crash_loop(self):
+        """An executor that can run nothing: health must fail and requests must end, with none of them blamed."""
+        world = self.world
+        self.calm_down()
+        world.executor_is_broken = True
+        client = self.clients.ask(self.clients.random_request())
+        for _ in range(5000):
+            if client.outcome:
+                break
+            if not world.advance():
+                world.tick()
+        assert client.outcome == "unavailable", f"in a crash loop, a request's outcome was {client.outcome}"
+        world.executor_is_broken = False
+        world.events["crash loops"] += 1
+
+    def calm_down(self):
+        self.world.run_until_quiet()
+        self.world.loss = 0
+        self.clients.resume_the_cut()
+        self.world.run_until_quiet()
+        assert not self.clients.open, f"{[client.request.id for client in self.clients.open]} never ended"
+        assert self.world.casting.problem is None, "the cast never became healthy again"
+
+
+def check_nothing_is_left(world):
+    for process in world.processes.values():
+        assert process.core.queue_depth() == 0, f"{process.name} still holds a request"
+    account, kv = world.player(Actor.SCHEDULER).core.state.account, world.player(Actor.KV_MANAGER).core.state
+    assert not account.users, "a request still owns a page"
+    assert sorted(account.free) == sorted(kv.leased), "the scheduler and the KV manager disagree about a lease"
+    assert len(kv.tree.idle) == len(kv.tree.nodes)

@@ -1,0 +1,219 @@
+"""The real cores, mailrooms and casting, with the processes and sockets between them played by a seeded RNG."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from greenroom.actors.detokenizer import Detokenizer
+from greenroom.actors.executor import Executor
+from greenroom.actors.kv_manager import KvManager
+from greenroom.actors.runtime.board import Board
+from greenroom.actors.runtime.core import Outside
+from greenroom.actors.runtime.mailroom import Mailroom
+from greenroom.actors.runtime.supervisor.casting import Casting
+from greenroom.actors.scheduler import Scheduler
+from greenroom.actors.tokenizer import Tokenizer
+from greenroom.gateway.ledger import Ledger
+from greenroom.messages.cast import Actor, Cue, Roster
+from greenroom.messages.steps import Step
+from greenroom.messages.wire import Envelope, decode_envelope, encode
+from greenroom.models.generation import GenerationDefaults
+from tests.toys import VOCABULARY, Segfault, ToyEncoder, ToyModel
+
+SUPERVISOR = "supervisor"
+
+
+@dataclass(eq=False)
+class Process:
+    name: str
+    core: object
+    mailroom: Mailroom = None
+    member: object = None
+    running: bool = True  # A killed process runs on for a moment, as a real one may.
+    dies_in_next_turn: bool = False
+    own_fault: bool = False
+    dismissed: bool = False
+    inboxes: dict = field(default_factory=dict)  # One queue for each sender.
+
+    @property
+    def actor(self):
+        return self.core.actor
+
+
+class World:
+    def __init__(self, rng, plan, on_client=lambda gateway, message: None):
+        self.rng = rng
+        self.plan = plan
+        self.on_client = on_client
+        self.model = ToyModel(plan.kv_pages)
+        self.casting = Casting()
+        self.processes = {}
+        self.loss = 0.0
+        self.use_wire = False
+        self.executor_is_broken = False
+        self.stalled = set()  # Processes, and (sender, process) edges, that get nothing for now.
+        self.blamed_alone = Counter()
+        self.events = Counter()
+        self._ready = {}  # The inboxes that hold something, in a repeatable order.
+        self._chores = []  # What the supervisor has yet to get round to.
+        for actor in rng.sample(list(Actor), len(Actor)):
+            self.start(actor)
+
+    def player(self, actor):
+        found = [process for process in self.processes.values() if process.actor is actor and process.member]
+        return found[-1] if found else None
+
+    def advance(self):
+        """Let one thing happen. Returns False if nothing can."""
+        inboxes = [key for key in self._ready if key not in self.stalled and key[1] not in self.stalled]
+        if not inboxes and not self._chores:
+            return False
+        choice = self.rng.randrange(len(inboxes) + len(self._chores))
+        if choice >= len(inboxes):
+            self._chores.pop(choice - len(inboxes))()
+            return True
+        sender, process = inboxes[choice]
+        item = process.inboxes[sender].popleft()
+        if not process.inboxes[sender]:
+            del self._ready[sender, process]
+        self._receive(process, item)
+        return True
+
+    def run_until_quiet(self, most_events=20_000):
+        for _ in range(most_events):
+            if not self.advance() and not self.tick():
+                return
+        raise AssertionError("the cast never falls quiet")
+
+    def tick(self):
+        waiting = [process.mailroom.probe() for process in list(self.processes.values()) if process.running]
+        return any(waiting)
+
+    def start(self, actor):
+        process = Process(f"{actor}-{self.casting.version}", self._build(actor))
+        process.mailroom = Mailroom(actor, lambda peer, envelope: self._transmit(process, peer, envelope))
+        process.member = self.casting.seat(actor, process.name)
+        self.processes[process.name] = process
+        self._enqueue(SUPERVISOR, process, Cue(process.member.epoch))
+        self.announce()
+
+    def announce(self):
+        roster = self.casting.next_roster()
+        for process in self.processes.values():
+            if process.member:
+                self._enqueue(SUPERVISOR, process, roster)
+
+    def kill(self, process, *, own_fault=False, dismissed=False, mid_turn=False):
+        if process.dies_in_next_turn or not process.running:
+            return
+        process.own_fault, process.dismissed = own_fault, dismissed
+        process.dies_in_next_turn = mid_turn
+        self._chores.append(lambda: self._reap(process))
+        if not mid_turn:
+            self._halt(process)
+
+    def restore_from_snapshot(self, process):
+        """As a replay does after the journal has rotated. Nothing may come of it."""
+        core = self._build(process.actor)
+        if process.actor is Actor.EXECUTOR:  # Its restore writes KV, which is harmless only in an arena of its own.
+            core._model = ToyModel(self.plan.kv_pages)
+        core.restore(process.core.snapshot())
+        if process.actor is Actor.EXECUTOR:
+            core._model = self.model
+        process.core = core
+
+    def turn(self, process, *messages):
+        core = process.core
+        try:
+            if self.executor_is_broken and (step := next((m for m in messages if isinstance(m, Step)), None)):
+                core.board.work_on(core.suspects(step))
+                raise Segfault
+            sends = core.handle(*messages)
+        except Segfault:
+            self.events["poison crashes"] += 1
+            self.kill(process, own_fault=self.rng.random() < 0.5)
+            self._halt(process)
+            return
+        if process.dies_in_next_turn:  # Its work is done, or some of it, and nobody hears.
+            core.board.work_on(core.suspects(self.rng.choice(messages)))
+            self.blamed_alone.update(suspect.id for suspect in core.board.suspects if len(core.board.suspects) == 1)
+            self._halt(process)
+            return
+        if process.actor is Actor.KV_MANAGER:
+            core.audit()
+        process.mailroom.post(sends)
+        for to, message, _ in sends:
+            if to is Outside.CLIENT:
+                self.on_client(process, message)
+            elif to is Outside.SUPERVISOR:
+                self._chores.append(lambda news=message: self._hear(news))
+
+    def _build(self, actor):
+        board = Board()
+        match actor:
+            case Actor.GATEWAY:
+                return Ledger(self.plan, board)
+            case Actor.TOKENIZER:
+                return Tokenizer(self.plan, board, ToyEncoder(), GenerationDefaults())
+            case Actor.SCHEDULER:
+                scheduler = Scheduler(self.plan, board)
+                scheduler.state.forecast.least_tokens = 1  # A forecast that is often too low, so that it preempts.
+                return scheduler
+            case Actor.KV_MANAGER:
+                return KvManager(self.plan, board)
+            case Actor.EXECUTOR:
+                return Executor(self.plan, board, self.model)
+        return Detokenizer(self.plan, board, VOCABULARY)
+
+    def _receive(self, process, item):
+        if isinstance(item, Envelope):
+            if messages := process.mailroom.open(item):
+                self.turn(process, *messages)
+        elif isinstance(item, Roster):
+            early = process.mailroom.recast(item)
+            self.turn(process, item)
+            for envelope in early:
+                if process.running:
+                    self._receive(process, envelope)
+        else:
+            process.mailroom.epoch = item.epoch
+            self.turn(process, item)
+
+    def _transmit(self, sender, peer, envelope):
+        if self.loss and self.rng.random() < self.loss:
+            self.events["lost messages"] += 1
+        elif receiver := self.processes.get(peer.address):
+            self._enqueue(sender.name, receiver, decode_envelope(encode(envelope)) if self.use_wire else envelope)
+
+    def _enqueue(self, sender, process, item):
+        if process.running:
+            process.inboxes.setdefault(sender, deque()).append(item)
+            self._ready[sender, process] = None
+
+    def _halt(self, process):
+        if process.running and process.own_fault and process.actor is Actor.EXECUTOR:
+            for page in self.rng.sample(self.model.arena, len(self.model.arena) // 2):
+                page[self.rng.randrange(len(page))] = self.rng.getrandbits(60)
+        process.running = False
+        self._ready = {key: None for key in self._ready if key[1] is not process}
+
+    def _reap(self, process):
+        self._halt(process)  # The fence: its replacement starts only when it can write no more.
+        member, process.member = process.member, None
+        replaced = any(p.actor is process.actor and p.member for p in self.processes.values())
+        self.casting.unseat(member)
+        if not process.dismissed:
+            self.casting.died(process.actor, process.core.board.suspects, own_fault=process.own_fault)
+        if process.actor is Actor.SCHEDULER:
+            self.events["preemptions"] += process.core.state.preemptions
+        if not process.running:
+            del self.processes[process.name]
+        if replaced or self.casting.backoff_s(process.actor):
+            self.announce()
+        if not replaced:
+            self._chores.append(lambda: self.start(process.actor))
+
+    def _hear(self, news):
+        problem = self.casting.problem
+        self.casting.hear(news)
+        if self.casting.problem != problem:
+            self.announce()
