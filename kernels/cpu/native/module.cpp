@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "pack.h"
+#include "probe.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -96,14 +97,20 @@ void bind_step(nb::module_& module) {
       .def_ro("top", &Pick::top);
 }
 
-void bind_program(nb::module_& module) {
+void bind_paths(nb::module_& module) {
   module.attr("BUILD") = kernel_build();
   module.def("runnable_paths", [] {
     std::vector<std::string> names;
     for (const KernelPath& path : runnable_paths()) names.push_back(path.name);
     return names;
   });
+  nb::class_<Probe>(module, "Probe")
+      .def(nb::init<const std::string&, int>())
+      .def("read_memory", &Probe::read_memory)
+      .def("multiply_add", &Probe::multiply_add);
+}
 
+void bind_program(nb::module_& module) {
   nb::class_<Program> program(module, "Program");
   program.def("__init__", [](Program* self, const std::string& path, int threads, Address progress) {
     new (self) Program(path, threads, from_python(progress));
@@ -128,5 +135,6 @@ NB_MODULE(_native, module) {
   greenroom::bind_layouts(module);
   greenroom::bind_mapping(module);
   greenroom::bind_step(module);
+  greenroom::bind_paths(module);
   greenroom::bind_program(module);
 }

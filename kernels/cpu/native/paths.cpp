@@ -1,10 +1,12 @@
 #include "paths.h"
 
+#include <stdexcept>
+
 namespace greenroom {
 
-namespace portable { Launch launch; }
-namespace avx2 { Launch launch; }
-namespace avx512 { Launch launch; }
+namespace portable { KernelPath describe(); }
+namespace avx2 { KernelPath describe(); }
+namespace avx512 { KernelPath describe(); }
 
 std::vector<KernelPath> runnable_paths() {
   std::vector<KernelPath> paths;
@@ -17,11 +19,18 @@ std::vector<KernelPath> runnable_paths() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512bf16");
 #endif
-  if (has_avx512) paths.push_back({"avx512", avx512::launch});
-  if (has_avx2) paths.push_back({"avx2", avx2::launch});
+  if (has_avx512) paths.push_back(avx512::describe());
+  if (has_avx2) paths.push_back(avx2::describe());
 #endif
-  paths.push_back({"portable", portable::launch});
+  paths.push_back(portable::describe());
   return paths;
+}
+
+KernelPath find_path(const std::string& name) {
+  for (const KernelPath& path : runnable_paths()) {
+    if (path.name == name) return path;
+  }
+  throw std::invalid_argument("this machine can't run the kernel path " + name);
 }
 
 const char* kernel_build() { return KERNEL_BUILD; }

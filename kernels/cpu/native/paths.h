@@ -9,14 +9,15 @@
 
 namespace greenroom {
 
-using Launch = void(const Operation&, Step&, Pool&);
-
 struct KernelPath {
-  std::string name;
-  Launch* launch;
+  const char* name;
+  void (*launch)(const Operation&, Step&, Pool&);
+  int64_t (*spin_multiply_adds)();
 };
 
 std::vector<KernelPath> runnable_paths();  // The fastest comes first.
+
+KernelPath find_path(const std::string& name);
 
 const char* kernel_build();
 

@@ -41,28 +41,20 @@ inline void with_constant(int count, const Work& work) {
   if constexpr (kMax > 1) with_constant<kMax - 1>(count, work);
 }
 
-// sums[row][v] += factor(row) * vector(v). The shorter side stays in registers, where the longer one wouldn't fit.
+// sums[row][v] += factor(row) * vector(v), two vectors at a time, as a full tile has no registers for more.
 template <int kRows, int kVectors, class Factor, class Vector>
 INLINED inline void add_outer_product(Floats (&sums)[kRows][kVectors], Factor factor, Vector vector) {
-  if constexpr (kRows < kVectors) {
-    Floats factors[kRows];
-    UNROLLED for (int row = 0; row < kRows; row++) factors[row] = broadcast(factor(row));
-    UNROLLED for (int v = 0; v < kVectors; v++) {
-      const Floats loaded = vector(v);
-      UNROLLED for (int row = 0; row < kRows; row++) sums[row][v] = multiply_add(factors[row], loaded, sums[row][v]);
-    }
-  } else {
-    Floats vectors[kVectors];
-    UNROLLED for (int v = 0; v < kVectors; v++) vectors[v] = vector(v);
+  UNROLLED for (int v = 0; v < kVectors; v += 2) {
+    const Floats first = vector(v), second = vector(v + 1);
     UNROLLED for (int row = 0; row < kRows; row++) {
       const Floats spread = broadcast(factor(row));
-      UNROLLED for (int v = 0; v < kVectors; v++) sums[row][v] = multiply_add(spread, vectors[v], sums[row][v]);
+      sums[row][v] = accumulate(sums[row][v], spread, first);
+      sums[row][v + 1] = accumulate(sums[row][v + 1], spread, second);
     }
+    // Loading again is cheaper than the spills that the compiler would make to keep what it has loaded.
+    if constexpr (kRows > 1) asm volatile("" ::: "memory");
   }
 }
-
-// Keeps the compiler from holding what it has loaded so far, at the price of spilling sums. Loading again is cheaper.
-INLINED inline void forget_loads() { asm volatile("" ::: "memory"); }
 
 // Adds one line of each panel, times the inputs that this line covers, which lie as [row][input].
 template <class T, class Input, int kRows, int kVectors, int kPanels>
@@ -81,7 +73,6 @@ INLINED inline void add_line(Floats (&sums)[kRows][kVectors], const T* const (&p
       add_outer_product(
           sums, [&](int row) INLINED { return inputs[2 * row + half]; },
           [&](int v) INLINED { return widen(words(v), half); });
-      forget_loads();
     }
   } else {
     add_outer_product(sums, [&](int row) INLINED { return inputs[row]; }, [&](int v) INLINED { return (Floats)words(v); });

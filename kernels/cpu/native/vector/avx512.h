@@ -9,6 +9,7 @@
 
 namespace greenroom::avx512 {
 
+constexpr char kPathName[] = "avx512";
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
 constexpr int kMinTilePanels = 2;  // With one, there would be a load for every multiply-add.
@@ -38,5 +39,9 @@ inline Floats pair_dot(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(s
 }
 
 #endif
+
+inline Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
+
+inline Words upper_halves(Words pairs) { return pairs & 0xffff0000; }
 
 }  // namespace greenroom::avx512

@@ -11,8 +11,6 @@
 
 namespace greenroom::KERNEL_PATH {
 
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504088896341f;
 
@@ -43,7 +41,7 @@ inline void store_up_to(int count, float* to, Floats vector) {
 }
 
 // The first (0) or second (1) bfloat16 of each word, as floats.
-inline Floats widen(Words pairs, int half) { return (Floats)(half == 0 ? pairs << 16 : pairs & 0xffff0000); }
+inline Floats widen(Words pairs, int half) { return (Floats)(half == 0 ? pairs << 16 : upper_halves(pairs)); }
 
 // If either is NaN, this gives `b`.
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
