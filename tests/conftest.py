@@ -1,0 +1,48 @@
+"""Models and servers that tests share. A test that kills or swaps actors starts a server of its own."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.servers")
+
+from tests.checkpoints import real_checkpoint, tiny_checkpoint  # noqa: E402
+from tests.servers import serve  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return real_checkpoint()
+
+
+@pytest.fixture(scope="session")
+def _tiny_server(tiny_model):
+    with serve(tiny_model, "--served-model-name", "tiny") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _real_server(real_model):
+    with serve(real_model, "--served-model-name", "HuggingFaceTB/SmolLM2-135M-Instruct") as server:
+        yield server
+
+
+@pytest.fixture
+def tiny_server(_tiny_server):
+    yield from _clean_afterwards(_tiny_server)
+
+
+@pytest.fixture
+def real_server(_real_server):
+    yield from _clean_afterwards(_real_server)
+
+
+def _clean_afterwards(server):
+    """Recovery would hide a request that crashes an actor, so the same processes must be there afterwards."""
+    pids = server.pids()
+    yield server
+    server.wait_until_idle(timeout_s=30)
+    assert server.pids() == pids, f"an actor was replaced:\n{server.log[-4000:]}"
