@@ -1,7 +1,7 @@
 """The operations that models are written in, whatever the device.
 
 Activations are float32 tensors of [row, column]. They have a row for each token of the step, or, after `keep_sampled`,
-for each chunk that is sampled. Token ids, positions, page tables and sampling settings come from the step.
+for each token whose logits are wanted. Token ids, positions, page tables and sampling settings come from the step.
 """
 
 from typing import NamedTuple, Protocol
@@ -50,7 +50,7 @@ class Operations(Protocol):
         """Each token's attention to the cache, up to and including its own position."""
 
     def keep_sampled(self, x: Tensor) -> Tensor:
-        """The last row of each chunk that is sampled."""
+        """The rows that have a target, and the last row of each chunk that has `sampling`."""
 
-    def sample(self, logits: Tensor) -> None:
-        """Makes the step's picks."""
+    def sample(self, x: Tensor, head: PackedMatrix) -> None:
+        """Makes the step's picks from the logits `x @ head.T`, which exist for only a few rows at a time."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from greenroom.kernels.step import Chunk
 from greenroom.messages.sampling import Sampling
 
 GREEDY_BELOW_TEMPERATURE = 1e-5
@@ -43,6 +44,20 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, head_dim: int, scale: 
     scores = queries @ keys.repeat_interleave(group_size, 0).mT * scale
     weights = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf).softmax(-1)
     return (weights @ values.repeat_interleave(group_size, 0)).transpose(0, 1).flatten(1).float()
+
+
+def edit_logits(logits: Tensor, chunk: Chunk, sampling: Sampling) -> Tensor:
+    logits = logits.clone()
+    if chunk.allowed is not None:
+        mask = int.from_bytes(chunk.allowed, "little")
+        logits[[token for token in range(len(logits)) if not mask >> token & 1]] = -torch.inf
+    for token, bias in sampling.logit_bias:
+        logits[token] += bias
+    logits[list(chunk.banned)] = -torch.inf
+    for token, count in (chunk.counts or {}).items():
+        logits[token] *= 1 / sampling.repetition_penalty if logits[token] > 0 else sampling.repetition_penalty
+        logits[token] -= sampling.frequency_penalty * count + sampling.presence_penalty * (count > 0)
+    return logits
 
 
 def sampling_distribution(logits: Tensor, sampling: Sampling) -> Tensor:

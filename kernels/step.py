@@ -1,7 +1,7 @@
 """What goes into one forward pass, and what comes out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,10 @@ from greenroom.messages.model import pages_for
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS, Logprobs, Sampling
 
 INT32_MAX = 2**31 - 1
+
+# What a pick holds in place of a token.
+NOT_FINITE = -1
+ALL_RULED_OUT = -2
 
 
 class Chunk(NamedTuple):
@@ -18,11 +22,22 @@ class Chunk(NamedTuple):
     start: int
     pages: Sequence[Sequence[int]]  # A page table for each cache group, from position 0.
     sampling: Sampling | None  # How to pick the token that follows the chunk, if one is wanted.
+    allowed: bytes | None = None  # Token t may be picked if bit t % 8 of byte t // 8 is there and set.
+    banned: Sequence[int] = ()
+    counts: Mapping[int, int] | None = None  # For penalties: how often each token seen so far is in the output.
+    targets: Sequence[int] = ()  # Known tokens to score. Each follows the token at the same index.
+    target_top: int = 0  # How many of the likeliest tokens each score lists.
+
+    @property
+    def sampled_rows(self) -> int:
+        """How many of its rows need logits."""
+        return min(len(self.tokens), len(self.targets) + (self.sampling is not None))
 
 
 class Pick(NamedTuple):
-    token: int  # -1 if the logits were not finite.
+    token: int  # Or NOT_FINITE or ALL_RULED_OUT. It is 0 for a chunk that has only targets.
     logprobs: Logprobs | None
+    scores: tuple[Logprobs, ...] = ()  # One for each target, unless the token is NOT_FINITE.
 
 
 @dataclass
@@ -30,7 +45,6 @@ class StepLimits:
     """What a step must stay within, since the kernels check nothing. Recording an operation narrows them."""
 
     tokens: int
-    samples: int
     positions: int
     vocab_size: int = INT32_MAX
     pages: int = INT32_MAX
@@ -39,8 +53,6 @@ class StepLimits:
     def check(self, chunks: Sequence[Chunk]) -> None:
         if (tokens := sum(len(chunk.tokens) for chunk in chunks)) > self.tokens:
             raise ValueError(f"a step holds at most {self.tokens} tokens, not {tokens}")
-        if (samples := sum(chunk.sampling is not None for chunk in chunks)) > self.samples:
-            raise ValueError(f"a step samples at most {self.samples} sequences, not {samples}")
         for chunk in chunks:
             self._check_chunk(chunk)
 
@@ -55,12 +67,22 @@ class StepLimits:
             if len(table) < pages_for(end):
                 raise ValueError(f"{end} tokens need {pages_for(end)} pages, not {len(table)}")
             _check_range("page", table, self.pages)
-        if chunk.sampling is not None and not _in_range(chunk.sampling):
-            raise ValueError(f"a setting is out of range in {chunk.sampling}")
+        if len(chunk.targets) > len(chunk.tokens) or not 0 <= chunk.target_top <= MAX_TOP_LOGPROBS:
+            raise ValueError(f"a chunk has at most a target for each token, with at most {MAX_TOP_LOGPROBS} others")
+        _check_range("target", chunk.targets, self.vocab_size)
+        if chunk.sampling is not None:
+            self._check_sampling(chunk, chunk.sampling)
+
+    def _check_sampling(self, chunk: Chunk, sampling: Sampling) -> None:
+        if not _in_range(sampling):
+            raise ValueError(f"a setting is out of range in {sampling}")
+        _check_range("biased token", [token for token, _ in sampling.logit_bias], self.vocab_size)
+        _check_range("banned token", chunk.banned, self.vocab_size)
+        _check_range("counted token", chunk.counts or (), self.vocab_size)
 
 
-def _check_range(what: str, numbers: Sequence[int], count: int) -> None:
-    for number in min(numbers), max(numbers):
+def _check_range(what: str, numbers: Collection[int], count: int) -> None:
+    for number in (min(numbers), max(numbers)) if numbers else ():
         if not 0 <= number < count:
             raise ValueError(f"{what} {number} is outside 0 to {count - 1}")
 
@@ -74,4 +96,8 @@ def _in_range(sampling: Sampling) -> bool:
         and 0 <= sampling.top_p <= 1
         and 0 <= sampling.min_p <= 1
         and 0 <= (sampling.top_logprobs or 0) <= MAX_TOP_LOGPROBS
+        and 0 < sampling.repetition_penalty < math.inf
+        and math.isfinite(sampling.frequency_penalty)
+        and math.isfinite(sampling.presence_penalty)
+        and all(math.isfinite(bias) for _, bias in sampling.logit_bias)
     )

@@ -15,6 +15,10 @@ class Sampling(Value, frozen=True):
     top_p: float = 1.0
     min_p: float = 0.0
     top_logprobs: int | None = None  # None reports no logprobs; 0 reports the chosen token's alone.
+    repetition_penalty: float = 1.0  # Divides the positive logits of tokens seen so far, and multiplies the negative.
+    frequency_penalty: float = 0.0  # Taken from a token's logit for each time that it is in the output.
+    presence_penalty: float = 0.0  # Taken once from the logit of each token in the output.
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, what is added to its logit)
 
 
 class Logprobs(Value, frozen=True):
@@ -22,3 +26,4 @@ class Logprobs(Value, frozen=True):
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), likeliest first, ties to the lower id.
+    rank: int = 0  # 1 + the number of tokens likelier than the chosen one.

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
 from greenroom.kernels.operations import Operations
 from greenroom.messages.model import Precision
@@ -19,8 +18,8 @@ class Model(Protocol):
     vocab_size: int
     context_tokens: int
 
-    def __call__(self, ops: Operations) -> Tensor:
-        """Issues one forward pass, and returns the logits of the sampled rows."""
+    def __call__(self, ops: Operations) -> None:
+        """Issues one forward pass, from the embedding to the picks."""
 
 
 # Keyed by the name under `architectures` in config.json, whose text each family parses for itself.

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from greenroom.kernels.cpu.memory import SharedMemory, whole_huge_pages
 from greenroom.kernels.cpu.paths import KERNEL_BUILD
 from greenroom.kernels.cpu.program import Program
-from greenroom.kernels.step import Chunk, Pick, StepLimits
+from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick, StepLimits
 from greenroom.models import registry
 from greenroom.models.errors import ModelError
 from greenroom.models.manifest import Manifest, kernel_path
 
-__all__ = ["Chunk", "Pick", "Runner"]
+__all__ = ["ALL_RULED_OUT", "NOT_FINITE", "Chunk", "Pick", "Runner"]
 
 
 class Runner:
@@ -28,7 +28,6 @@ class Runner:
         kv_pages: int,
         max_model_len: int,
         max_step_tokens: int,
-        max_step_sequences: int,
         threads: int,
         progress: memoryview,
     ) -> None:
@@ -48,12 +47,12 @@ class Runner:
         self._weights = SharedMemory(weights_fd, whole_huge_pages(info.weight_bytes), writable=False)
         weights.memory = self._weights.tensor
         cache.memory = SharedMemory(kv_fd, kv_pages * info.page_bytes, writable=True).tensor
-        limits = StepLimits(tokens=max_step_tokens, samples=max_step_sequences, positions=max_model_len)
+        limits = StepLimits(tokens=max_step_tokens, positions=max_model_len)
         self._program = Program(path, limits, threads, progress)
-        self._program.sample(model(self._program))
+        model(self._program)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
-        """One forward pass, with a pick for each chunk that has `sampling`. A bad chunk is a `ValueError`."""
+        """One forward pass, with a pick for each chunk that has `sampling` or `targets`. Raises `ValueError`."""
         return self._program.run(chunks)
 
     def warm_up(self) -> None:

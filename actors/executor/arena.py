@@ -49,7 +49,6 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
         kv_pages=plan.kv_pages,
         max_model_len=plan.context_tokens,
         max_step_tokens=plan.step_tokens,
-        max_step_sequences=plan.step_sequences,
         threads=plan.threads,
         progress=board.progress_counter,
     )

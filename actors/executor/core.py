@@ -117,7 +117,7 @@ class Executor(Core[ExecutorState]):
             (id_,) = chunks
             log.error("the forward pass failed", request_id=id_, error=describe(error))
             return [Sample(id_, error=f"The forward pass failed with {type(error).__name__}.")]
-        samples = [Sample(id_, *pick) for id_, pick in zip(chunks, picks, strict=True) if pick]
+        samples = [Sample(id_, pick.token, pick.logprobs) for id_, pick in zip(chunks, picks, strict=True) if pick]
         return [s if s.token >= 0 else replace(s, error="The model's logits are not finite.") for s in samples]
 
     def _recompute(self, lane: Lane) -> None:

@@ -10,6 +10,7 @@ BUILD: str
 HUGE_PAGE_BYTES: int
 PADDED_OUTPUTS: int
 PAGE_TOKENS: int
+SLICE_ROWS: int
 
 class Precision(enum.Enum):
     BFLOAT16 = 0
@@ -38,24 +39,58 @@ class Mapping:
     def populate(self) -> None: ...
     def close(self) -> None: ...
 
+class Edits:
+    def __init__(
+        self,
+        allowed: bytes | None,
+        bias: Sequence[tuple[int, float]],
+        banned: Sequence[int],
+        counts: Sequence[tuple[int, int]],
+        repetition_penalty: float,
+        frequency_penalty: float,
+        presence_penalty: float,
+        /,
+    ) -> None: ...
+
 class Sampling:
     def __init__(
-        self, seed: int, choice: int, temperature: float, top_k: int, top_p: float, min_p: float, top_logprobs: int, /
+        self,
+        seed: int,
+        choice: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        top_logprobs: int,
+        edits: Edits | None,
+        /,
     ) -> None: ...
 
 class Chunk:
     def __init__(
-        self, tokens: Sequence[int], start: int, page_tables: Sequence[Sequence[int]], sampling: Sampling | None
+        self,
+        tokens: Sequence[int],
+        start: int,
+        page_tables: Sequence[Sequence[int]],
+        sampling: Sampling | None,
+        targets: Sequence[int],
+        target_top: int,
+        /,
     ) -> None: ...
 
-class Pick:
-    token: int
-    logprob: float
+class Logprobs:
+    chosen: float
     top: list[tuple[int, float]]
+    rank: int
+
+class Outcome:
+    token: int
+    of_token: Logprobs | None
+    of_target: Logprobs | None
 
 class Program:
     def __init__(self, path: str, threads: int, progress_address: int, /) -> None: ...
-    def run(self, chunks: Sequence[Chunk], /) -> list[Pick]: ...
+    def run(self, chunks: Sequence[Chunk], /) -> list[Outcome]: ...
     def embed(self, table: Matrix, out: Activations, /) -> None: ...
     def matmul(
         self, rows: Rows, x: Activations, weight: Matrix, bias_address: int, accumulate: bool, out: Activations, /
@@ -70,7 +105,7 @@ class Program:
     ) -> None: ...
     def attend(self, queries: Activations, cache: KVPages, scale: float, out: Activations, /) -> None: ...
     def keep_sampled(self, x: Activations, out: Activations, /) -> None: ...
-    def sample(self, logits: Activations, /) -> None: ...
+    def sample(self, x: Activations, head: Matrix, logits: Activations, /) -> None: ...
 
 class Probe:
     def __init__(self, path: str, threads: int, /) -> None: ...

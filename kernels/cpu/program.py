@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -11,15 +12,15 @@ from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.buffers import Buffers
 from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES, native_matrix, require
 from greenroom.kernels.operations import KVPages, Operations, PackedMatrix
-from greenroom.kernels.step import INT32_MAX, Chunk, Pick, StepLimits
-from greenroom.messages.sampling import Logprobs
+from greenroom.kernels.step import INT32_MAX, NOT_FINITE, Chunk, Pick, StepLimits
+from greenroom.messages.sampling import Logprobs, Sampling
 
 
 class Program(Operations):
     """Records operations. Their tensors have room for the largest step, and each run uses the rows that it needs."""
 
     def __init__(self, path: str, limits: StepLimits, threads: int, progress: memoryview) -> None:
-        require(min(threads, limits.tokens, limits.samples, limits.positions) > 0, "sizes must be positive")
+        require(min(threads, limits.tokens, limits.positions) > 0, "sizes must be positive")
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._native = _native.Program(path, threads, ctypes.addressof(self._progress))
         self._limits = limits
@@ -29,11 +30,8 @@ class Program(Operations):
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
         self._limits.check(chunks)
-        picks = iter(self._native.run([_native_chunk(chunk) for chunk in chunks]))
-        return [
-            None if chunk.sampling is None else _pick(next(picks), chunk.sampling.top_logprobs is not None)
-            for chunk in chunks
-        ]
+        outcomes = iter(self._native.run([_native_chunk(chunk) for chunk in chunks]))
+        return [_pick(list(islice(outcomes, chunk.sampled_rows))) for chunk in chunks]
 
     def embed(self, table: PackedMatrix) -> Tensor:
         self._limits.vocab_size = min(self._limits.vocab_size, table.outputs)
@@ -100,14 +98,17 @@ class Program(Operations):
         self._native.keep_sampled(self._activations(x, Rows.TOKENS), self._activations(out, Rows.SAMPLES))
         return out
 
-    def sample(self, logits: Tensor) -> None:
-        self._native.sample(self._activations(logits, Rows.SAMPLES))
-
-    def _capacity(self, rows: Rows) -> int:
-        return self._limits.tokens if rows is Rows.TOKENS else self._limits.samples
+    def sample(self, x: Tensor, head: PackedMatrix) -> None:
+        self._limits.vocab_size = min(self._limits.vocab_size, head.outputs)
+        logits = self._buffers.take(_native.SLICE_ROWS, head.outputs)
+        self._native.sample(
+            self._activations(x, Rows.SAMPLES, head.inputs),
+            self._matrix(head),
+            _native.Activations(logits.data_ptr(), head.outputs, head.outputs),
+        )
 
     def _new(self, rows: Rows, width: int) -> Tensor:
-        tensor = self._buffers.take(self._capacity(rows), width)
+        tensor = self._buffers.take(self._limits.tokens, width)
         self._rows_by_storage[tensor.data_ptr()] = rows
         return tensor
 
@@ -124,7 +125,7 @@ class Program(Operations):
         (height, columns), (row_stride, column_stride) = x.shape, x.stride()
         require(column_stride == 1 and row_stride >= columns > 0, "a row of activations must be contiguous")
         require(self._rows_of(x) is rows, "rows for tokens and rows for samples can't be mixed")
-        require(height >= self._capacity(rows), "activations need room for the largest step")
+        require(height >= self._limits.tokens, "activations need room for the largest step")
         require(width in (None, columns), f"expected rows of {width}, not of {columns}")
         return _native.Activations(x.data_ptr(), row_stride, columns)
 
@@ -156,17 +157,43 @@ class Program(Operations):
 
 
 def _native_chunk(chunk: Chunk) -> _native.Chunk:
-    sampling = chunk.sampling and _native.Sampling(
-        chunk.sampling.seed,
-        chunk.sampling.choice,
-        chunk.sampling.temperature,
-        min(chunk.sampling.top_k, INT32_MAX),
-        chunk.sampling.top_p,
-        chunk.sampling.min_p,
-        -1 if chunk.sampling.top_logprobs is None else chunk.sampling.top_logprobs,
+    sampling = None if chunk.sampling is None else _native_sampling(chunk, chunk.sampling)
+    return _native.Chunk(chunk.tokens, chunk.start, chunk.pages, sampling, chunk.targets, chunk.target_top)
+
+
+def _native_sampling(chunk: Chunk, sampling: Sampling) -> _native.Sampling:
+    edits = None
+    if chunk.allowed is not None or sampling.logit_bias or chunk.banned or chunk.counts:
+        edits = _native.Edits(
+            chunk.allowed,
+            sampling.logit_bias,
+            chunk.banned,
+            list((chunk.counts or {}).items()),
+            sampling.repetition_penalty,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+        )
+    return _native.Sampling(
+        sampling.seed,
+        sampling.choice,
+        sampling.temperature,
+        min(sampling.top_k, INT32_MAX),
+        sampling.top_p,
+        sampling.min_p,
+        -1 if sampling.top_logprobs is None else sampling.top_logprobs,
+        edits,
     )
-    return _native.Chunk(chunk.tokens, chunk.start, chunk.pages, sampling)
 
 
-def _pick(pick: _native.Pick, with_logprobs: bool) -> Pick:
-    return Pick(pick.token, Logprobs(pick.logprob, tuple(pick.top)) if with_logprobs and pick.token >= 0 else None)
+def _pick(outcomes: list[_native.Outcome]) -> Pick | None:
+    if not outcomes:
+        return None
+    if any(outcome.token == NOT_FINITE for outcome in outcomes):
+        return Pick(NOT_FINITE, None)
+    last = outcomes[-1]
+    scores = tuple(_logprobs(outcome.of_target) for outcome in outcomes if outcome.of_target)
+    return Pick(last.token, _logprobs(last.of_token) if last.of_token else None, scores)
+
+
+def _logprobs(logprobs: _native.Logprobs) -> Logprobs:
+    return Logprobs(logprobs.chosen, tuple(logprobs.top), logprobs.rank)

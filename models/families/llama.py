@@ -71,8 +71,8 @@ class Llama:
         tied = config.tie_word_embeddings
         self.head = self.embedding if tied else Linear(weights, {"lm_head": self.vocab_size}, width)
 
-    def __call__(self, ops: Operations) -> Tensor:
+    def __call__(self, ops: Operations) -> None:
         hidden, angles = self.embedding.look_up(ops), ops.rope_angles(self.frequencies)
         for block in self.blocks:
             hidden = block(ops, hidden, angles, last=block is self.blocks[-1])
-        return self.head(ops, self.norm(ops, hidden))
+        ops.sample(self.norm(ops, hidden), self.head.matrix.packed)

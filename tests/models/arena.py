@@ -32,7 +32,6 @@ class Arena:
             "kv_pages": self.pages,
             "max_model_len": 2048,
             "max_step_tokens": 512,
-            "max_step_sequences": 64,
             "threads": 2,
         }
         return Runner(progress=self.progress, **defaults | settings)

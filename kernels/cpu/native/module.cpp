@@ -87,14 +87,28 @@ void bind_mapping(nb::module_& module) {
 
 void bind_step(nb::module_& module) {
   nb::enum_<Rows>(module, "Rows").value("TOKENS", Rows::kTokens).value("SAMPLES", Rows::kSamples);
-  bind_struct<Sampling, int64_t, int64_t, double, int64_t, double, double, int>(module, "Sampling");
+  module.attr("SLICE_ROWS") = Sample::kSliceRows;
+  using Ints = std::vector<int>;
+  nb::class_<Edits>(module, "Edits")
+      .def("__init__", [](Edits* self, std::optional<nb::bytes> allowed, decltype(Edits::bias) bias, Ints banned,
+                          decltype(Edits::counts) counts, double repetition, double frequency, double presence) {
+        new (self) Edits{{}, std::move(bias), std::move(banned), std::move(counts), repetition, frequency, presence};
+        if (allowed) self->allowed.emplace(allowed->c_str(), allowed->size());
+      }, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  nb::class_<Sampling>(module, "Sampling")
+      .def(nb::init<int64_t, int64_t, double, int64_t, double, double, int, std::optional<Edits>>(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Chunk>(module, "Chunk")
-      .def(nb::init<std::vector<int>, int, std::vector<std::vector<int>>, std::optional<Sampling>>(),
-           nb::arg("tokens"), nb::arg("start"), nb::arg("page_tables"), nb::arg("sampling").none());
-  nb::class_<Pick>(module, "Pick")
-      .def_ro("token", &Pick::token)
-      .def_ro("logprob", &Pick::logprob)
-      .def_ro("top", &Pick::top);
+      .def(nb::init<Ints, int, std::vector<Ints>, std::optional<Sampling>, Ints, int>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  nb::class_<Logprobs>(module, "Logprobs")
+      .def_ro("chosen", &Logprobs::chosen)
+      .def_ro("top", &Logprobs::top)
+      .def_ro("rank", &Logprobs::rank);
+  nb::class_<Outcome>(module, "Outcome")
+      .def_ro("token", &Outcome::token)
+      .def_ro("of_token", &Outcome::of_token)
+      .def_ro("of_target", &Outcome::of_target);
 }
 
 void bind_paths(nb::module_& module) {
@@ -124,7 +138,7 @@ void bind_program(nb::module_& module) {
   bind_operation<RopeAndStore, Activations, Activations, Activations, Activations, KVPages>(program, "rope_and_store");
   bind_operation<Attend, Activations, KVPages, float, Activations>(program, "attend");
   bind_operation<KeepSampled, Activations, Activations>(program, "keep_sampled");
-  bind_operation<Sample, Activations>(program, "sample");
+  bind_operation<Sample, Activations, Matrix, Activations>(program, "sample");
 }
 
 }  // namespace

@@ -58,7 +58,11 @@ struct KeepSampled {
 };
 
 struct Sample {
-  Activations logits;
+  static constexpr int kSliceRows = 64;  // Enough to pay for reading the head, which each slice does again.
+
+  Activations x;
+  Matrix head;
+  Activations logits;  // Room for kSliceRows rows.
 };
 
 using Operation =

@@ -17,11 +17,11 @@ class Program {
     operations_.push_back(operation);
   }
 
-  std::vector<Pick> run(const std::vector<Chunk>& chunks) {
+  std::vector<Outcome> run(const std::vector<Chunk>& chunks) {
     const std::lock_guard lock(in_use_);
     Step step(chunks);
     for (const Operation& operation : operations_) path_.launch(operation, step, pool_);
-    return std::move(step.picks);
+    return std::move(step.outcomes);
   }
 
  private:

@@ -9,9 +9,11 @@ Step::Step(const std::vector<Chunk>& chunks) {
     const int first_row = tokens.size(), rows = chunk.tokens.size();
     for (int i = 0; i < rows; i++) tokens.push_back({chunk.tokens[i], chunk.start + i, &chunk});
     for (int i = 0; i < rows; i += kMaxRunRows) runs.push_back({first_row + i, std::min(kMaxRunRows, rows - i)});
-    if (chunk.sampling) sampled_rows.push_back(first_row + rows - 1);
   }
-  picks.resize(sampled_rows.size());
+  for (size_t row = 0; row < tokens.size(); row++) {
+    if (tokens[row].is_sampled() || tokens[row].has_target()) sampled_rows.push_back(row);
+  }
+  outcomes.resize(sampled_rows.size());
 }
 
 }  // namespace greenroom

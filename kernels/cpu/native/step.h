@@ -3,10 +3,20 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 namespace greenroom {
+
+// kernels/step.py says what these fields mean.
+struct Edits {
+  std::optional<std::string> allowed;
+  std::vector<std::pair<int, double>> bias;
+  std::vector<int> banned;
+  std::vector<std::pair<int, int>> counts;
+  double repetition_penalty, frequency_penalty, presence_penalty;
+};
 
 struct Sampling {
   int64_t seed, choice;
@@ -14,6 +24,7 @@ struct Sampling {
   int64_t top_k;
   double top_p, min_p;
   int top_logprobs;  // Negative if no logprobs are wanted.
+  std::optional<Edits> edits;
 };
 
 struct Chunk {
@@ -21,15 +32,25 @@ struct Chunk {
   int start;
   std::vector<std::vector<int>> page_tables;  // One for each cache group.
   std::optional<Sampling> sampling;
+  std::vector<int> targets;
+  int target_top;
 };
 
-struct Pick {
-  int token = -1;  // Stays so if the logits are not finite.
-  float logprob = 0;
+struct Logprobs {
+  float chosen;
   std::vector<std::pair<int, float>> top;
+  int rank;
 };
 
-// An operation runs on a row for each token of the step, or on a row for each chunk that is sampled.
+// What came of one row of logits.
+struct Outcome {
+  static constexpr int kNotFinite = -1, kAllRuledOut = -2;
+
+  int token = 0;
+  std::optional<Logprobs> of_token, of_target;
+};
+
+// An operation runs on a row for each token of the step, or only on the rows whose logits are wanted.
 enum class Rows { kTokens, kSamples };
 
 // The chunks, laid out as rows.
@@ -39,6 +60,10 @@ struct Step {
   struct Token {
     int id, position;
     const Chunk* chunk;
+
+    size_t offset() const { return position - chunk->start; }
+    bool is_sampled() const { return chunk->sampling && offset() + 1 == chunk->tokens.size(); }
+    bool has_target() const { return offset() < chunk->targets.size(); }
   };
 
   // Neighbouring rows of one chunk, which can share their reads of the cache.
@@ -53,7 +78,7 @@ struct Step {
   std::vector<Token> tokens;
   std::vector<Run> runs;
   std::vector<int> sampled_rows;
-  std::vector<Pick> picks;  // One for each sampled row.
+  std::vector<Outcome> outcomes;  // One for each sampled row.
 };
 
 }  // namespace greenroom

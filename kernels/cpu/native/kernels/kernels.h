@@ -19,6 +19,8 @@ void run(const Attend&, Step&, Pool&);
 void run(const KeepSampled&, Step&, Pool&);
 void run(const Sample&, Step&, Pool&);
 
+void multiply(const Matmul&, int rows, Pool&);
+
 int64_t spin_multiply_adds();  // Returns how many floating-point operations it did.
 
 // Calls work(row) for each row. A few rows are done sooner than another thread can hear of them.

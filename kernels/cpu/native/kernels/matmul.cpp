@@ -106,10 +106,11 @@ class Multiplier {
 
 }  // namespace
 
-void run(const Matmul& op, Step& step, Pool& pool) {
-  const int rows = step.count(op.rows);
+void multiply(const Matmul& op, int rows, Pool& pool) {
   if (rows == 0) return;
   with_stored_type(op.weight.precision, [&]<class T>() { Multiplier<T>(op, rows, pool).run(pool); });
 }
+
+void run(const Matmul& op, Step& step, Pool& pool) { multiply(op, step.count(op.rows), pool); }
 
 }  // namespace greenroom::KERNEL_PATH

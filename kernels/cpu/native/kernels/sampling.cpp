@@ -38,33 +38,42 @@ class Noise {
   uint64_t key_;
 };
 
-class RowSampler {
+// Keeps an edited logit finite, so that only a token that is ruled out has -infinity, and no difference is NaN.
+void edit(float& logit, double edited) {
+  if (logit != -kInfinity) logit = std::clamp(edited, -1e38, 1e38);
+}
+
+void apply(const Edits& edits, float* logits, int vocab) {
+  if (edits.allowed) {
+    const int covered = std::min<int64_t>(vocab, 8 * edits.allowed->size());
+    for (int token = 0; token < covered; token += 8) {
+      const uint8_t bits = (*edits.allowed)[token / 8];
+      if (bits == 0xff) continue;
+      for (int i = 0; i < std::min(8, covered - token); i++) {
+        logits[token + i] = bits >> i & 1 ? logits[token + i] : -kInfinity;
+      }
+    }
+    std::fill(logits + covered, logits + vocab, -kInfinity);
+  }
+  for (const auto& [token, bias] : edits.bias) edit(logits[token], logits[token] + bias);
+  for (const int token : edits.banned) logits[token] = -kInfinity;
+  for (const auto& [token, count] : edits.counts) {
+    float& logit = logits[token];
+    edit(logit, logit > 0 ? logit / edits.repetition_penalty : logit * edits.repetition_penalty);
+    if (count > 0) edit(logit, logit - edits.frequency_penalty * count - edits.presence_penalty);
+  }
+}
+
+// One row of logits, and the distribution that it stands for.
+class Distribution {
  public:
   static int64_t scratch_floats(int vocab) { return 3 * round_up(vocab, kLanes); }
 
-  RowSampler(const float* logits, int vocab, float* scratch)
+  Distribution(const float* logits, int vocab, float* scratch)
       : logits_(logits),
         vocab_(vocab),
         weights_(scratch),
-        candidates_(reinterpret_cast<Candidate*>(scratch + round_up(vocab, kLanes))) {}
-
-  void pick(const Sampling& sampling, int position, Pick& pick) {
-    if (!find_peak()) return;
-    const bool greedy = sampling.temperature < kGreedyBelowTemperature;
-    pick.token = greedy ? std::find(logits_, logits_ + vocab_, peak_) - logits_ : draw(sampling, position);
-    if (sampling.top_logprobs < 0) return;
-
-    const double log_total = std::log(weigh(1));
-    const auto logprob = [&](int token) { return static_cast<float>(double{logits_[token]} - peak_ - log_total); };
-    pick.logprob = logprob(pick.token);
-    for (const Candidate& likely : likeliest(sampling.top_logprobs)) {
-      pick.top.emplace_back(likely.token, logprob(likely.token));
-    }
-  }
-
- private:
-  // Returns whether every logit is finite.
-  bool find_peak() {
+        candidates_(reinterpret_cast<Candidate*>(scratch + round_up(vocab, kLanes))) {
     Floats peaks = broadcast(logits_[0]), zeros = {};
     for (int i = 0; i < vocab_; i += kLanes) {
       const Floats logits = load_up_to(vocab_ - i, logits_ + i, logits_[0]);
@@ -72,9 +81,27 @@ class RowSampler {
       zeros += logits - logits;
     }
     peak_ = max_of(peaks);
-    return sum_of(zeros) == 0;
+    finite_ = sum_of(zeros) == 0;
   }
 
+  bool finite() const { return finite_; }
+
+  int pick(const Sampling& sampling, int position) {
+    if (peak_ == -kInfinity) return Outcome::kAllRuledOut;
+    const bool greedy = sampling.temperature < kGreedyBelowTemperature;
+    return greedy ? std::find(logits_, logits_ + vocab_, peak_) - logits_ : draw(sampling, position);
+  }
+
+  Logprobs logprobs(int chosen, int top) {
+    const double log_total = std::log(weigh(1));
+    const auto logprob = [&](int token) { return static_cast<float>(double{logits_[token]} - peak_ - log_total); };
+    Logprobs logprobs{logprob(chosen), {}, 1};
+    for (const Candidate& likely : likeliest(top)) logprobs.top.emplace_back(likely.token, logprob(likely.token));
+    for (int token = 0; token < vocab_; token++) logprobs.rank += logits_[token] > logits_[chosen];
+    return logprobs;
+  }
+
+ private:
   // Sets each token's weight to its probability over the likeliest token's, and returns their sum.
   double weigh(double temperature) {
     constexpr int kRunTokens = 256;  // A longer sum in float32 would drop the small weights.
@@ -178,19 +205,48 @@ class RowSampler {
   const int vocab_;
   float* const weights_;
   Candidate* const candidates_;
-  float peak_ = 0;
+  float peak_;
+  bool finite_;
 };
+
+// `scratch` has room for a Distribution's, and then for a row of edited logits.
+Outcome decide(const Step::Token& token, const float* logits, int vocab, float* scratch) {
+  Distribution model(logits, vocab, scratch);
+  if (!model.finite()) return {Outcome::kNotFinite, {}, {}};
+  const Chunk& chunk = *token.chunk;
+  Outcome outcome;
+  if (token.has_target()) outcome.of_target = model.logprobs(chunk.targets[token.offset()], chunk.target_top);
+  if (!token.is_sampled()) return outcome;
+
+  const Sampling& sampling = *chunk.sampling;
+  if (sampling.edits) {
+    float* edited = scratch + Distribution::scratch_floats(vocab);
+    std::copy_n(logits, vocab, edited);
+    apply(*sampling.edits, edited, vocab);
+    outcome.token = Distribution(edited, vocab, scratch).pick(sampling, token.position + 1);
+  } else {
+    outcome.token = model.pick(sampling, token.position + 1);
+  }
+  if (outcome.token >= 0 && sampling.top_logprobs >= 0) {
+    outcome.of_token = model.logprobs(outcome.token, sampling.top_logprobs);
+  }
+  return outcome;
+}
 
 }  // namespace
 
 void run(const Sample& op, Step& step, Pool& pool) {
-  const int64_t floats = RowSampler::scratch_floats(op.logits.width);
-  float* scratch = pool.scratch<float>(floats * pool.threads());
-  pool.for_each(step.count(Rows::kSamples), [&](int row, int thread) {
-    const Step::Token& last = step.tokens[step.sampled_rows[row]];
-    RowSampler(op.logits[row], op.logits.width, scratch + thread * floats)
-        .pick(*last.chunk->sampling, last.position + 1, step.picks[row]);
-  });
+  const int vocab = op.head.outputs;
+  const int64_t floats = Distribution::scratch_floats(vocab) + round_up(vocab, kLanes);
+  for (int first = 0; first < step.count(Rows::kSamples); first += Sample::kSliceRows) {
+    const int rows = std::min(Sample::kSliceRows, step.count(Rows::kSamples) - first);
+    multiply({Rows::kSamples, {op.x[first], op.x.stride, op.x.width}, op.head, nullptr, false, op.logits}, rows, pool);
+    float* scratch = pool.scratch<float>(floats * pool.threads());
+    pool.for_each(rows, [&](int row, int thread) {
+      const Step::Token& token = step.tokens[step.sampled_rows[first + row]];
+      step.outcomes[first + row] = decide(token, op.logits[row], vocab, scratch + thread * floats);
+    });
+  }
 }
 
 }  // namespace greenroom::KERNEL_PATH

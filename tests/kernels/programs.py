@@ -1,0 +1,30 @@
+"""Programs of a few operations, over plain tensors."""
+
+import torch
+
+from greenroom.kernels.cpu.packing import pack_rows, packed_elements
+from greenroom.kernels.cpu.program import Program
+from greenroom.kernels.operations import PackedMatrix
+from greenroom.kernels.step import Chunk, StepLimits
+
+
+def program(path, rows, threads=2):
+    return Program(path, StepLimits(tokens=rows, positions=1 << 20), threads, memoryview(bytearray(8)))
+
+
+def packed(weight):
+    matrix = PackedMatrix(torch.zeros(packed_elements(*weight.shape, weight.dtype), dtype=weight.dtype), *weight.shape)
+    pack_rows(weight.contiguous(), matrix)
+    return matrix
+
+
+def computed(path, rows, record, threads=2):
+    """The result of `record(ops)` in a step of so many rows."""
+    ops = program(path, rows, threads)
+    out = record(ops)
+    ops.run([Chunk([0] * rows, 0, [], None)])
+    return out[:rows].clone()
+
+
+def same_bits(first, second):
+    return torch.equal(first.contiguous().view(torch.int32), second.contiguous().view(torch.int32))
