@@ -33,14 +33,14 @@ def rope_angles(frequencies: Tensor, positions: Tensor) -> Tensor:
 
 def rope(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, -1)
-    first, second = x.unflatten(1, (-1, angles.shape[1])).chunk(2, -1)
+    first, second = x.reshape(len(x), -1, angles.shape[1]).chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(1)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, head_dim: int, scale: float) -> Tensor:
     """Causal attention over a whole sequence. Neighbouring query heads share a KV head."""
     group_size = queries.shape[1] // keys.shape[1]
-    queries, keys, values = (x.double().unflatten(1, (-1, head_dim)).transpose(0, 1) for x in (queries, keys, values))
+    queries, keys, values = (x.double().reshape(len(x), -1, head_dim).transpose(0, 1) for x in (queries, keys, values))
     scores = queries @ keys.repeat_interleave(group_size, 0).mT * scale
     weights = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf).softmax(-1)
     return (weights @ values.repeat_interleave(group_size, 0)).transpose(0, 1).flatten(1).float()

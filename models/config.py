@@ -8,6 +8,7 @@ import msgspec
 from greenroom.models.errors import ModelError
 
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+SmallCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # For what is looped over before any tensor can confirm it.
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 T = TypeVar("T")

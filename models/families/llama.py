@@ -4,7 +4,7 @@ from torch import Tensor
 
 from greenroom.kernels.operations import Operations
 from greenroom.models.cache import Cache, FullGroup
-from greenroom.models.config import Count, parse_config
+from greenroom.models.config import Count, Positive, SmallCount, parse_config
 from greenroom.models.layers import Attention, Embedding, GatedMlp, Linear, RmsNorm
 from greenroom.models.rope import RopeConfig, rope_frequencies
 from greenroom.models.weights import Weights
@@ -14,13 +14,13 @@ class LlamaConfig(RopeConfig, frozen=True, kw_only=True):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Count
+    num_hidden_layers: SmallCount
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
+    head_dim: SmallCount | None = None
     max_position_embeddings: Count = 2048
     hidden_act: str = "silu"
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Positive = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False

@@ -1,0 +1,134 @@
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from greenroom.models.errors import ModelError
+from greenroom.models.loading import Checkpoint
+from tests.checkpoints import tiny_checkpoint
+from tests.models.arena import Arena
+
+WEIGHTS = "model.safetensors"
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny_checkpoint(tmp_path)
+
+
+def assert_refused(folder, complaint):
+    with pytest.raises(ModelError, match=complaint) as refusal, Arena(folder):
+        pass
+    assert "\n" not in str(refusal.value)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    tensors = {name: x.clone() for name, x in load_file(folder / WEIGHTS).items()} | changes
+    save_file({name: x for name, x in tensors.items() if x is not None}, folder / WEIGHTS)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 5, 100, 50_000, -1])
+def test_a_cut_off_file_is_refused(folder, kept_bytes):
+    (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:kept_bytes])
+    assert_refused(folder, "model.safetensors is cut off")
+
+
+def test_a_file_that_shrinks_while_it_is_loaded_is_refused(folder):
+    checkpoint = Checkpoint(folder, "auto")
+    os.truncate(folder / WEIGHTS, 50_000)
+    with os.fdopen(os.memfd_create("weights")) as arena, pytest.raises(ModelError, match="is cut off"):
+        checkpoint.load(arena.fileno(), 2, lambda _: None)
+
+
+@pytest.mark.parametrize("content", [b"version https://git-lfs.github.com/spec/v1\n", b"\x02" + bytes(7) + b"[]"])
+def test_a_file_of_another_kind_is_refused(folder, content):
+    (folder / WEIGHTS).write_bytes(content)
+    assert_refused(folder, "model.safetensors is corrupt")
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("model-00002-of-00003.safetensors", "can't read .*00002-of-00003.safetensors: No such file"),
+        ("model.safetensors.index.json", "has no safetensors weights"),
+        ("config.json", "can't read config.json"),
+    ],
+)
+def test_a_missing_file_is_named(tmp_path, name, complaint):
+    (tiny_checkpoint(tmp_path, shards=3) / name).unlink()
+    assert_refused(tmp_path, complaint)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff"])
+def test_broken_json_is_named(tmp_path, name, content):
+    (tiny_checkpoint(tmp_path, shards=2) / name).write_bytes(content)
+    assert_refused(tmp_path, f"{name} is (not valid|corrupt)")
+
+
+@pytest.mark.parametrize(
+    ("tensor", "complaint"),
+    [
+        (None, f"lacks the tensor {NORM}"),
+        (torch.ones(77), rf"{NORM} has the shape \[77\], but config.json implies \[78\]"),
+        (torch.ones(78, dtype=torch.int8), f"{NORM} is stored as I8"),
+    ],
+)
+def test_a_missing_or_wrong_tensor_is_named(folder, tensor, complaint):
+    edit_tensors(folder, {NORM: tensor})
+    assert_refused(folder, complaint)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"architectures": ["BertModel"]}, "BertModel is not supported; the supported ones are .*LlamaForCausalLM"),
+        ({"architectures": None}, "none named"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"vocab_size": 0}, "vocab_size"),
+        ({"vocab_size": 2**31 - 1}, "has the shape"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_key_value_heads": 4}, "6 attention heads can't be shared evenly among 4"),
+        ({"head_dim": 17}, "even head_dim"),
+        ({"head_dim": 10**9}, "head_dim"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
+        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not supported"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "lacks factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints are not supported"),
+    ],
+)
+def test_a_config_that_cannot_be_run_is_refused(folder, changes, complaint):
+    edit_config(folder, **changes)
+    assert_refused(folder, complaint)
+
+
+@pytest.mark.parametrize(("stored", "run"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("float32", "float32")])
+def test_auto_picks_the_smallest_dtype_that_loses_nothing(tmp_path, stored, run):
+    assert Checkpoint(tiny_checkpoint(tmp_path, dtype=stored), "auto").info.dtype == run
+
+
+def test_the_digest_follows_the_weights_and_the_config_but_not_the_sharding(tmp_path):
+    def digest(name, **settings):
+        return Checkpoint(tiny_checkpoint(tmp_path / name, **settings), "auto").info.weights_digest
+
+    assert digest("plain") == digest("sharded", shards=3)
+    assert len({digest("plain"), digest("other", seed=1), digest("theta", rope_theta=5.0)}) == 3
+
+
+def test_progress_rises_to_one(folder):
+    shares = []
+    with os.fdopen(os.memfd_create("weights")) as arena:
+        Checkpoint(folder, "auto").load(arena.fileno(), 2, shares.append)
+    assert shares == sorted(shares)
+    assert 0 < shares[0] < shares[-1] == 1
