@@ -22,6 +22,10 @@ _AFTER_A_CRASH = {
     Standing.ON_TRIAL: (Standing.ON_TRIAL, Standing.CONVICTED),
 }
 
+# A kill from outside is seldom a request's doing, so it takes more of them to convict. It can't be ignored, since
+# that is also how the kernel answers a request that takes all memory.
+_MOST_RETRIALS = 5
+
 
 class Strike(msgspec.Struct):
     """Where a request was at the last crash. Progress clears it."""
@@ -30,15 +34,18 @@ class Strike(msgspec.Struct):
     place: Suspect
     standing: Standing
     roster: int
+    retrials: int = 0
 
 
 def judge(earlier: Strike | None, crash: Crash, place: Suspect, roster: int) -> Strike:
     if earlier and earlier.standing is Standing.BENCHED:  # This crash was under way before it was taken off.
         return earlier
-    standing = Standing.SUSPECTED
-    if earlier and earlier.actor is crash.actor and _overlap(earlier.place, place):
-        standing = _AFTER_A_CRASH[earlier.standing][len(crash.suspects) == 1]
-    return Strike(crash.actor, place, standing, roster)
+    if not (earlier and earlier.actor is crash.actor and _overlap(earlier.place, place)):
+        return Strike(crash.actor, place, Standing.SUSPECTED, roster)
+    standing = _AFTER_A_CRASH[earlier.standing][len(crash.suspects) == 1]
+    if standing is Standing.CONVICTED and crash.from_outside and earlier.retrials < _MOST_RETRIALS:
+        return Strike(crash.actor, place, Standing.BENCHED, roster, earlier.retrials + 1)
+    return Strike(crash.actor, place, standing, roster, earlier.retrials)
 
 
 def _overlap(a: Suspect, b: Suspect) -> bool:

@@ -33,6 +33,7 @@ class Suspect(Value, frozen=True, array_like=True):
 class Crash(Value, frozen=True):
     actor: Actor
     suspects: tuple[Suspect, ...]
+    from_outside: bool = False  # It was sent a signal to stop. That is an operator's doing, or else lack of memory.
 
 
 class Cue(Message, frozen=True):

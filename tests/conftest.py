@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.servers")
+pytest.register_assert_rewrite("tests.servers", "tests.chaos.workload")
 
 from tests.checkpoints import real_checkpoint, tiny_checkpoint  # noqa: E402
 from tests.servers import serve  # noqa: E402
@@ -46,3 +46,8 @@ def _clean_afterwards(server):
     yield server
     server.wait_until_idle(timeout_s=30)
     assert server.pids() == pids, f"an actor was replaced:\n{server.log[-4000:]}"
+
+
+def pytest_configure(config):
+    # The openai package says this at each use of /v1/completions.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")

@@ -1,5 +1,7 @@
 """Real `greenroom serve` processes for tests."""
 
+import http.client
+import json
 import os
 import re
 import signal
@@ -7,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import openai
@@ -17,10 +19,11 @@ from greenroom.actors.runtime.prctl import signal_when_parent_dies
 from greenroom.gateway.cli.connection import connect
 from greenroom.gateway.cli.documents import unpack
 from greenroom.messages.cast import Actor
-from greenroom.messages.control import Done, Inspect, ListProcesses, Processes
+from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, Swap
 
 ROOT = Path(__file__).resolve().parent.parent
 GREENROOM = (sys.executable, "-P", "-m", "greenroom")
+FIVE = tuple(actor.value for actor in Actor if actor is not Actor.GATEWAY)
 PATIENCE_S = 120.0  # Only a failing test waits this long.
 
 
@@ -79,13 +82,32 @@ class Server:
         wait_until(lambda: not psutil.pid_exists(pid), f"the end of the {actor}")
         return pid
 
+    def swap(self, actor, implementation=None):
+        """Like `greenroom swap` in the repository's root. A refusal is a CommandError."""
+        with connect(self.port) as server:
+            server.ask(Swap(Actor(actor), implementation, (str(ROOT),)), Done, PATIENCE_S)
+
+    def health(self):
+        return self.request("/health")[0]
+
+    def request(self, path, body=None, headers=None):
+        """A GET, or a POST of `body` as JSON. Returns the status and the text."""
+        with closing(http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE_S)) as connection:
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, path, data, {"Content-Type": "application/json", **(headers or {})})
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode()
+
     def state(self, actor):
         """The `state` that `greenroom inspect` shows."""
+        return self.snapshot(actor)["state"]
+
+    def snapshot(self, actor):
         self._cast()
         with connect(self.port) as server, server.mailbox() as (address, inbox):
             server.ask(Inspect(Actor(actor), address), Done, PATIENCE_S)
             assert inbox.poll(PATIENCE_S * 1000), f"the {actor} did not answer"
-            return unpack(inbox.recv())["state"]
+            return unpack(inbox.recv())
 
     def wait_until_idle(self, timeout_s=PATIENCE_S):
         """Fails unless every actor comes to hold no request. The KV manager's count is of those that own pages."""

@@ -1,8 +1,9 @@
 """The journal: what each core received and sent, in a form that can be run again.
 
-A segment file is `MAGIC`, then records. A record is its length and CRC-32 (32 bits each, little-endian), then
-msgpack. The first record is a `Header`, with a snapshot, so every segment replays without the ones before it. A turn
-is two records: `Received` goes to disk before the core runs, so that the message which crashed it is there too.
+A segment file is `MAGIC`, then records. A record is its length, that length's complement and its CRC-32 (32 bits
+each, little-endian), then msgpack. The complement tells a damaged length from a record that was cut short. The first
+record is a `Header`, with a snapshot, so every segment replays without the ones before it. A turn is two records:
+`Received` goes to disk before the core runs, so that the message which crashed it is there too.
 """
 
 import os
@@ -29,7 +30,8 @@ log = structlog.get_logger()
 FORMAT_VERSION = 1
 MAGIC = b"greenroom journal %d\n" % FORMAT_VERSION
 
-_FRAME = struct.Struct("<II")
+_FRAME = struct.Struct("<III")
+_ALL_BITS = 0xFFFF_FFFF
 _SEGMENTS_KEPT = 4  # For each actor, when all are full.
 _MOST_SEGMENTS = 256  # For each actor, when restarts leave many short ones.
 
@@ -117,7 +119,12 @@ def segments(folder: Path, actor: Actor) -> list[Path]:
 
 def read_records(path: Path) -> Iterator[bytes]:
     """The msgpack of each whole record. A last one that a kill cut short is left out; damage is an error."""
-    data = path.read_bytes()
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:  # The server is still running, and has just deleted it.
+        return
+    except OSError as error:
+        raise JournalError(f"can't read {path}: {error.strerror}") from error
     if not data.startswith(MAGIC):
         if MAGIC.startswith(data):
             return
@@ -125,15 +132,18 @@ def read_records(path: Path) -> Iterator[bytes]:
             raise JournalError(f"{path} is in another journal format; this Greenroom reads format {FORMAT_VERSION}")
         raise JournalError(f"{path} is not a Greenroom journal")
     offset = len(MAGIC)
-    while offset + _FRAME.size <= len(data):
-        length, checksum = _FRAME.unpack_from(data, offset)
-        record = data[offset + _FRAME.size : offset + _FRAME.size + length]
-        if len(record) < length or (not length and not data[offset:].strip(b"\0")):  # Power loss can leave zeros.
+    written_bytes = len(data.rstrip(b"\0"))  # Power loss can leave zeros in place of the end.
+    while offset + _FRAME.size <= written_bytes:
+        length, complement, checksum = _FRAME.unpack_from(data, offset)
+        end = offset + _FRAME.size + length
+        record = data[offset + _FRAME.size : end]
+        if length ^ complement == _ALL_BITS and len(record) == length and zlib.crc32(record) == checksum:
+            yield record
+            offset = end
+        elif length ^ complement == _ALL_BITS and end > written_bytes:
             return
-        if not length or zlib.crc32(record) != checksum:
+        else:
             raise JournalError(f"{path} is damaged at byte {offset}")
-        yield record
-        offset += _FRAME.size + length
 
 
 decode_record = msgspec.msgpack.Decoder(Header | Received | Sent).decode
@@ -141,4 +151,4 @@ decode_record = msgspec.msgpack.Decoder(Header | Received | Sent).decode
 
 def _frame(record: Message) -> bytes:
     data = encode(record)
-    return _FRAME.pack(len(data), zlib.crc32(data)) + data
+    return _FRAME.pack(len(data), len(data) ^ _ALL_BITS, zlib.crc32(data)) + data

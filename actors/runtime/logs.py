@@ -1,11 +1,24 @@
 """Logging. Lines carry the actor and the request id, and never a prompt or an answer."""
 
 import logging
-import sys
+import os
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
+
+_STDERR_FD = 2
+
+
+class _Stderr:
+    """A log that can't be written, to a full disk or a closed pipe, must cost no stream."""
+
+    def msg(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(_STDERR_FD, f"{line}\n".encode(errors="backslashreplace"))
+
+    debug = info = warning = error = critical = msg
 
 
 def configure_logs(level: str, actor: str) -> None:
@@ -14,10 +27,10 @@ def configure_logs(level: str, actor: str) -> None:
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
-            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=False, pad_level=False),
+            structlog.dev.ConsoleRenderer(colors=os.isatty(_STDERR_FD), repr_native_str=False, pad_level=False),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
     structlog.contextvars.bind_contextvars(actor=actor)
 

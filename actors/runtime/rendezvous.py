@@ -19,7 +19,7 @@ _LONGEST_PARENT_BYTES = 60  # A socket's path holds 107, and what goes below the
 @contextmanager
 def run_folder(port: int) -> Iterator[tuple[Path, socket.socket]]:
     """Makes the folder, which only its owner can enter, and the control socket in it."""
-    for stale in _folders(port):
+    for stale in _folders("*"):
         _remove_if_abandoned(stale)
     folder = Path(tempfile.mkdtemp(prefix=f"greenroom-{port}-", dir=_parents()[0]))
     lock = os.open(folder, os.O_RDONLY)
@@ -54,7 +54,7 @@ def _parents() -> list[Path]:
     return [Path(parent) for parent in candidates if len(os.fsencode(parent)) <= _LONGEST_PARENT_BYTES]
 
 
-def _folders(port: int) -> Iterator[Path]:
+def _folders(port: int | str) -> Iterator[Path]:
     """Anyone can make a folder with such a name, so only this user's own count."""
     for parent in _parents():
         for folder in parent.glob(f"greenroom-{port}-????????"):

@@ -30,14 +30,16 @@ class Difference(NamedTuple):
 
 def turns(folder: Path, actor: Actor, implementation: str | None = None) -> Iterator[Turn]:
     """Every turn of every incarnation that the journal still holds. The caller runs each before taking the next."""
+    cores: dict[bytes, Core[Any]] = {}  # An executor loads the weights as it is built, so each is built once.
     for path in segments(folder, actor):
         records = _typed_records(path)
         header = next(records, None)
         if not isinstance(header, Header):  # Killed as it began the file.
             continue
-        core = import_core(actor, implementation or header.setup.implementation).build_for_replay(
-            header.setup, header.plan
-        )
+        name = implementation or header.setup.implementation
+        if (key := encode((name, header.plan))) not in cores:
+            cores[key] = import_core(actor, name).build_for_replay(header.setup, header.plan)
+        core = cores[key]
         core.restore(header.snapshot)
         for received, sent in zip_longest(records, records):
             if not (isinstance(received, Received) and isinstance(sent, Sent | None)):

@@ -86,7 +86,7 @@ class Shell:
                 self._taps = message.addresses
                 self._close_unused_outlets()
             case Inspect():
-                self._transport.offer(message.address, encode(self._core.snapshot()))
+                self._transport.reply(message.address, encode(self._core.snapshot()))
 
     def _open(self, envelope: Envelope) -> None:
         if messages := self._mailroom.open(envelope):

@@ -12,6 +12,7 @@ import anyio.lowlevel
 import zmq
 
 _TAP_QUEUE_MESSAGES = 10_000
+_REPLY_LINGER_MS = 10_000
 
 
 class Transport:
@@ -30,6 +31,13 @@ class Transport:
         """For onlookers: one that falls behind misses messages, and slows nobody."""
         with suppress(zmq.Again):
             self._outlet(address, _TAP_QUEUE_MESSAGES).send(data, zmq.NOBLOCK)
+
+    def reply(self, address: str, data: bytes) -> None:
+        """For a debug command that wants one answer, and for which no socket should be kept."""
+        with self._context.socket(zmq.PUSH) as outlet:
+            outlet.setsockopt(zmq.LINGER, _REPLY_LINGER_MS)
+            outlet.connect(address)
+            outlet.send(data)
 
     def keep_only(self, addresses: Iterable[str]) -> None:
         for address in self._outlets.keys() - set(addresses):

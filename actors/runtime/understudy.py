@@ -46,6 +46,7 @@ class Understudy:
         # A terminal or an init system signals the whole process group. It is for the supervisor to say what ends.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         signal.signal(signal.SIGUSR1, lambda *_: self._exit())
         signal_when_parent_dies(signal.SIGUSR1)
         try:

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
-import aiohttp
 import typer
 
 from greenroom.gateway.cli.connection import connect
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.cli.launch import launch
-from greenroom.gateway.cli.streams import StreamError, Transcript, read_stream
+from greenroom.gateway.cli.streams import StreamError, Transcript, open_session, read_stream
 from greenroom.messages.cast import Actor
 from greenroom.messages.control import ListProcesses, Processes
 
@@ -24,7 +23,6 @@ _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SUBJECTS = ("a lighthouse keeper", "the last train home", "a robot who gardens", "a map with a mistake in it")
 _VICTIMS = [actor for actor in Actor if actor is not Actor.GATEWAY]
 _SIGNALS = (signal.SIGKILL,) * 4 + (signal.SIGSTOP, signal.SIGSEGV)
-_STALL_S = 120.0
 
 
 def chaos(
@@ -47,8 +45,8 @@ def chaos(
             url = server.ask(ListProcesses(), Processes).url
         try:
             asyncio.run(_show(url, port, kills, streams, seed))
-        except (StreamError, aiohttp.ClientError, TimeoutError) as error:
-            raise CommandError(f"a stream was lost, with --seed {seed}: {error!r}") from error
+        except StreamError as error:
+            raise CommandError(f"a stream was lost, with --seed {seed}: {error}") from error
 
 
 def signal_actor(port: int, actor: Actor, number: int) -> int | None:
@@ -72,8 +70,7 @@ def _server(model: str | None, port: int | None) -> Iterator[int]:
 
 
 async def _show(url: str, port: int, kills: int, streams: int, seed: int) -> None:
-    timeout = aiohttp.ClientTimeout(sock_read=_STALL_S)
-    async with aiohttp.ClientSession(url, timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as http:
+    async with open_session(url) as http:
         bodies = [_body(index) for index in range(streams)]
         print(f"A calm run of {streams} streams, to compare with.", flush=True)
         calm = await asyncio.gather(*(read_stream(http, body) for body in bodies))

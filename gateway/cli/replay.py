@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from bdb import BdbQuit
 from pathlib import Path
 from typing import Annotated
 
@@ -39,6 +40,8 @@ def replay(
             continue
         try:
             replayed = _run(turn, debug=stopping)
+        except BdbQuit:
+            raise CommandError(f"stopped at message {first}") from None
         except Exception as error:
             traceback.print_exc()
             raise CommandError(f"the {actor} raised {type(error).__name__} at message {first}") from error

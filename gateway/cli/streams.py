@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 
 _MOST_RESUMES = 20
+_STALL_S = 120.0
 
 
 class StreamError(Exception):
@@ -21,10 +22,10 @@ class StreamError(Exception):
 class Transcript:
     """What a stream said, which must be the same every time, and how it arrived, which needn't."""
 
-    text: str = ""
-    logprobs: list[Any] = field(default_factory=list)
-    finish_reason: str | None = None
+    choices: dict[int, list[dict[str, Any]]] = field(default_factory=dict)  # Every event's part, whole.
     token_counts: tuple[int, int] | None = None
+    id: str = field(default="", compare=False)
+    cached_tokens: int = field(default=0, compare=False)
     times_s: list[float] = field(default_factory=list, compare=False, repr=False)
     resumes: int = field(default=0, compare=False)
 
@@ -33,40 +34,52 @@ class Transcript:
         return max((later - earlier for earlier, later in pairwise(self.times_s)), default=0.0)
 
     def add(self, event: dict[str, Any]) -> str:
+        """Takes an event, or a whole reply, and returns its text."""
         if "error" in event:
             raise StreamError(event["error"]["message"])
+        self.id = event["id"]
         if usage := event.get("usage"):
             self.token_counts = (usage["prompt_tokens"], usage["completion_tokens"])
-            return ""
-        choice = event["choices"][0]
-        text: str = choice["delta"]["content"] if "delta" in choice else choice["text"]
-        self.text += text
-        self.logprobs += [choice["logprobs"]] if choice["logprobs"] else []
-        self.finish_reason = choice["finish_reason"]
-        self.times_s.append(time.monotonic())
-        return text
+            self.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+        for choice in event["choices"]:
+            self.choices.setdefault(choice["index"], []).append(choice)
+            self.times_s.append(time.monotonic())
+        return "".join(
+            choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in event["choices"]
+        )
+
+
+def open_session(url: str) -> aiohttp.ClientSession:
+    timeout = aiohttp.ClientTimeout(sock_read=_STALL_S)
+    return aiohttp.ClientSession(url, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
+
+
+def path_for(body: dict[str, Any]) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 async def read_stream(
     http: aiohttp.ClientSession, body: dict[str, Any], on_text: Callable[[str], object] = lambda text: None
 ) -> Transcript:
-    """`body` is a chat or a completion with one choice."""
-    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    """`body` is a chat or a completion."""
     body = {**body, "stream": True, "stream_options": {"include_usage": True}}
     transcript, headers = Transcript(), dict[str, str]()
     for transcript.resumes in range(_MOST_RESUMES):
         try:
-            async with http.post(path, json=body, headers=headers) as reply:
+            async with http.post(path_for(body), json=body, headers=headers) as reply:
                 if reply.status != 200:
                     raise StreamError(f"HTTP {reply.status}: {await reply.text()}")
                 while (event := await reply.content.readuntil(b"\n\n")).endswith(b"\n\n"):
                     fields = dict(line.split(": ", 1) for line in event.decode().split("\n") if line)
-                    if fields["data"] == "[DONE]":
+                    if fields.get("data") == "[DONE]":
                         return transcript
-                    on_text(transcript.add(json.loads(fields["data"])))
-                    headers["Last-Event-ID"] = fields["id"]
+                    if "data" in fields:
+                        on_text(transcript.add(json.loads(fields["data"])))
+                        headers["Last-Event-ID"] = fields["id"]
         except aiohttp.ClientConnectorError as error:
             raise StreamError(f"the connection was refused: {error}") from error
+        except aiohttp.SocketTimeoutError as error:
+            raise StreamError(f"nothing came for {_STALL_S:.0f} s") from error
         except aiohttp.ClientError:
             await asyncio.sleep(0.01)
     raise StreamError(f"cut off {_MOST_RESUMES} times")

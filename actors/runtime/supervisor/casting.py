@@ -1,6 +1,6 @@
 """The supervisor's decisions, with no process or clock in them: epochs, the cache generation and crash loops."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from greenroom.messages.cast import Actor, Crash, Member, Progress, Roster, Suspect, Verdict
 
@@ -18,7 +18,9 @@ class Casting:
         self.version = 0
         self._members: list[Member] = []
         self._epochs: Counter[Actor] = Counter()
-        self._deaths_in_a_row: Counter[Actor] = Counter()
+        # Counted apart for each request that was alone at one, since many poison requests are no crash loop.
+        # An actor that can run nothing dies on the canary, or on nobody, every time.
+        self._deaths_in_a_row: defaultdict[Actor, Counter[str | None]] = defaultdict(Counter)
         self._crashes: list[Crash] = []
         self._generation = 0
 
@@ -31,21 +33,24 @@ class Casting:
     def unseat(self, member: Member) -> None:
         self._members.remove(member)
 
-    def died(self, actor: Actor, suspects: tuple[Suspect, ...] = (), *, own_fault: bool = False) -> None:
+    def died(
+        self, actor: Actor, suspects: tuple[Suspect, ...] = (), *, own_fault: bool = False, from_outside: bool = False
+    ) -> None:
         """An incarnation ended without being asked to, or could not start."""
         self.restarts[actor] += 1
-        self._deaths_in_a_row[actor] += 1
+        self._deaths_in_a_row[actor][suspects[0].id if len(suspects) == 1 else None] += 1
         if suspects:
-            self._crashes.append(Crash(actor, suspects))
+            self._crashes.append(Crash(actor, suspects, from_outside))
         if actor is Actor.EXECUTOR and own_fault:  # Whatever brought it down may have written anywhere in the KV.
             self._generation += 1
-        if self._deaths_in_a_row[actor] >= _CRASH_LOOP_DEATHS:
+        if self._deaths(actor) >= _CRASH_LOOP_DEATHS:
             self.problem = f"The {actor} keeps crashing."
 
     def hear(self, news: Progress | Verdict) -> None:
         match news:
             case Progress():  # A stream needs no tokenizer, so it says nothing of one.
-                self._deaths_in_a_row = Counter({Actor.TOKENIZER: self._deaths_in_a_row[Actor.TOKENIZER]})
+                for actor in self._deaths_in_a_row.keys() - {Actor.TOKENIZER}:
+                    del self._deaths_in_a_row[actor]
             case Verdict(error=None):
                 self._deaths_in_a_row.clear()
                 self.problem = None
@@ -53,10 +58,13 @@ class Casting:
                 self.problem = f"A test request failed. {error}"
 
     def backoff_s(self, actor: Actor) -> float:
-        excess = self._deaths_in_a_row[actor] - _FREE_DEATHS
+        excess = self._deaths(actor) - _FREE_DEATHS
         return min(0.05 * (1 << min(excess, 8)), _LONGEST_BACKOFF_S) if excess > 0 else 0.0
 
     def next_roster(self) -> Roster:
         self.version += 1
         crashes, self._crashes = tuple(self._crashes), []
         return Roster(self.version, tuple(self._members), self._generation, crashes, self.problem)
+
+    def _deaths(self, actor: Actor) -> int:
+        return max(self._deaths_in_a_row[actor].values(), default=0)

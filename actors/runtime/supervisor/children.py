@@ -26,6 +26,7 @@ log = structlog.get_logger()
 Expected = TypeVar("Expected", bound=Message)
 
 LOOK_INTERVAL_S = 0.25
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _UNDERSTUDY = "greenroom.actors.runtime.understudy"
 _START_TIMEOUT_S = 120.0  # For each stage of starting. Loading weights reports as it goes, so its length is free.
 # The kernels' pool is the only one that computes. These would each start a thread for every core of the host.
@@ -54,6 +55,7 @@ class Child:
         self._seen_progress = -1
         self._still_looks = 0
         self._stopped_looks = 0
+        self._hung = False
 
     @property
     def alive(self) -> bool:
@@ -64,7 +66,13 @@ class Child:
         return self.exit_code not in (-signal.SIGKILL, -signal.SIGTERM)
 
     @property
+    def killed_from_outside(self) -> bool:
+        return not (self.own_fault or self._hung)
+
+    @property
     def fate(self) -> str:
+        if self._hung:
+            return "a hang"
         code = self.exit_code or 0
         return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
 
@@ -87,8 +95,9 @@ class Child:
             progress, self._seen_progress = self._seen_progress, self.board.progress
             self._still_looks = self._still_looks + 1 if progress == self._seen_progress else 0
         patience_looks = round(hang_timeout_s / LOOK_INTERVAL_S)
-        if self._stopped_looks >= 2 or self._still_looks >= patience_looks:
-            log.warning("hung", child=self.name, pid=self.pid)
+        self._hung = self._hung or self._still_looks >= patience_looks
+        if self._hung or self._stopped_looks >= 2:
+            log.warning("hung" if self._hung else "stopped", child=self.name, pid=self.pid)
             self.kill()
         elif self._still_looks == patience_looks // 2:  # Perhaps it is only idle.
             self.tell(Ping())
@@ -100,6 +109,7 @@ class Children:
         self._tasks = tasks
         self._run_folder = run_folder
         self._hang_timeout_s = hang_timeout_s
+        self._unborn = 0
 
     async def start_understudy(self, setup: Setup, script: Script, report: Callable[[Loading | Loaded], None]) -> Child:
         child = self._spawn(setup, script)
@@ -124,12 +134,14 @@ class Children:
         theirs.close()
         os.close(board_fd)
         born = None
-        with anyio.move_on_after(self._hang_timeout_s):
+        self._unborn += 1
+        with anyio.move_on_after(_START_TIMEOUT_S) as patience:
             born = await link.receive()
+        self._unborn -= 1
         if not isinstance(born, Born):
             link.close()
-            understudy.kill()
-            await understudy.gone.wait()
+            if patience.cancelled_caught:
+                understudy.kill()
             raise StartError(f"the {understudy.name} could not fork")
         child = self._adopt(Child(name, born.pid, link, board))
         with _starting(child):
@@ -139,6 +151,16 @@ class Children:
     def look(self) -> None:
         for child in self.alive:
             child.look(self._hang_timeout_s)
+        if not self._unborn:  # Or a stranger might be an actor that has yet to tell its pid.
+            self._reap_strangers()
+
+    def _reap_strangers(self) -> None:
+        """Every orphaned descendant becomes ours: what an actor started, or a fork that died before it spoke."""
+        with suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if any(child.pid == ended.si_pid for child in self.alive):
+                    return
+                os.waitpid(ended.si_pid, 0)
 
     def _spawn(self, setup: Setup, script: Script) -> Child:
         link, theirs = Link.pair()
@@ -150,6 +172,7 @@ class Children:
                 [sys.executable, "-P", "-m", _UNDERSTUDY, *map(str, arguments), *script.search_path],
                 {**os.environ, **_ONE_THREAD, "TOKENIZERS_PARALLELISM": "false"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, fd) for fd in fds],  # This clears close-on-exec.
+                setsigmask=STOP_SIGNALS,  # Until it can ignore them, or an early Ctrl-C would print its traceback.
             )
         return self._adopt(Child(f"{setup.actor}_understudy", pid, link))
 

@@ -57,6 +57,7 @@ class Company:
         self._plan: Plan | None = None
         self._verdict = Verdict(0)
         self._news = anyio.Event()
+        self._on_trial: set[Child] = set()
 
     async def open(self) -> None:
         """Returns once a request has been through every actor."""
@@ -125,15 +126,17 @@ class Company:
 
     async def try_out(self, child: Child) -> None:
         """Returns once a canary has passed through a newcomer, and raises StartError if none does."""
-        with anyio.move_on_after(_TRY_OUT_S):
+        self._on_trial.add(child)
+        with anyio.move_on_after(_TRY_OUT_S) as patience:
             while child.alive and not (child.member and self._verdict.roster >= child.first_roster):
                 await first_of(self._news, child.gone)
-            if not child.alive:
-                raise StartError(f"the new {child.name} ended with {child.fate} before it had served a request")
-            if self._verdict.error:
-                raise StartError(f"the new {child.name} failed a test request. {self._verdict.error}")
-            return
-        raise StartError(f"the new {child.name} served no request in {_TRY_OUT_S:.0f} s")
+        self._on_trial.remove(child)
+        if patience.cancelled_caught:
+            raise StartError(f"the new {child.name} served no request in {_TRY_OUT_S:.0f} s")
+        if not child.alive:
+            raise StartError(f"the new {child.name} ended with {child.fate} before it had served a request")
+        if self._verdict.error:
+            raise StartError(f"the new {child.name} failed a test request: {self._verdict.error.rstrip('.')}")
 
     def _on_stage(self) -> list[Child]:
         return [child for child in self.children.alive if child.member]
@@ -149,14 +152,20 @@ class Company:
 
     async def _listen(self, child: Child) -> None:
         while news := await child.link.receive():
-            if isinstance(news, Progress | Verdict):
-                problem = self.casting.problem
-                self.casting.hear(news)
-                if isinstance(news, Verdict) and news.roster >= self._verdict.roster:
-                    self._verdict = news
-                if self.casting.problem != problem:
-                    self.announce()
+            # A gateway that drains has canaries too, but they say nothing of its successor.
+            if isinstance(news, Verdict) and child is self.roles[Actor.GATEWAY].player:
+                self._verdict = news
                 self._wake()
+                if not (news.error and self._on_trial):  # A newcomer's failure is undone, and need end no stream.
+                    self._hear(news)
+            elif isinstance(news, Progress):
+                self._hear(news)
+
+    def _hear(self, news: Progress | Verdict) -> None:
+        problem = self.casting.problem
+        self.casting.hear(news)
+        if self.casting.problem != problem:
+            self.announce()
 
     async def _keep_watch(self) -> None:
         while True:

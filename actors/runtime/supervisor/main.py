@@ -4,6 +4,8 @@ import os
 import resource
 import signal
 import socket
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -16,7 +18,7 @@ from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.prctl import adopt_orphans
 from greenroom.actors.runtime.rendezvous import run_folder
-from greenroom.actors.runtime.supervisor.children import end_all_children
+from greenroom.actors.runtime.supervisor.children import STOP_SIGNALS, end_all_children
 from greenroom.actors.runtime.supervisor.company import Company
 from greenroom.actors.runtime.supervisor.control import serve_control
 from greenroom.actors.runtime.supervisor.listener import bind
@@ -39,29 +41,27 @@ def supervise(options: Options, announcer: Announcer) -> None:
     """Returns after a signal to stop. Raises StartError or ModelError if the server can't start."""
     configure_logs(options.log_level, "supervisor")
     _raise_descriptor_limit()
+    _on_stop_signals(lambda *_: os._exit(0))  # There is nothing to tidy yet, and an exception would await downloads.
     with bind(options.host, options.port) as listener:
         if options.record:
             options = replace(options, record=str(_journal_folder(options.record)))
         folder = find_model(options.model, options.revision)
         adopt_orphans()
+        _on_stop_signals(lambda *_: sys.exit())
         with run_folder(listener.getsockname()[1]) as (sockets, control):
             try:
                 anyio.run(_run, options, folder, listener, sockets, control, announcer)
             except* StartError as errors:
                 raise _first(errors) from None
             finally:
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    signal.signal(number, signal.SIG_IGN)
+                _on_stop_signals(signal.SIG_IGN)
                 end_all_children()
 
 
 async def _run(
     options: Options, folder: Path, listener: socket.socket, sockets: Path, control: socket.socket, announcer: Announcer
 ) -> None:
-    stop_signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
-        stop_signals.append(signal.SIGHUP)
-    with anyio.open_signal_receiver(*stop_signals) as signals:
+    with anyio.open_signal_receiver(*_stop_signals()) as signals:
         async with anyio.create_task_group() as tasks:
             company = Company(tasks, options, folder, listener, sockets, announcer.loading)
 
@@ -80,6 +80,16 @@ async def _run(
             tasks.start_soon(close_down, options.shutdown_timeout if first == signal.SIGTERM else 0.0)
             await anext(signals)  # A second signal ends the grace.
             await close_down(0.0)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (number is signal.SIGHUP and under_nohup)]
+
+
+def _on_stop_signals(handler: Callable[..., object] | signal.Handlers) -> None:
+    for number in _stop_signals():
+        signal.signal(number, handler)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -114,7 +114,9 @@ class Role:
         # One that was dismissed may yet have crashed in that moment, and an executor's crash must count.
         if not (self.closing or (dismissed and not player.own_fault)):
             log.warning("died", child=self.actor, epoch=player.member.epoch, fate=player.fate)
-            self._company.casting.died(self.actor, player.board.suspects, own_fault=player.own_fault)
+            self._company.casting.died(
+                self.actor, player.board.suspects, own_fault=player.own_fault, from_outside=player.killed_from_outside
+            )
 
     async def _replace(self) -> None:
         if backoff_s := self._company.casting.backoff_s(self.actor):
