@@ -1,0 +1,179 @@
+"""JSON as models write it, copied as it arrives. Valid JSON passes unchanged, and the usual slips are mended."""
+
+import json
+import re
+from collections.abc import Container
+
+from greenroom.models.dialects.scanner import Parse, Scanner, Sink
+from greenroom.models.dialects.transcript import Transcript
+
+CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+ARGUMENT_KEYS = ("arguments", "parameters")
+
+_QUOTES = {'"': re.compile(r'[^"\\\x00-\x1f]*'), "'": re.compile(r"""[^'"\\\x00-\x1f]*""")}
+_CLOSERS = {"{": "}", "[": "]"}
+_GAP = re.compile(r"[\s,:]*")
+_WORD = re.compile(r"""[^\s,:\[\]{}"<`]*""")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
+_JSON_SPACE = " \t\r\n"
+
+
+def copy_value(scanner: Scanner, sink: Sink, stops: tuple[str, ...]) -> Parse[bool]:
+    """One value. A stop outside any string closes what is open. False if the answer ended first.
+
+    A value that was cut off is left open, so that no client takes half a call for a whole one.
+    """
+    closers: list[str] = []
+    counts: list[int] = []  # Of the keys and values in each open container.
+    while True:
+        gap = yield from scanner.run(_GAP)
+        if not (character := (yield from scanner.peek())):
+            sink(gap)
+            return False
+        in_object = closers[-1:] == ["}"]
+        wants_value = in_object and counts[-1] % 2 == 1
+        if character in "}]" or (yield from scanner.sees(*stops)):
+            if not closers:
+                sink("null")
+                return True
+            if character == closers[-1] or (character in "}]" and character not in closers[-2:]):
+                scanner.take(1)
+            sink((":null" if wants_value else "") + _mended(gap, "") + closers.pop())
+            counts.pop()
+        else:
+            is_key = in_object and not wants_value
+            if closers:
+                sink(_mended(gap, ":" if wants_value else "," if counts[-1] else ""))
+                counts[-1] += 1
+            if character in _CLOSERS:
+                if is_key:
+                    sink('"":')
+                    counts[-1] += 1
+                sink(scanner.take(1))
+                closers.append(_CLOSERS[character])
+                counts.append(0)
+            elif character in _QUOTES:
+                if not (yield from _copy_string(scanner, sink)):
+                    return False
+            else:
+                word = scanner.take(1) + (yield from scanner.run(_WORD))
+                cut_off = closers and not (yield from scanner.peek())
+                sink(word if cut_off else quoted(word) if is_key else _scalar(word))
+        if not closers:
+            return True
+
+
+def copy_arguments(scanner: Scanner, sink: Sink, stops: tuple[str, ...]) -> Parse[None]:
+    """A call's arguments: an object, an object inside a string, or nothing."""
+    yield from scanner.run()
+    character = yield from scanner.peek()
+    if character in ("", "}", ",") or (yield from scanner.sees(*stops)) or (yield from scanner.accept("null", "None")):
+        sink("{}")
+    elif character in _QUOTES:
+        text = yield from _value_text(scanner, stops)
+        inner = (_string(text) or "").strip()
+        sink("{}" if text == '""' else inner if isinstance(decoded(inner), dict) else text)
+    else:
+        yield from copy_value(scanner, sink, stops)
+
+
+def read_envelope(
+    scanner: Scanner, out: Transcript, stops: tuple[str, ...], only: Container[str] | None = None
+) -> Parse[bool]:
+    """`{"name": …, "arguments": …}`, in any order. What turns out to be no call goes to the content.
+
+    With no marker to announce it, an object is a call only if it has arguments and its name is among `only`.
+    """
+    scanner.tape = tape = []
+    name: str | None = None
+    early: list[str] = []
+    started = has_arguments = False
+    opened = yield from scanner.accept("{")
+    while opened:
+        yield from scanner.run(_GAP)
+        if (yield from scanner.peek()) not in _QUOTES:
+            break
+        key = _string((yield from _value_text(scanner, stops)))
+        if only is not None and not started and key not in ("name", "type", "id", *ARGUMENT_KEYS):
+            break
+        yield from scanner.run(_GAP)
+        if not (yield from scanner.peek()):
+            has_arguments = has_arguments or key in ARGUMENT_KEYS
+            break
+        is_arguments = key in ARGUMENT_KEYS and not has_arguments
+        if is_arguments and name and not started:
+            started, scanner.tape = True, None
+            out.call(name)
+        if is_arguments:
+            has_arguments = True
+            yield from copy_arguments(scanner, out.arguments if started else early.append, stops)
+        elif key == "name" and name is None:
+            name = _string((yield from _value_text(scanner, stops)))
+            if not name or (only is not None and name not in only):
+                break
+            if only is None or has_arguments:
+                started, scanner.tape = True, None
+                out.call(name)
+                out.arguments("".join(early))
+        else:
+            yield from _value_text(scanner, stops)
+    scanner.tape = None
+    if not started:
+        out.content.write("".join(tape))
+        return False
+    closed = (yield from scanner.accept("}")) or (yield from scanner.peek())
+    if closed and not has_arguments:
+        out.arguments("{}")
+    return True
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def decoded(text: str) -> object:
+    """The value of strictly valid JSON, and otherwise Ellipsis."""
+    try:
+        return json.loads(text, parse_constant=int)
+    except (ValueError, RecursionError):
+        return ...
+
+
+def _string(text: str) -> str | None:
+    value = decoded(text)
+    # Half a surrogate pair, which an escape can spell, can't be sent on.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else None
+
+
+def _value_text(scanner: Scanner, stops: tuple[str, ...]) -> Parse[str]:
+    parts: list[str] = []
+    yield from copy_value(scanner, parts.append, stops)
+    return "".join(parts)
+
+
+def _copy_string(scanner: Scanner, sink: Sink) -> Parse[bool]:
+    quote = scanner.take(1)
+    sink('"')
+    while True:
+        yield from scanner.stream(_QUOTES[quote], sink)
+        character = yield from scanner.peek()
+        if character in (quote, ""):
+            sink('"' * len(scanner.take(1)))
+            return character == quote
+        if character == "\\":
+            ahead = yield from scanner.peek(2)
+            if escape := _ESCAPE.match((yield from scanner.peek(6)) if ahead == "\\u" else ahead):
+                sink(scanner.take(escape.end()))
+                continue
+            if ahead == "\\'":
+                scanner.take(1)
+        sink(quoted(scanner.take(1))[1:-1])
+
+
+def _mended(gap: str, separator: str) -> str:
+    return gap if gap.strip(_JSON_SPACE) == separator else separator
+
+
+def _scalar(word: str) -> str:
+    return word if _NUMBER.fullmatch(word) else CONSTANTS.get(word) or quoted(word)

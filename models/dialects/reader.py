@@ -1,0 +1,36 @@
+"""An answer's text to content, reasoning and calls, as it streams."""
+
+from greenroom.messages.structure import Piece, Reading
+from greenroom.models.dialects.registry import CALL_FORMATS, REASONING_FORMATS
+from greenroom.models.dialects.scanner import Parse, Scanner
+from greenroom.models.dialects.transcript import Transcript
+
+
+class Reader:
+    def __init__(self, reading: Reading) -> None:
+        self._scanner, self._out = Scanner(), Transcript()
+        self._parse = _read(self._scanner, self._out, reading)
+
+    def push(self, text: str, *, final: bool = False) -> list[Piece]:
+        """The pieces that this text makes certain. `final` releases all that was held back."""
+        self._scanner.feed(text, final=final)
+        next(self._parse, None)
+        return self._out.drain()
+
+
+def markers(reading: Reading) -> frozenset[str]:
+    """The special tokens that a Reader must be shown, even where the client has them skipped."""
+    calls = CALL_FORMATS[reading.calls].markers if reading.calls else ()
+    reasoning = REASONING_FORMATS[reading.reasoning].markers if reading.reasoning else ()
+    return frozenset(calls + reasoning)
+
+
+def _read(scanner: Scanner, out: Transcript, reading: Reading) -> Parse[None]:
+    if reading.reasoning:
+        yield from REASONING_FORMATS[reading.reasoning].read(scanner, out, reading)
+    if reading.calls:
+        calls, tools = CALL_FORMATS[reading.calls], {tool.name: tool for tool in reading.tools}
+        yield from (calls.read_constrained if reading.constrained else calls.read)(scanner, out, tools)
+    yield from scanner.rest(out.content.verbatim if reading.constrained else out.content.write)
+    out.thought.end()
+    out.content.end()

@@ -1,0 +1,85 @@
+"""Grammars compiled against a vocabulary. Compiling and masking release the GIL."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from greenroom.models.grammar.errors import GrammarError
+from greenroom.models.vocabulary import Vocabulary, load_vocabulary
+
+# All of these count work and not time, so a grammar fails at the same token on every attempt or never.
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Guide:
+    """One answer's place in its grammar. For one thread at a time."""
+
+    def __init__(self, matcher: LLMatcher, mask_bytes: int) -> None:
+        self._matcher = matcher
+        self._mask_bytes = mask_bytes
+        self._consumed = 0
+        self._mask: bytes | None = None
+
+    def mask(self, output_ids: Sequence[int]) -> bytes:
+        """Bit t%8 of byte t//8 says whether token t may follow. Each call's ids must extend the last call's."""
+        if len(output_ids) < self._consumed:
+            raise ValueError("a guide can't go back")
+        if self._mask is None or len(output_ids) > self._consumed:
+            self._mask = None
+            for token in output_ids[self._consumed :]:
+                self._matcher.consume_token(token)
+            self._consumed = len(output_ids)
+            mask = self._matcher.compute_bitmask()
+            if self._matcher.is_error():
+                raise GrammarError(_explain(self._matcher.get_error()))
+            self._mask = mask[: self._mask_bytes]
+        return self._mask
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+        self._mask_bytes = (vocab_size + 7) // 8
+        self._tokenizer = None
+        if eos_ids := tuple(token for token in eos_ids if token < vocab_size):
+            tokens = TokenizerWrapper(_Tokens(vocabulary, vocab_size, eos_ids))
+            self._tokenizer = LLTokenizer(tokens, eos_token=list(eos_ids))
+
+    def check(self, grammar: str) -> None:
+        self.guide(grammar).mask(())
+
+    def guide(self, grammar: str) -> Guide:
+        if self._tokenizer is None:
+            raise GrammarError("This model has no end-of-sequence token, so a constrained answer could not end.")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise GrammarError(_explain(matcher.get_error()))
+        return Guide(matcher, self._mask_bytes)
+
+
+@cache
+def load_grammars(folder: Path, vocab_size: int, eos_ids: tuple[int, ...]) -> Grammars:
+    return Grammars(load_vocabulary(folder), vocab_size, eos_ids)
+
+
+class _Tokens:
+    """The detokenizer's own bytes for each token, so that a grammar constrains exactly the text that is sent."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+        self.tokens = [vocabulary.piece(token) for token in range(vocab_size)]
+        self.eos_token_id = eos_ids[0]
+        self.special_token_ids = [token for token in {*vocabulary.special_ids, *eos_ids} if token < vocab_size]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance tokenizes only to force tokens, which every grammar here turns off."""
+        return []
+
+
+def _explain(error: str) -> str:
+    cause = error.split("\n<state>")[0].split("\n<non-verbose")[0].strip()
+    if cause.startswith("NoExtension"):
+        cause = "no text can satisfy it"
+    return f"The constraint can't be enforced: {cause[:500]}"
