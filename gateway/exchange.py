@@ -2,105 +2,127 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from http import HTTPStatus
 
 import structlog
 
 from greenroom.actors.runtime.core import Submit
+from greenroom.gateway.admission import Admission
+from greenroom.gateway.answer import Answer
 from greenroom.gateway.errors import ApiError
-from greenroom.messages.requests import Cancel, Delta, Encoded, Failed, Job, Request
+from greenroom.gateway.metrics import Metrics
+from greenroom.messages.cast import Roster
+from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Load, Request
+from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
 
-MAX_OPEN_SEQUENCES = 4096
+_CENSUS_PATIENCE_S = 0.5
 
 
-class Answer:
-    """The answers to one client's requests, which are its choices. If one fails, all do."""
-
-    def __init__(self, choices: int) -> None:
-        self.jobs: dict[int, Job] = {}
-        self.output_tokens = 0
-        self.cached_tokens = [0] * choices
-        self.unfinished = choices
-        self.failure: Failed | None = None
-        self._choices = choices
-        self._unread: list[tuple[int, Delta]] = []  # No more than max_tokens for each choice, however slow the reader.
-        self._changed = asyncio.Event()
-
-    def take(self, choice: int, message: Encoded | Delta | Failed) -> None:
-        match message:
-            case Delta():
-                self._unread.append((choice, message))
-                self.output_tokens += 1
-                self.cached_tokens[choice] += message.cached_tokens
-                self.unfinished -= message.finish_reason is not None
-            case Encoded():
-                self.jobs[choice] = message.job
-            case Failed():
-                self.failure = self.failure or message
-        self._changed.set()
-
-    async def accepted(self) -> None:
-        """Raises ApiError for what the model can't run, so that no stream is opened for it."""
-        while len(self.jobs) < self._choices:
-            await self._change()
-
-    async def deltas(self) -> AsyncIterator[list[tuple[int, Delta]]]:
-        """All that has come since the last read, each with its choice."""
-        while self._unread or self.unfinished:
-            if self._unread:
-                unread, self._unread = self._unread, []
-                yield unread
-            else:
-                await self._change()
-
-    async def _change(self) -> None:
-        if self.failure:
-            raise ApiError.of(self.failure)
-        self._changed.clear()
-        await self._changed.wait()
+@dataclass
+class _Slot:
+    answer: Answer
+    choice: int
+    request: Request
+    opened_s: float
+    last_token_s: float = 0.0
 
 
 class Exchange:
-    def __init__(self, submit: Submit) -> None:
+    def __init__(self, submit: Submit, admission: Admission, metrics: Metrics) -> None:
+        self.metrics = metrics
+        self.problem: str | None = None  # Why no request can be served.
         self._submit = submit
-        self._open: dict[str, tuple[Answer, int]] = {}
+        self._admission = admission
+        self._slots: dict[str, _Slot] = {}
         self._refusal: str | None = None
+        self._counted = asyncio.Event()
 
     @contextmanager
-    def ask(self, requests: Sequence[Request]) -> Iterator[Answer]:
-        """Leaving the block cancels whatever is unfinished, as when the client hangs up."""
-        if self._refusal or len(self._open) + len(requests) > MAX_OPEN_SEQUENCES:
-            reason = self._refusal or f"The server is overloaded: it holds at most {MAX_OPEN_SEQUENCES} sequences."
-            raise ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
-        answer, started_s = Answer(len(requests)), time.monotonic()
-        self._open.update({request.id: (answer, choice) for choice, request in enumerate(requests)})
-        self._submit(*requests)
+    def ask(
+        self, requests: Sequence[Request], timeout_s: float | None = None, *, counted: bool = True
+    ) -> Iterator[Answer]:
+        """Leaving the block cancels whatever is unfinished, as when the client hangs up.
+
+        What isn't `counted` is part of a larger request, as far as the limit on requests a minute goes.
+        """
+        if self._refusal:
+            raise ApiError(self._refusal, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        first = requests[0]
+        self._admission.enter(first.tenant, len(requests), counted=counted)
+        answer, opened_s = Answer(len(requests)), time.monotonic()
+        self._slots |= {request.id: _Slot(answer, choice, request, opened_s) for choice, request in enumerate(requests)}
+        timer = (
+            asyncio.get_running_loop().call_later(timeout_s, self._time_out, requests, timeout_s) if timeout_s else None
+        )
         try:
+            self._submit(*requests)
             yield answer
         finally:
+            if timer:
+                timer.cancel()
             for request in requests:
-                del self._open[request.id]
+                del self._slots[request.id]
+            self._admission.leave(first.tenant, len(requests))
             if answer.unfinished:
                 self._submit(*(Cancel(request.id) for request in requests))
-            log.info(
-                answer.failure.kind if answer.failure else "cancelled" if answer.unfinished else "finished",
-                request_id=requests[0].id,
-                prompt_tokens=len(answer.jobs[0].prompt_ids) if 0 in answer.jobs else None,
-                output_tokens=answer.output_tokens,
-                seconds=round(time.monotonic() - started_s, 3),
-            )
+            self._account_for(first.id, answer, time.monotonic() - opened_s)
 
-    def deliver(self, message: Encoded | Delta | Failed) -> None:
-        if found := self._open.get(message.id):
-            found[0].take(found[1], message)
+    def deliver(self, message: CoreMessage) -> None:
+        match message:
+            case Delta() | Encoded() | Failed() if slot := self._slots.get(message.id):
+                slot.answer.take(slot.choice, message)
+                if isinstance(message, Delta):
+                    self._count(slot, message)
+                elif isinstance(message, Encoded) and message.job and not slot.request.choice:
+                    self._admission.tokens.spend(slot.request.tenant, len(message.job.prompt_ids))
+            case Roster():
+                self.problem = message.problem
+                self.metrics.roster = message
+            case Load():
+                self.metrics.load = message
+                self._counted.set()
+
+    async def take_census(self) -> None:
+        """Bring the metrics' load up to date. While the scheduler is being replaced, the last one stands."""
+        self._counted.clear()
+        self._submit(Census())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._counted.wait(), _CENSUS_PATIENCE_S)
 
     def refuse_new(self, reason: str) -> None:
         self._refusal = reason
 
     def cut_short(self, reason: str) -> None:
-        for request_id in self._open:
+        for request_id in self._slots:
             self.deliver(Failed(request_id, "unavailable", reason))
+
+    def _count(self, slot: _Slot, delta: Delta) -> None:
+        now_s = time.monotonic()
+        if delta.index:
+            self.metrics.next_token(now_s - slot.last_token_s)
+        else:
+            prompt_tokens = len(slot.answer.jobs[slot.choice].prompt_ids)
+            self.metrics.first_token(now_s - slot.opened_s, prompt_tokens, delta.cached_tokens)
+        slot.last_token_s = now_s
+        self._admission.tokens.spend(slot.request.tenant, 1)
+
+    def _time_out(self, requests: Sequence[Request], timeout_s: float) -> None:
+        if self._slots[requests[0].id].answer.unfinished:
+            self.deliver(Failed(requests[0].id, "timeout", f"The request timed out after {timeout_s:g} s."))
+            self._submit(*(Cancel(request.id) for request in requests))  # Its reader may be stalled.
+
+    def _account_for(self, request_id: str, answer: Answer, seconds: float) -> None:
+        outcome = answer.failure.kind if answer.failure else "cancelled" if answer.unfinished else "finished"
+        self.metrics.ended(outcome, seconds if answer.output_tokens else None)
+        log.info(
+            outcome,
+            request_id=request_id,
+            prompt_tokens=len(answer.jobs[0].prompt_ids) if 0 in answer.jobs else None,
+            output_tokens=answer.output_tokens,
+            seconds=round(seconds, 3),
+        )

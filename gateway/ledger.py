@@ -12,7 +12,8 @@ from greenroom.gateway.poison import Standing, Strike, judge
 from greenroom.messages.cast import Actor, Drain, Progress, Roster, Verdict
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.requests import Cancel, Delta, Encoded, Failed, Job, Request, Sequence, Settings, Text
+from greenroom.messages.prompts import Settings, Text
+from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Job, Load, Request, Sequence
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
@@ -52,8 +53,10 @@ class Ledger(Core[LedgerState]):
     def receive(self, message: CoreMessage) -> None:
         if isinstance(message, Request):
             self._open(Entry(replace(message, gateway=self.epoch)))
-        elif isinstance(message, Drain):
+        elif isinstance(message, Drain | Load):
             self.send(Outside.CLIENT, message)
+        elif isinstance(message, Census):
+            self.send(Actor.SCHEDULER, Census(self.epoch))
         elif entry := self.state.entries.get(getattr(message, "id", "")):
             match message:
                 case Delta() if message.attempt == entry.attempt:
@@ -61,7 +64,7 @@ class Ledger(Core[LedgerState]):
                 case Encoded() if entry.job is None:
                     entry.job, entry.strike = message.job, None
                     self._tell_client(entry, message)
-                    self._dispatch(entry)
+                    self._dispatch(entry) if entry.job else self._close(entry)
                 case Failed() if message.attempt in (0, entry.attempt):
                     self._fail(entry, message)
                 case Cancel():
@@ -106,8 +109,10 @@ class Ledger(Core[LedgerState]):
             return
         entry.attempt += 1
         solo = entry.canary_roster is not None or entry.standing in (Standing.ISOLATED, Standing.ON_TRIAL)
-        output_ids = tuple(entry.output_ids)
-        sequence = Sequence(request.id, entry.attempt, self.epoch, request.arrived_ns, entry.job, output_ids, solo)
+        job, output_ids = entry.job, tuple(entry.output_ids)
+        sequence = Sequence(
+            request.id, entry.attempt, self.epoch, request.arrived_ns, job, output_ids, solo, request.tenant
+        )
         self.send(Actor.SCHEDULER, sequence)
 
     def _deliver(self, entry: Entry, delta: Delta) -> None:

@@ -20,6 +20,7 @@ class Member(Value, frozen=True):
     actor: Actor
     epoch: int
     address: str
+    restarts: int = 0
 
 
 class Suspect(Value, frozen=True, array_like=True):

@@ -8,6 +8,7 @@ from greenroom.messages.base import Value
 from greenroom.messages.model import ModelInfo
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
 
 
 class Options(Value, frozen=True):
@@ -38,6 +39,37 @@ class Options(Value, frozen=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
     ] = None
+    chat_template: Annotated[
+        str | None, Meta(description="A Jinja file, or the template itself. Default: the checkpoint's.")
+    ] = None
+    tool_call_parser: Annotated[
+        str | None, Meta(description="The format of tool calls. Default: what the chat template shows.")
+    ] = None
+    reasoning_parser: Annotated[
+        str | None, Meta(description="The format of reasoning. Default: what the chat template shows.")
+    ] = None
+    api_key: Annotated[
+        tuple[str, ...], Meta(description="A key that clients must send. Repeat it for more. Also GREENROOM_API_KEY.")
+    ] = ()
+    api_key_file: Annotated[str | None, Meta(description="A file with one key on each line.")] = None
+    rate_limit_requests: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 60)] | None, Meta(description="Requests a minute for each key.")
+    ] = None
+    rate_limit_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 60)] | None,
+        Meta(description="Prompt and output tokens a minute for each key."),
+    ] = None
+    max_num_queued_reqs: Annotated[
+        int, Meta(ge=1, le=1 << 20, description="Sequences that wait or run, past which the answer is 503.")
+    ] = 4096
+    request_timeout: Annotated[
+        Annotated[float, Meta(gt=0, le=1e9)] | None, Meta(description="Seconds after which a request ends with a 504.")
+    ] = None
+    allowed_origins: Annotated[
+        tuple[str, ...], Meta(description="An origin whose pages may call the API, or *. Repeat it for more.")
+    ] = ()
+    ssl_certfile: Annotated[str | None, Meta(description="A PEM certificate chain, to serve HTTPS.")] = None
+    ssl_keyfile: Annotated[str | None, Meta(description="Its private key, unless that is in the same file.")] = None
     shutdown_timeout: Annotated[
         float, Meta(ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     ] = 20.0

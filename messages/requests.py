@@ -1,49 +1,14 @@
 """A request's way around the ring: gateway, tokenizer, gateway, scheduler, detokenizer, gateway."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from greenroom.messages.base import Message, Value
+from greenroom.messages.prompts import Prompt, Settings
 from greenroom.messages.sampling import Logprobs, Sampling
+from greenroom.messages.steps import Rules
+from greenroom.messages.structure import Content, Piece, Reading
 
 FinishReason = Literal["stop", "length"]
-
-
-class Text(Value, frozen=True, tag=True):
-    text: str
-    add_special_tokens: bool = True
-
-
-class TokenIds(Value, frozen=True, tag=True):
-    ids: tuple[int, ...]
-
-
-class Chat(Value, frozen=True, tag=True):
-    """A conversation, as chat templates take it. Each `content` is a list of typed parts."""
-
-    messages: tuple[dict[str, Any], ...]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    template_arguments: dict[str, Any] | None = None
-
-
-Prompt = Text | TokenIds | Chat
-
-
-class Settings(Value, frozen=True):
-    """What the client asked for. None stands for the model's default."""
-
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    top_logprobs: int | None = None
-    stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    cache_salt: str = ""
 
 
 class Request(Message, frozen=True):
@@ -51,12 +16,13 @@ class Request(Message, frozen=True):
 
     id: str
     prompt: Prompt
-    settings: Settings
+    settings: Settings | None  # With none, the prompt is tokenized and nothing is generated.
     seed: int = 0
     choice: int = 0
     created_s: int = 0  # The time that chat templates see. A resumed request keeps it.
     arrived_ns: int = 0  # Its place in the queue.
     gateway: int = 0  # The epoch of the gateway that holds it.
+    tenant: str = ""  # Stands for an API key. Tenants get equal shares.
 
 
 class Stopping(Value, frozen=True):
@@ -68,6 +34,7 @@ class Stopping(Value, frozen=True):
     strings: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special: bool = True
+    min_tokens: int = 0  # No stop string ends an answer within these.
 
     def reason(self, token: int, output_tokens: int) -> FinishReason | None:
         """Whether the answer ends with this token, stop strings aside."""
@@ -83,13 +50,26 @@ class Job(Value, frozen=True):
     sampling: Sampling
     stopping: Stopping
     cache_salt: str = ""
+    priority: int = 0
+    rules: Rules = Rules()
+    prompt_logprobs: int | None = None
+    reading: Reading | None = None  # How to find reasoning and tool calls in the answer.
+
+
+class Spelling(Value, frozen=True):
+    """A prompt as the model sees it."""
+
+    ids: tuple[int, ...]
+    text: str
+    pieces: tuple[bytes, ...]
 
 
 class Encoded(Message, frozen=True):
-    """Tokenizer to gateway, in answer to a Request."""
+    """Tokenizer to gateway, in answer to a Request. One with no settings gets a spelling and no job."""
 
     id: str
-    job: Job
+    job: Job | None
+    spelling: Spelling | None = None
 
 
 class Sequence(Message, frozen=True):
@@ -102,6 +82,7 @@ class Sequence(Message, frozen=True):
     job: Job
     output_ids: tuple[int, ...] = ()
     solo: bool = False  # Until its next token it runs in steps of its own, so that a crash has one suspect.
+    tenant: str = ""
 
 
 class Cancel(Message, frozen=True):
@@ -118,6 +99,7 @@ class Begin(Message, frozen=True):
     gateway: int
     stopping: Stopping
     output_ids: tuple[int, ...] = ()
+    reading: Reading | None = None
 
 
 class Token(Message, frozen=True):
@@ -136,6 +118,14 @@ class Scored(Value, frozen=True):
     logprob: float
 
 
+class Scoring(Value, frozen=True):
+    """The logprobs at one position, with each token's bytes."""
+
+    chosen: Scored
+    rank: int
+    top: tuple[Scored, ...] = ()
+
+
 class Delta(Message, frozen=True):
     """Detokenizer to gateway, and on to the protocol: one token, and the text that it makes certain."""
 
@@ -146,18 +136,42 @@ class Delta(Message, frozen=True):
     text_offset: int
     text: str
     held: int = 0  # How many characters before this token's own were still held back for a stop string.
-    chosen: Scored | None = None
-    top: tuple[Scored, ...] = ()
+    parsed: tuple[Piece, ...] | None = None  # None if the answer isn't parsed.
+    scoring: Scoring | None = None
+    prompt_scorings: tuple[Scoring, ...] = ()  # On the first token only, for each token of the prompt but its first.
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     cached_tokens: int = 0
+
+    @property
+    def pieces(self) -> tuple[Piece, ...]:
+        """What the token adds to the answer's content, reasoning and tool calls."""
+        if self.parsed is None:
+            return (Content(self.text),) if self.text else ()
+        return self.parsed
 
 
 class Failed(Message, frozen=True):
     """Towards the protocol, from the actor that ends a request with an error."""
 
     id: str
-    kind: Literal["invalid", "internal", "unavailable"]
+    kind: Literal["invalid", "internal", "unavailable", "timeout"]
     reason: str
     param: str | None = None
     attempt: int = 0  # Set by the detokenizer. What the tokenizer says holds for every attempt.
+
+
+class Census(Message, frozen=True):
+    """`/metrics` to gateway, to scheduler: how busy are you?"""
+
+    gateway: int = 0
+
+
+class Load(Message, frozen=True):
+    """Scheduler to gateway, and on to `/metrics`, in answer to a Census."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    preemptions: int = 0
+    computed_tokens: int = 0

@@ -6,6 +6,30 @@ from greenroom.messages.sampling import Logprobs, Sampling
 Pages = tuple[tuple[int, ...], ...]  # Page numbers, for each cache group.
 
 
+class Grammar(Value, frozen=True):
+    source: str  # As llguidance takes it.
+    eos_ids: tuple[int, ...]  # What may follow once it is complete.
+
+
+class Rules(Value, frozen=True):
+    """Which tokens may come next, given the answer so far."""
+
+    grammar: Grammar | None = None
+    allowed_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    min_tokens: int = 0  # No stop id is sampled before so many.
+
+
+class Terms(Value, frozen=True):
+    """What the executor needs of a job."""
+
+    sampling: Sampling
+    prompt_tokens: int
+    stop_ids: tuple[int, ...] = ()
+    rules: Rules = Rules()
+    prompt_logprobs: int | None = None
+
+
 class Join(Message, frozen=True):
     """Scheduler to executor, ahead of a sequence's first Run. `pages` hold the KV of `computed` tokens already."""
 
@@ -13,8 +37,7 @@ class Join(Message, frozen=True):
     tokens: tuple[int, ...]
     computed: int
     pages: Pages
-    sampling: Sampling
-    stop_ids: tuple[int, ...] = ()
+    terms: Terms
 
 
 class Leave(Message, frozen=True):
@@ -44,6 +67,17 @@ class Sample(Value, frozen=True):
     token: int = -1
     logprobs: Logprobs | None = None
     error: str | None = None
+    dead_end: bool = False  # The error is the request's own: its rules leave no token.
+    paused: bool = False  # Its grammar isn't ready, so the run's last token was left out. A Resume will follow.
+
+
+class Scores(Message, frozen=True):
+    """Executor to scheduler, to detokenizer: the logprobs of the prompt's tokens after position `start`."""
+
+    id: str
+    start: int
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]
 
 
 class Sampled(Message, frozen=True):
@@ -51,3 +85,10 @@ class Sampled(Message, frozen=True):
 
     step: int
     samples: tuple[Sample, ...]
+    scores: tuple[Scores, ...] = ()
+
+
+class Resume(Message, frozen=True):
+    """Executor to scheduler: a paused sequence can go on."""
+
+    id: str

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from greenroom.messages import cast, control, pages, requests, steps
+from greenroom.messages import backstage, cast, control, pages, requests, steps
 from greenroom.messages.base import Message
 
 # Raise this with any change to a wire type: `greenroom swap` refuses code that has another number.
@@ -22,10 +22,14 @@ CoreMessage = (
     | requests.Token
     | requests.Delta
     | requests.Failed
+    | requests.Census
+    | requests.Load
     | steps.Join
     | steps.Leave
     | steps.Step
     | steps.Sampled
+    | steps.Scores
+    | steps.Resume
     | pages.Match
     | pages.Matched
     | pages.Commit
@@ -33,6 +37,8 @@ CoreMessage = (
     | pages.Want
     | pages.Grant
     | pages.Holdings
+    | backstage.Prepared
+    | backstage.Slow
 )
 ControlMessage = (
     control.Hello

@@ -1,10 +1,13 @@
-"""A checkpoint's own defaults for generation."""
+"""A checkpoint's own defaults for generation, and the operator's chat template."""
 
+import os
 from pathlib import Path
 
 import msgspec
 
 from greenroom.models.errors import ModelError
+
+_MAX_TEMPLATE_BYTES = 1 << 17
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True):
@@ -13,6 +16,7 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    repetition_penalty: float | None = None
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -28,3 +32,15 @@ def load_generation_defaults(folder: Path) -> GenerationDefaults:
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise ModelError(f"can't read {path}: {error}") from error
     return GenerationDefaults()
+
+
+def read_chat_template(given: str) -> str:
+    """`given` is a file, or a template."""
+    try:
+        is_inline = "{" in given and not os.path.isfile(given)  # noqa: PTH113 - Path raises for a long name.
+        template = given if is_inline else Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"can't read --chat-template {given}: {getattr(error, 'strerror', 'not UTF-8')}") from error
+    if not 0 < len(template.encode(errors="replace")) <= _MAX_TEMPLATE_BYTES:
+        raise ModelError(f"--chat-template must hold from 1 to {_MAX_TEMPLATE_BYTES} bytes")
+    return template

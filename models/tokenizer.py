@@ -2,16 +2,17 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+import msgspec
+from jinja2 import TemplateError, TemplateSyntaxError
 
-from greenroom.messages.requests import Chat
+from greenroom.messages.prompts import Call, Chat, Turn
+from greenroom.models.dialects import Dialect
 from greenroom.models.errors import ModelError
 
 # transformers' `strftime_now` reads the clock, and a template can't be handed a function. This macro shadows it.
@@ -28,19 +29,40 @@ class ChatError(Exception):
 
 
 class TextEncoder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        chat_template: str | None = None,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         self._tokenizer = _load(folder)
+        if chat_template is not None:
+            self._tokenizer.chat_template = chat_template
         self.backend = self._tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_id: int | None = self._tokenizer.eos_token_id
         self.longest_token_characters = max(map(len, self.backend.get_vocab()))
         self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
-        self._takes_strings = self._shows_string_content()
+        try:
+            self._takes_strings = self._shows_string_content()
+        except TemplateSyntaxError as error:
+            raise ModelError(f"the chat template is broken at line {error.lineno}: {error.message}") from error
+        self.dialect = Dialect.detect(
+            self._tokenizer.get_chat_template(tools=[]) if self._tokenizer.chat_template else "",
+            self._tokenizer.get_added_vocab(),
+            tool_parser=tool_parser,
+            reasoning_parser=reasoning_parser,
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
         return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.backend.decode(list(ids), skip_special_tokens=False)
+        return text
 
     def render(self, chat: Chat, now_s: int) -> str:
         """A template that prints the date gets the request's, so that the prompt is the same on every attempt."""
@@ -50,9 +72,11 @@ class TextEncoder:
         if clash := self._reserved.intersection(arguments):
             raise ChatError(f"chat_template_kwargs may not set {', '.join(sorted(clash))}.")
         now = datetime.fromtimestamp(now_s, UTC)
+        messages, tools = self.dialect.prepare([_message(turn) for turn in chat.turns], chat.toolset)
         try:
             return self._apply(
-                [self._in_template_form(message) for message in chat.messages],
+                [self._in_template_form(message) for message in messages],
+                tools=tools,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 **{**arguments, "request_time": {code: now.strftime(code) for code in _TIME_CODES}},
@@ -61,7 +85,7 @@ class TextEncoder:
             raise ChatError(f"The chat template refused these messages: {error}") from error
 
     def _apply(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
-        template = self._tokenizer.get_chat_template()
+        template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
         if "strftime_now" in template:
             template = _FIXED_CLOCK + template
         return str(self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **arguments))
@@ -75,18 +99,36 @@ class TextEncoder:
         """Templates differ in whether `content` is a string or a list of parts. Trying also compiles the template."""
         try:
             return "a probe" in self._apply([{"role": "user", "content": "a probe"}], request_time={})
+        except TemplateSyntaxError:
+            raise
         except Exception:
             return False
 
 
-@cache
-def load_text_encoder(folder: Path) -> TextEncoder:
-    return TextEncoder(folder)
+load_text_encoder = cache(TextEncoder)
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    optional = {
+        "name": turn.name,
+        "reasoning_content": turn.thought,
+        "tool_calls": [_tool_call(call) for call in turn.calls],
+        "tool_call_id": turn.call_id,
+    }
+    content = [{"type": "text", "text": text} for text in turn.texts]
+    return {"role": turn.role, "content": content, **{name: value for name, value in optional.items() if value}}
+
+
+def _tool_call(call: Call) -> dict[str, Any]:
+    try:
+        arguments = msgspec.json.decode(call.arguments or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        arguments = None
+    function = {"name": call.name, "arguments": arguments if isinstance(arguments, dict) else call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _load(folder: Path) -> Any:
-    # transformers imports torch if it can, which would cost this process a second and 150 MB for nothing.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 

@@ -120,7 +120,7 @@ class Server:
     def wait_until_ready(self):
         def announcement():
             assert self.process.poll() is None, f"the server did not start:\n{self.log}"
-            return re.search(r"^Ready .* (http://\S*:(\d+))\.", self.log, re.MULTILINE)
+            return re.search(r"^Ready .* (https?://\S*:(\d+))\.", self.log, re.MULTILINE)
 
         found = wait_until(announcement, "the server to be ready")
         self.url, self.port = found[1], int(found[2])

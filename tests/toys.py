@@ -1,8 +1,10 @@
 """Stand-ins for the model and the tokenizer, so that the real cores run in microseconds."""
 
+from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
 from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, CacheGroup, ModelInfo
 from greenroom.messages.sampling import Logprobs
+from greenroom.models.grammar import GrammarError
 from greenroom.models.runner import Pick
 from greenroom.models.vocabulary import Vocabulary
 
@@ -11,6 +13,7 @@ PIECES = [b"<eos>", b"a", b"b", b" c", b"ab", b"\xe2", b"\x82", b"\xac", *(bytes
 # A prompt with one of these tokens does harm. The model never samples them.
 CRASHES, RAISES, GIVES_NAN = range(len(PIECES), len(PIECES) + 3)
 CRASHES_TOKENIZER = "poison"
+BAD_PATTERN = "uncompilable"
 VOCABULARY = Vocabulary(PIECES, frozenset({EOS}))
 NAN = None
 
@@ -34,8 +37,8 @@ class ToyEncoder:
             raise Segfault
         return [1 + ord(letter) % (len(PIECES) - 1) for letter in text]
 
-    def render(self, chat, now_s):
-        return "".join(part["text"] for message in chat.messages for part in message["content"])
+    def decode(self, ids):
+        return b"".join(map(VOCABULARY.piece, ids)).decode(errors="replace")
 
 
 class ToyModel:
@@ -54,21 +57,49 @@ class ToyModel:
             raise Segfault
         if RAISES in chunk.tokens:
             raise ValueError("a request that the model can't run")
-        states = [self._attend(chunk, group, table) for group, table in enumerate(chunk.pages)]
-        if chunk.sampling is None:
+        groups = [self._attend(chunk, group, table) for group, table in enumerate(chunk.pages)]
+        states = list(zip(*groups, strict=True))
+        if chunk.sampling is None and not chunk.targets:
             return None
-        if NAN in states:
-            return Pick(-1, None)
-        draw = hash((*states, chunk.sampling.seed, chunk.sampling.choice))
-        return Pick(draw % len(PIECES), Logprobs(-(draw % 1000) / 100))
+        if NAN in states[-1]:
+            return Pick(NOT_FINITE, None)
+        scores = tuple(_logprobs(hash(pair)) for pair in zip(states, chunk.targets, strict=False))
+        if chunk.sampling is None:
+            return Pick(0, None, scores)
+        draw = hash((states[-1], chunk.sampling.seed, chunk.sampling.choice, frozenset((chunk.counts or {}).items())))
+        allowed = -1 if chunk.allowed is None else int.from_bytes(chunk.allowed, "little")
+        tokens = [token for token in range(len(PIECES)) if allowed >> token & 1 and token not in chunk.banned]
+        return Pick(tokens[draw % len(tokens)] if tokens else ALL_RULED_OUT, _logprobs(draw), scores)
 
     def _attend(self, chunk, group, table):
         history = [value for page in table[: chunk.start // PAGE_TOKENS + 1] for value in self.arena[page]]
-        state = group
+        state, states = group, []
         for value in history[: chunk.start]:
             state = NAN if NAN in (state, value) else hash((state, value))
         for position, token in enumerate(chunk.tokens, chunk.start):
             value = NAN if state is NAN or token == GIVES_NAN else hash((state, token, position))
             self.arena[table[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
-            state = NAN if value is NAN else hash((state, value))
-        return state
+            states.append(state := NAN if value is NAN else hash((state, value)))
+        return states
+
+
+class ToyGuide:
+    """Any grammar allows a few tokens that depend on the whole answer so far, and only EOS after a dozen."""
+
+    def __init__(self, grammar):
+        self._seen = []
+
+    def mask(self, output_ids):
+        assert list(output_ids[: len(self._seen)]) == self._seen, "a guide can't take a token back"
+        self._seen = list(output_ids)
+        bits = (hash(tuple(output_ids)) & 0xFFFF_FFF8 | 0b110) if len(output_ids) < 12 else 1 << EOS
+        return bits.to_bytes(4, "little")
+
+
+def check_toy_grammar(grammar):
+    if BAD_PATTERN in grammar.source:
+        raise GrammarError("a toy grammar that doesn't compile")
+
+
+def _logprobs(draw):
+    return Logprobs(-(draw % 1000) / 100)

@@ -1,4 +1,4 @@
-"""Tokens to text, and stop strings."""
+"""Tokens to text, stop strings, and tool-call and reasoning parsing."""
 
 from greenroom.actors.detokenizer.core import Detokenizer
 

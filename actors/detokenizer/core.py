@@ -6,8 +6,9 @@ from typing import Self
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
-from greenroom.actors.detokenizer.text import TextStream
+from greenroom.actors.detokenizer.transcript import Transcript
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
 from greenroom.actors.runtime.logs import describe
@@ -15,7 +16,9 @@ from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.requests import Begin, Cancel, Delta, Failed, Scored, Stopping, Token
+from greenroom.messages.requests import Begin, Cancel, Delta, Failed, Scored, Scoring, Token
+from greenroom.messages.sampling import Logprobs
+from greenroom.messages.steps import Scores
 from greenroom.messages.wire import CoreMessage
 from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
@@ -23,11 +26,9 @@ log = structlog.get_logger()
 
 
 class Stream(msgspec.Struct):
-    attempt: int
-    gateway: int
-    stopping: Stopping
-    text: TextStream
-    text_offset: int = 0
+    begin: Begin
+    output_ids: list[int]
+    prompt_scorings: list[Scoring] = []
 
 
 class DetokenizerState(msgspec.Struct):
@@ -40,6 +41,7 @@ class Detokenizer(Core[DetokenizerState]):
     def __init__(self, plan: Plan, board: Board, vocabulary: Vocabulary) -> None:
         super().__init__(plan, board, DetokenizerState())
         self._vocabulary = vocabulary
+        self._transcripts: dict[str, Transcript] = {}
 
     @classmethod
     def preload(cls, setup: Setup) -> None:
@@ -51,20 +53,21 @@ class Detokenizer(Core[DetokenizerState]):
 
     def receive(self, message: CoreMessage) -> None:
         match message:
-            case Token() | Begin():
+            case Token() | Begin() | Scores():
                 try:
-                    self._decode(message) if isinstance(message, Token) else self._begin(message)
+                    self._handle(message)
                 except Exception as error:
                     log.error("detokenizing failed", request_id=message.id, error=describe(error))
                     self._fail(Failed(message.id, "internal", f"Detokenizing failed with {type(error).__name__}."))
             case Failed():
                 self._fail(message)
             case Cancel():
-                self.state.streams.pop(message.id, None)
+                self._forget(message.id)
 
     def recast(self, before: Roster) -> None:
         if self.roster.replaced(before, Actor.SCHEDULER):
             self.state.streams.clear()
+            self._transcripts.clear()
 
     def suspects(self, message: Message) -> Sequence[Suspect]:
         if isinstance(message, Token):
@@ -74,48 +77,54 @@ class Detokenizer(Core[DetokenizerState]):
     def queue_depth(self) -> int:
         return len(self.state.streams)
 
-    def _begin(self, begin: Begin) -> None:
-        text = TextStream(begin.stopping.strings, begin.stopping.include_stop)
-        self.state.streams[begin.id] = stream = Stream(begin.attempt, begin.gateway, begin.stopping, text)
-        delivered, _ = text.push(b"".join(self._shown(token, stream.stopping) for token in begin.output_ids))
-        stream.text_offset = len(delivered)
+    def restored(self) -> None:
+        self._transcripts.clear()
+        for stream in self.state.streams.values():
+            self._catch_up(stream)
 
-    def _decode(self, token: Token) -> None:
-        stream = self.state.streams.get(token.id)
-        if stream is None:  # A stop string has ended it, or it began under an earlier detokenizer.
-            return
-        stopping = stream.stopping
-        reason = stopping.reason(token.token, token.index + 1)
-        data = b"" if reason == "stop" and not stopping.include_stop else self._shown(token.token, stopping)
-        held = len(stream.text.held)
-        text, stop_string = stream.text.push(data, final=reason is not None)
-        logprobs = token.logprobs
+    def _handle(self, message: Begin | Token | Scores) -> None:
+        if isinstance(message, Begin):
+            self.state.streams[message.id] = begun = Stream(replace(message, output_ids=()), list(message.output_ids))
+            self._catch_up(begun)
+        elif stream := self.state.streams.get(message.id):  # Unless it has ended, or began under another detokenizer.
+            if isinstance(message, Token):
+                self._decode(stream, message)
+            else:  # A preempted prompt is scored again from its start.
+                stream.prompt_scorings[message.start :] = map(self._scoring, message.tokens, message.logprobs)
+
+    def _catch_up(self, stream: Stream) -> None:
+        begin = stream.begin
+        self._transcripts[begin.id] = transcript = Transcript(self._vocabulary, begin.stopping, begin.reading)
+        for token in stream.output_ids:
+            transcript.add(token)
+
+    def _decode(self, stream: Stream, token: Token) -> None:
+        stream.output_ids.append(token.token)
+        added = self._transcripts[token.id].add(token.token)
         delta = Delta(
             token.id,
-            stream.attempt,
+            stream.begin.attempt,
             token.index,
             token.token,
-            stream.text_offset,
-            text,
-            held,
-            chosen=self._scored(token.token, logprobs.chosen) if logprobs else None,
-            top=tuple(self._scored(*entry) for entry in logprobs.top) if logprobs else (),
-            finish_reason="stop" if stop_string else reason,
-            stop_reason=stop_string or (token.token if token.token in stopping.stop_ids else None),
+            **added._asdict(),
+            scoring=self._scoring(token.token, token.logprobs) if token.logprobs else None,
+            prompt_scorings=tuple(stream.prompt_scorings),
             cached_tokens=token.cached_tokens,
         )
-        stream.text_offset += len(text)
-        self.send(Actor.GATEWAY, delta, stream.gateway)
+        stream.prompt_scorings.clear()
+        self.send(Actor.GATEWAY, delta, stream.begin.gateway)
         if delta.finish_reason:
-            del self.state.streams[token.id]
+            self._forget(token.id)
 
     def _fail(self, failed: Failed) -> None:
-        if stream := self.state.streams.pop(failed.id, None):
-            self.send(Actor.GATEWAY, msgspec.structs.replace(failed, attempt=stream.attempt), stream.gateway)
+        if stream := self._forget(failed.id):
+            self.send(Actor.GATEWAY, replace(failed, attempt=stream.begin.attempt), stream.begin.gateway)
 
-    def _shown(self, token: int, stopping: Stopping) -> bytes:
-        hidden = stopping.skip_special and token in self._vocabulary.special_ids
-        return b"" if hidden else self._vocabulary.piece(token)
+    def _forget(self, stream_id: str) -> Stream | None:
+        self._transcripts.pop(stream_id, None)
+        return self.state.streams.pop(stream_id, None)
 
-    def _scored(self, token: int, logprob: float) -> Scored:
-        return Scored(token, self._vocabulary.piece(token), logprob)
+    def _scoring(self, token: int, logprobs: Logprobs) -> Scoring:
+        piece = self._vocabulary.piece
+        top = tuple(Scored(other, piece(other), logprob) for other, logprob in logprobs.top)
+        return Scoring(Scored(token, piece(token), logprobs.chosen), logprobs.rank, top)

@@ -11,15 +11,15 @@ class TextStream(msgspec.Struct):
     undecoded: bytes = b""  # The start of a character.
     held: str = ""  # The start of a stop string.
 
-    def push(self, data: bytes, *, final: bool = False) -> tuple[str, str | None]:
+    def push(self, data: bytes, *, final: bool = False, may_stop: bool = True) -> tuple[str, str | None]:
         """Returns the text to send, and the stop string that ends it, if one does."""
         data = self.undecoded + data
         decoded, used = codecs.utf_8_decode(data, "replace", final)
         self.undecoded = data[used:]
         text = self.held + decoded
         # The stop that completes first wins, so that the cut doesn't depend on how the text was split into tokens.
-        found = [(start + len(stop), start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]
-        if found:
+        starts = {stop: text.find(stop, max(0, len(self.held) - len(stop) + 1)) for stop in self.stops if may_stop}
+        if found := [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]:
             end, start, stop = min(found)
             return text[: end if self.include_stop else start], stop
         certain = len(text) if final else self._certain_length(text)

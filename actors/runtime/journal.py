@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import Core, Send
 from greenroom.messages.base import Message
@@ -63,7 +64,7 @@ class Recorder:
     def __init__(self, core: Core[Any], setup: Setup) -> None:
         assert setup.options.record
         self._core = core
-        self._setup = setup
+        self._setup = replace(setup, options=replace(setup.options, api_key=()))
         self._folder = Path(setup.options.record)
         self._share_bytes = setup.options.record_max_bytes // len(Actor)
         self._fd = -1

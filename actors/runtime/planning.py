@@ -20,7 +20,8 @@ def make_plan(
     threads = options.threads or cores
     step_tokens = options.max_num_batched_tokens or min(max(64 * threads, 128), 2048)
     shapers = (__version__, model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
-    digest = blake2b(repr(shapers).encode(), digest_size=6).hexdigest()
+    formats = (options.chat_template, options.tool_call_parser, options.reasoning_parser)
+    digest = blake2b(repr((shapers, formats)).encode(), digest_size=6).hexdigest()
     return Plan(
         served_name=options.served_model_name or options.model,
         folder=str(folder),

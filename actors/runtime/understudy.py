@@ -43,6 +43,9 @@ class Understudy:
 
     def run(self, implementation: str) -> NoReturn:
         set_name(f"gr-us-{self._actor}")
+        if self._actor in (Actor.TOKENIZER, Actor.DETOKENIZER):
+            # transformers imports torch if it can, which would cost a second and 150 MB for nothing.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         # A terminal or an init system signals the whole process group. It is for the supervisor to say what ends.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)

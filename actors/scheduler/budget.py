@@ -1,14 +1,18 @@
 """How a step's tokens are divided among the sequences that could use them."""
 
+from collections.abc import Callable
+
 from greenroom.actors.scheduler.track import Track
 
 
-def divide(tracks: list[Track], budget_tokens: int) -> list[tuple[Track, int]]:
-    """Share a budget among sequences with a gap, which come and are returned in rank order.
+def divide(
+    tracks: list[Track], budget_tokens: int, turn: Callable[[Track], tuple[int, float]]
+) -> list[tuple[Track, int]]:
+    """Share a budget among sequences with a gap, which come and are returned in order of seniority.
 
     Streams come first, a token each, so that no prompt stalls them. Half of the rest goes to the first sequence
-    that is further behind, so that a long prompt can't starve. The other half goes to the smallest gaps, so that a
-    short prompt needn't wait for a long one.
+    that is further behind, so that a long prompt can't starve. The other half goes by whose `turn` it is, and
+    then to the smallest gaps, so that a short prompt needn't wait for a long one.
     """
     gaps = {track: track.gap for track in tracks}
     shares = dict.fromkeys(tracks, 0)
@@ -25,7 +29,7 @@ def divide(tracks: list[Track], budget_tokens: int) -> list[tuple[Track, int]]:
     behind = [track for track in tracks if gaps[track] > 1]
     if behind:
         give(behind[0], (budget_tokens + 1) // 2)
-    for track in sorted(behind, key=gaps.__getitem__):
+    for track in sorted(behind, key=lambda track: (turn(track), gaps[track])):
         give(track, budget_tokens)
     return [(track, count) for track, count in shares.items() if count]
 

@@ -1,6 +1,6 @@
 """The scheduler: one loop of integers that admits sequences, gives them pages and plans steps."""
 
-from bisect import bisect_left, insort
+from bisect import insort
 from operator import attrgetter
 from typing import Self
 
@@ -12,28 +12,28 @@ from greenroom.actors.runtime.core import Core
 from greenroom.actors.scheduler.account import PageAccount
 from greenroom.actors.scheduler.budget import divide, line_ups
 from greenroom.actors.scheduler.forecast import Forecast
+from greenroom.actors.scheduler.queue import Queue
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS, pages_for
 from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Want
-from greenroom.messages.requests import Begin, Cancel, Failed, Sequence, Token
-from greenroom.messages.steps import Join, Leave, Run, Sample, Sampled, Step
+from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence, Token
+from greenroom.messages.steps import Join, Leave, Resume, Run, Sample, Sampled, Scores, Step
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
 
 _STEPS_IN_FLIGHT = 2  # The executor always has its next step waiting.
 _SPARE_PAGES = 4  # Asked for beyond the need, so that leases come in batches.
-_by_rank = attrgetter("rank")
 
 
 class SchedulerState(msgspec.Struct):
     account: PageAccount
     forecast: Forecast = msgspec.field(default_factory=Forecast)
-    waiting: list[Track] = []  # Both in rank order.
-    running: list[Track] = []
+    queue: Queue = msgspec.field(default_factory=Queue)
+    running: list[Track] = []  # In order of seniority.
     in_flight: list[Step] = []
     solos_first: bool = True  # They get every other step.
     steps: int = 0
@@ -57,8 +57,8 @@ class Scheduler(Core[SchedulerState]):
         return cls(plan, board)
 
     def rank(self, sequence: Sequence) -> float:
-        """Lower ranks are admitted first and preempted last. Equal ranks go by arrival."""
-        return 0
+        """Among one tenant's sequences, lower ranks are admitted first. Equal ranks go by arrival."""
+        return sequence.job.priority
 
     def receive(self, message: CoreMessage) -> None:
         match message:
@@ -75,6 +75,11 @@ class Scheduler(Core[SchedulerState]):
             case Grant() if message.generation == self.roster.generation:
                 self.state.account.free[:0] = reversed(message.pages)
                 self.state.account.asked = False
+            case Resume() if (track := self._tracks.get(message.id)) and track.stage is Stage.PAUSED:
+                track.move(Stage.JOINED)
+                track.first_step = self.state.steps + 1
+            case Census():
+                self.send(Actor.GATEWAY, self._load(), message.gateway)
 
     def settle(self) -> None:
         self._admit()
@@ -93,7 +98,7 @@ class Scheduler(Core[SchedulerState]):
             for track_id in self._tracks:
                 self.send(Actor.DETOKENIZER, Cancel(track_id))
             self._tracks.clear()
-            self.state.waiting, self.state.running = [], []
+            self.state.queue, self.state.running = Queue(), []
             self.state.account = PageAccount(self.plan.kv_pages)
         if distrusted or self.roster.replaced(before, Actor.KV_MANAGER):
             self._declare_holdings()
@@ -104,28 +109,34 @@ class Scheduler(Core[SchedulerState]):
         return len(self._tracks)
 
     def restored(self) -> None:
-        self._tracks = {track.id: track for track in self.state.running + self.state.waiting}
+        self._tracks = {track.id: track for track in (*self.state.running, *self.state.queue.tracks())}
+
+    def _load(self) -> Load:
+        state, running = self.state, len(self.state.running)
+        waiting = len(self._tracks) - running
+        return Load(running, waiting, len(state.account.users), state.preemptions, state.computed_tokens)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if earlier := self._tracks.get(sequence.id):
             self._remove(earlier)
         self._tracks[sequence.id] = track = Track(
             sequence,
-            rank=(not sequence.solo, float(self.rank(sequence)), sequence.arrived_ns),
+            rank=float(self.rank(sequence)),
             tokens=[*sequence.job.prompt_ids, *sequence.output_ids],
             tables=[[] for _ in range(self._groups)],
             solo=sequence.solo,
         )
-        insort(self.state.waiting, track, key=_by_rank)
-        begin = Begin(sequence.id, sequence.attempt, sequence.gateway, sequence.job.stopping, sequence.output_ids)
+        self.state.queue.enter(track)
+        job = sequence.job
+        begin = Begin(sequence.id, sequence.attempt, sequence.gateway, job.stopping, sequence.output_ids, job.reading)
         self.send(Actor.DETOKENIZER, begin)
 
     def _admit(self) -> None:
-        while self.state.waiting and self._has_room_for(self.state.waiting[0]):
-            track = self.state.waiting.pop(0)
+        while (track := self.state.queue.head()) and self._has_room_for(track):
+            self.state.queue.admit(track)
             track.move(Stage.MATCHING)
-            insort(self.state.running, track, key=_by_rank)
             self._ask_for_match(track)
+            insort(self.state.running, track, key=attrgetter("seniority"))
 
     def _has_room_for(self, newcomer: Track) -> bool:
         state = self.state
@@ -139,14 +150,13 @@ class Scheduler(Core[SchedulerState]):
     def _ask_for_match(self, track: Track) -> None:
         self.state.admissions += 1
         track.admission = self.state.admissions
-        self.send(
-            Actor.KV_MANAGER, Match(track.id, track.admission, tuple(track.tokens), track.sequence.job.cache_salt)
-        )
+        track.first_admission = track.first_admission or track.admission
+        self.send(Actor.KV_MANAGER, Match(track.id, track.admission, track.matchable, track.sequence.job.cache_salt))
 
     def _plan_runs(self) -> tuple[Run, ...]:
         behind = [track for track in self.state.running if track.gap]
         for tracks in line_ups(behind, solos_first=self.state.solos_first):
-            shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens)
+            shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens, self.state.queue.turn)
             if runs := tuple(run for track, count in shares if (run := self._plan_run(track, count))):
                 self.state.solos_first = not tracks[0].solo
                 return runs
@@ -163,13 +173,13 @@ class Scheduler(Core[SchedulerState]):
         if not count:
             return None
         if track.stage is Stage.READY:
-            job = track.sequence.job
-            stop_ids = job.stopping.eos_ids + job.stopping.stop_ids
-            pages = track.page_range(0, old_pages)
-            self.send(Actor.EXECUTOR, Join(track.id, tuple(track.tokens), start, pages, job.sampling, stop_ids))
+            self.send(
+                Actor.EXECUTOR, Join(track.id, tuple(track.tokens), start, track.page_range(0, old_pages), track.terms)
+            )
             track.move(Stage.JOINED)
             track.first_step = self.state.steps + 1
         track.planned += count
+        self.state.queue.charge(track, count)
         if track.planned == len(track.tokens) + track.awaited:
             track.awaited += 1
         return Run(track.id, start, count, new_pages)
@@ -184,7 +194,7 @@ class Scheduler(Core[SchedulerState]):
                 self.state.preemptions += 1
                 self._vacate(victim)
                 victim.preempted = True
-                insort(self.state.waiting, victim, key=_by_rank)
+                self.state.queue.put_back(victim)
 
     def _lease(self) -> None:
         """Keep enough pages at hand for the next steps, and no more, since a lease may evict cached pages."""
@@ -201,32 +211,43 @@ class Scheduler(Core[SchedulerState]):
         step = self.state.in_flight.pop(0)
         assert step.number == sampled.step, "the executor runs steps in order"
         samples = {sample.id: sample for sample in sampled.samples}
+        scores = {scores.id: scores for scores in sampled.scores}
         for run in step.runs:
             self.state.computed_tokens += run.count
             track = self._tracks.get(run.id)
             if track and track.stage is Stage.JOINED and track.first_step <= step.number:
-                self._finish_run(track, run, samples.get(run.id))
+                self._finish_run(track, run, samples.get(run.id), scores.get(run.id))
 
-    def _finish_run(self, track: Track, run: Run, sample: Sample | None) -> None:
-        if sample and sample.error:
-            self._remove(track, spoiled=True)
-            self.send(Actor.DETOKENIZER, Failed(track.id, "internal", sample.error))
-            return
-        old_pages = track.full_pages
-        track.computed = run.start + run.count
+    def _finish_run(self, track: Track, run: Run, sample: Sample | None, scores: Scores | None) -> None:
+        if scores:
+            self.send(Actor.DETOKENIZER, scores)
+        if sample is None:
+            self._commit(track, run.start + run.count)
+        elif sample.error:
+            self._remove(track, spoiled=not sample.dead_end)
+            self.send(Actor.DETOKENIZER, Failed(track.id, "invalid" if sample.dead_end else "internal", sample.error))
+        elif sample.paused:
+            self._commit(track, run.start + run.count - 1)
+            track.rewind(Stage.PAUSED)
+        else:
+            self._commit(track, run.start + run.count)
+            self._append(track, sample)
+
+    def _commit(self, track: Track, computed: int) -> None:
+        old_pages, track.computed = track.full_pages, computed
         if track.full_pages > old_pages:
             tokens = tuple(track.tokens[old_pages * PAGE_TOKENS : track.full_pages * PAGE_TOKENS])
             self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(old_pages, track.full_pages)))
-        if sample:
-            index, stopping = track.produced, track.sequence.job.stopping
-            cached_tokens = 0 if index else track.cached_tokens
-            self.send(Actor.DETOKENIZER, Token(track.id, index, sample.token, sample.logprobs, cached_tokens))
-            track.tokens.append(sample.token)
-            track.awaited -= 1
-            track.solo = False
-            if stopping.reason(sample.token, track.produced):
-                self.state.forecast.observe(track.produced)
-                self._remove(track)
+
+    def _append(self, track: Track, sample: Sample) -> None:
+        cached_tokens = 0 if track.produced else track.cached_tokens
+        self.send(Actor.DETOKENIZER, Token(track.id, track.produced, sample.token, sample.logprobs, cached_tokens))
+        track.tokens.append(sample.token)
+        track.awaited -= 1
+        track.solo = False
+        if track.sequence.job.stopping.reason(sample.token, track.produced):
+            self.state.forecast.observe(track.produced)
+            self._remove(track)
 
     def _cancel(self, track: Track) -> None:
         self._remove(track)
@@ -234,29 +255,26 @@ class Scheduler(Core[SchedulerState]):
 
     def _remove(self, track: Track, *, spoiled: bool = False) -> None:
         del self._tracks[track.id]
-        if track.stage is Stage.WAITING:
-            waiting = self.state.waiting
-            del waiting[waiting.index(track, bisect_left(waiting, track.rank, key=_by_rank))]
-        else:
+        self.state.queue.leave(track)
+        if track.stage is not Stage.WAITING:
             self._vacate(track, spoiled=spoiled)
 
     def _vacate(self, track: Track, *, spoiled: bool = False) -> None:
-        if track.stage is Stage.JOINED:
+        if track.on_executor:
             self.send(Actor.EXECUTOR, Leave(track.id))
         self.send(Actor.KV_MANAGER, Release(track.id, spoiled))
         self.state.running.remove(track)
         self.state.account.empty(track)
-        track.admission = track.computed = track.planned = track.awaited = 0
-        track.move(Stage.WAITING)
+        track.admission = track.computed = 0
+        track.rewind(Stage.WAITING)
 
     def _rewind(self) -> None:
         """The steps in flight are lost. All that was acknowledged is still in the arena."""
         self.state.in_flight.clear()
         self.state.solos_first = True  # Or a step that crashes would keep the canary from ever running.
         for track in self.state.running:
-            if track.stage is Stage.JOINED:
-                track.planned, track.awaited = track.computed, 0
-                track.move(Stage.READY)
+            if track.on_executor:
+                track.rewind(Stage.READY)
 
     def _declare_holdings(self) -> None:
         account = self.state.account

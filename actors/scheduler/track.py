@@ -6,7 +6,7 @@ import msgspec
 
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.requests import Sequence
-from greenroom.messages.steps import Pages
+from greenroom.messages.steps import Pages, Terms
 
 
 class Stage(StrEnum):
@@ -14,24 +14,27 @@ class Stage(StrEnum):
     MATCHING = "matching"  # Admitted. The KV manager is looking for its prefix.
     READY = "ready"  # It has its pages, but the executor doesn't know it.
     JOINED = "joined"  # The executor knows it.
+    PAUSED = "paused"  # The executor knows it, but can't sample for it yet.
 
 
 _MOVES = {
     Stage.WAITING: {Stage.MATCHING},
     Stage.MATCHING: {Stage.READY, Stage.WAITING},
     Stage.READY: {Stage.JOINED, Stage.WAITING},
-    Stage.JOINED: {Stage.READY, Stage.WAITING},
+    Stage.JOINED: {Stage.PAUSED, Stage.READY, Stage.WAITING},
+    Stage.PAUSED: {Stage.JOINED, Stage.READY, Stage.WAITING},
 }
 
 
 class Track(msgspec.Struct, eq=False):
     sequence: Sequence
-    rank: tuple[bool, float, int]  # Lowest first, for admission, for pages and for the step's budget.
+    rank: float  # Lowest first, among its tenant's.
     tokens: list[int]  # The prompt and the output so far.
     tables: list[list[int]]  # Its pages, for each cache group.
     solo: bool
     stage: Stage = Stage.WAITING
     admission: int = 0
+    first_admission: int = 0
     first_step: int = 0  # Earlier steps ran for an earlier admission or attempt.
     computed: int = 0  # Tokens whose KV the executor has acknowledged.
     planned: int = 0  # The same, once the steps in flight are done.
@@ -42,6 +45,27 @@ class Track(msgspec.Struct, eq=False):
     @property
     def id(self) -> str:
         return self.sequence.id
+
+    @property
+    def seniority(self) -> tuple[bool, int]:
+        """Lowest keeps its pages longest."""
+        return not self.sequence.solo, self.first_admission
+
+    @property
+    def on_executor(self) -> bool:
+        return self.stage in (Stage.JOINED, Stage.PAUSED)
+
+    @property
+    def terms(self) -> Terms:
+        job = self.sequence.job
+        prompt_logprobs = None if self.produced else job.prompt_logprobs  # They go out with the first token.
+        stop_ids = job.stopping.eos_ids + job.stopping.stop_ids
+        return Terms(job.sampling, len(job.prompt_ids), stop_ids, job.rules, prompt_logprobs)
+
+    @property
+    def matchable(self) -> tuple[int, ...]:
+        """The tokens that may come from the cache, which holds no logprobs."""
+        return tuple(self.tokens) if self.terms.prompt_logprobs is None else ()
 
     @property
     def produced(self) -> int:
@@ -56,7 +80,7 @@ class Track(msgspec.Struct, eq=False):
     @property
     def gap(self) -> int:
         """Tokens that a step could compute now. Prefill and decode differ only in this number."""
-        if self.stage is Stage.MATCHING:
+        if self.stage in (Stage.MATCHING, Stage.PAUSED):
             return 0
         return min(len(self.tokens) + self.awaited, self.limit) - self.planned
 
@@ -71,6 +95,11 @@ class Track(msgspec.Struct, eq=False):
 
     def page_range(self, start: int, stop: int) -> Pages:
         return tuple(tuple(table[start:stop]) for table in self.tables)
+
+    def rewind(self, stage: Stage) -> None:
+        """Give up what the steps in flight were to do for it."""
+        self.planned, self.awaited = self.computed, 0
+        self.move(stage)
 
     def move(self, stage: Stage) -> None:
         assert stage in _MOVES[self.stage], f"a sequence can't go from {self.stage} to {stage}"

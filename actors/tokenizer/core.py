@@ -1,47 +1,44 @@
 """The tokenizer: a pure function from a Request to a Job, so it has nothing to recover."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import Self
 
 import msgspec
 import structlog
 
+from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
-from greenroom.actors.runtime.core import Core
+from greenroom.actors.runtime.core import Core, Front, Submit
 from greenroom.actors.runtime.logs import describe
+from greenroom.actors.tokenizer.jobs import Encoder, JobMaker, Unrunnable
+from greenroom.messages.backstage import Prepared
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.requests import Chat, Encoded, Failed, Job, Request, Settings, Stopping, Text, TokenIds
-from greenroom.messages.sampling import Sampling
+from greenroom.messages.requests import Encoded, Failed, Request
+from greenroom.messages.steps import Grammar
 from greenroom.messages.wire import CoreMessage
 from greenroom.models.generation import GenerationDefaults, load_generation_defaults
+from greenroom.models.grammar import GrammarError, load_grammars
 from greenroom.models.tokenizer import ChatError, load_text_encoder
+from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
 log = structlog.get_logger()
 
-Number = TypeVar("Number", int, float)
 
-# Tokenizing takes about a second a megabyte, and must stay well short of looking like a hang.
-MAX_PROMPT_CHARACTERS = 2_000_000
+class Vetting(msgspec.Struct):
+    """An answer that waits to hear whether its grammar compiles."""
 
-
-class Encoder(Protocol):
-    eos_id: int | None
-    longest_token_characters: int
-
-    def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]: ...
-
-    def render(self, chat: Chat, now_s: int) -> str: ...
-
-
-class Unrunnable(Exception):
-    def __init__(self, reason: str, param: str) -> None:
-        self.reason, self.param = reason, param
+    encoded: Encoded
+    grammar: Grammar
+    gateway: int
 
 
 class TokenizerState(msgspec.Struct):
+    vettings: dict[int, Vetting] = {}
+    tickets: int = 0
     encoded: int = 0
     refused: int = 0
 
@@ -49,103 +46,81 @@ class TokenizerState(msgspec.Struct):
 class Tokenizer(Core[TokenizerState]):
     actor = Actor.TOKENIZER
 
-    def __init__(self, plan: Plan, board: Board, encoder: Encoder, defaults: GenerationDefaults) -> None:
+    def __init__(self, plan: Plan, board: Board, jobs: JobMaker, check_grammar: Callable[[Grammar], None]) -> None:
         super().__init__(plan, board, TokenizerState())
-        self._encoder = encoder
-        self._defaults = defaults
-        self._eos_ids = tuple(sorted({token for token in (*defaults.eos_ids, encoder.eos_id) if token is not None}))
+        self.backstage = Backstage()
+        self._jobs = jobs
+        self._check_grammar = check_grammar
 
     @classmethod
     def preload(cls, setup: Setup) -> None:
-        load_generation_defaults(Path(setup.folder))
-        load_text_encoder(Path(setup.folder))
+        _load(setup)
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        folder = Path(setup.folder)
-        return cls(plan, board, load_text_encoder(folder), load_generation_defaults(folder))
+        return cls(plan, board, JobMaker(plan, *_load(setup)), partial(_check_grammar, plan))
+
+    def front(self, setup: Setup, submit: Submit) -> Front:
+        return self.backstage.attach(submit)
 
     def receive(self, message: CoreMessage) -> None:
-        if isinstance(message, Request):
-            answer = self._answer(message)
-            self.state.encoded += isinstance(answer, Encoded)
-            self.state.refused += isinstance(answer, Failed)
-            self.send(Actor.GATEWAY, answer, message.gateway)
+        match message:
+            case Request():
+                self._encode(message)
+            case Prepared():
+                self._conclude(message.ticket, self.state.vettings.pop(message.ticket))
 
-    def _answer(self, request: Request) -> Encoded | Failed:
+    def settle(self) -> None:
+        self.board.work_on(self.backstage.suspects())
+
+    def queue_depth(self) -> int:
+        return len(self.state.vettings)
+
+    def _encode(self, request: Request) -> None:
         try:
-            prompt_ids = self._prompt_ids(request)
-            stopping = self._stopping(request.settings, len(prompt_ids))
-            return Encoded(request.id, Job(prompt_ids, self._sampling(request), stopping, request.settings.cache_salt))
-        except Unrunnable as refusal:
-            return Failed(request.id, "invalid", refusal.reason, refusal.param)
-        except ChatError as refusal:
-            return Failed(request.id, "invalid", str(refusal), "messages")
+            encoded = self._jobs.encode(request)
         except Exception as error:
-            log.error("tokenizing failed", request_id=request.id, error=describe(error))
-            return Failed(request.id, "internal", f"Tokenizing failed with {type(error).__name__}.")
+            self._answer(_failure(request.id, error), request.gateway)
+            return
+        if grammar := encoded.job and encoded.job.rules.grammar:
+            self.state.tickets += 1
+            self.state.vettings[self.state.tickets] = Vetting(encoded, grammar, request.gateway)
+            self.backstage.start(request.id, self.state.tickets, partial(self._check_grammar, grammar))
+        else:
+            self._answer(encoded, request.gateway)
 
-    def _prompt_ids(self, request: Request) -> tuple[int, ...]:
-        param = "messages" if isinstance(request.prompt, Chat) else "prompt"
-        match request.prompt:
-            case TokenIds(ids):
-                pass
-            case Text(text, add_special_tokens):
-                ids = self._encode(text, param, add_special_tokens=add_special_tokens)
-            case Chat() as chat:  # A template writes its own special tokens.
-                ids = self._encode(self._encoder.render(chat, request.created_s), param, add_special_tokens=False)
-        if not ids:
-            raise Unrunnable("The prompt is empty.", param)
-        if len(ids) >= self.plan.context_tokens:
-            raise Unrunnable(f"{self._context_limit}, and the prompt is too long: it has {len(ids)} tokens.", param)
-        self._check_ids(ids, param)
-        return ids
+    def _conclude(self, ticket: int, vetting: Vetting) -> None:
+        try:
+            self.backstage.finish(ticket, partial(self._check_grammar, vetting.grammar))
+        except Exception as error:
+            self._answer(_failure(vetting.encoded.id, error), vetting.gateway)
+        else:
+            self._answer(vetting.encoded, vetting.gateway)
 
-    def _encode(self, text: str, param: str, *, add_special_tokens: bool) -> tuple[int, ...]:
-        limit = min(MAX_PROMPT_CHARACTERS, self.plan.context_tokens * self._encoder.longest_token_characters)
-        if len(text) > limit:
-            reason = f"the prompt is too long: it has {len(text)} characters, and the most is {limit}"
-            raise Unrunnable(f"{self._context_limit}, and {reason}.", param)
-        return tuple(self._encoder.encode(text, add_special_tokens=add_special_tokens)) if text else ()
-
-    def _check_ids(self, ids: Sequence[int], param: str) -> None:
-        vocab_size = self.plan.model.vocab_size
-        for token in ids:
-            if not 0 <= token < vocab_size:
-                raise Unrunnable(f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1}.", param)
-
-    def _stopping(self, settings: Settings, prompt_tokens: int) -> Stopping:
-        room_tokens = self.plan.context_tokens - prompt_tokens
-        if settings.max_tokens and settings.max_tokens > room_tokens:
-            reason = f"a prompt of {prompt_tokens} leaves {room_tokens} for the answer, not {settings.max_tokens}"
-            raise Unrunnable(f"{self._context_limit}, so {reason}.", "max_tokens")
-        self._check_ids(settings.stop_token_ids, "stop_token_ids")
-        return Stopping(
-            max_tokens=settings.max_tokens or room_tokens,
-            eos_ids=() if settings.ignore_eos else self._eos_ids,
-            stop_ids=settings.stop_token_ids,
-            strings=settings.stop,
-            include_stop=settings.include_stop_str_in_output,
-            skip_special=settings.skip_special_tokens,
-        )
-
-    def _sampling(self, request: Request) -> Sampling:
-        asked, defaults = request.settings, self._defaults
-        return Sampling(
-            seed=request.seed,
-            choice=request.choice,
-            temperature=_first(asked.temperature, defaults.temperature, otherwise=1.0),
-            top_k=min(max(0, _first(asked.top_k, defaults.top_k, otherwise=0)), self.plan.model.vocab_size),
-            top_p=_first(asked.top_p, defaults.top_p, otherwise=1.0),
-            min_p=_first(asked.min_p, defaults.min_p, otherwise=0.0),
-            top_logprobs=asked.top_logprobs,
-        )
-
-    @property
-    def _context_limit(self) -> str:
-        # Clients look for these words to tell that they should shorten their history.
-        return f"This model's maximum context length is {self.plan.context_tokens} tokens"
+    def _answer(self, answer: Encoded | Failed, gateway: int) -> None:
+        self.state.encoded += isinstance(answer, Encoded)
+        self.state.refused += isinstance(answer, Failed)
+        self.send(Actor.GATEWAY, answer, gateway)
 
 
-def _first(*values: Number | None, otherwise: Number) -> Number:
-    return next((value for value in values if value is not None), otherwise)
+def _failure(request_id: str, error: Exception) -> Failed:
+    match error:
+        case Unrunnable():
+            return Failed(request_id, "invalid", error.reason, error.param)
+        case ChatError():
+            return Failed(request_id, "invalid", str(error), "messages")
+        case GrammarError():
+            return Failed(request_id, "invalid", str(error))
+    log.error("tokenizing failed", request_id=request_id, error=describe(error))
+    return Failed(request_id, "internal", f"Tokenizing failed with {type(error).__name__}.")
+
+
+def _load(setup: Setup) -> tuple[Encoder, Vocabulary, GenerationDefaults]:
+    folder, options = Path(setup.folder), setup.options
+    defaults = load_generation_defaults(folder)
+    encoder = load_text_encoder(folder, options.chat_template, options.tool_call_parser, options.reasoning_parser)
+    return encoder, load_vocabulary(folder), defaults
+
+
+def _check_grammar(plan: Plan, grammar: Grammar) -> None:
+    load_grammars(Path(plan.folder), plan.model.vocab_size, grammar.eos_ids).check(grammar.source)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -53,11 +54,23 @@ def signature() -> inspect.Signature:
 
 def to_options(values: dict[str, Any]) -> Options:
     sizes = {name: parse_size(value) for name, value in values.items() if name.endswith("_bytes") and value is not None}
+    lists = {flag.field: _spread(values[flag.field] or ()) for flag in flags() if flag.default == ()}
     try:
-        return msgspec.convert({**values, **sizes}, Options)
+        return msgspec.convert({**values, **sizes, **lists}, Options)
     except msgspec.ValidationError as error:
         problem, _, field = str(error).partition(" - at `$.")
         raise CommandError(f"--{field.rstrip('`').replace('_', '-')}: {problem.replace('`', '')}") from error
+
+
+def _spread(words: Sequence[str]) -> list[str]:
+    """vLLM takes some lists as JSON, so a word that is one counts as its items."""
+    items = []
+    for word in words:
+        try:
+            items += msgspec.json.decode(word, type=list[str])
+        except msgspec.DecodeError:
+            items.append(word)
+    return items
 
 
 def parse_size(text: str) -> int:
@@ -71,6 +84,8 @@ def _python_type(info: types.Type) -> Any:
     match info:
         case types.UnionType():
             return _python_type(info.types[0])
+        case types.VarTupleType():
+            return list[str]
         case types.LiteralType():
             return Literal[info.values]
     return {types.IntType: int, types.FloatType: float, types.StrType: str, types.BoolType: bool}[type(info)]

@@ -1,6 +1,7 @@
 """`greenroom serve`."""
 
 import json
+import os
 import shlex
 import sys
 import time
@@ -9,7 +10,7 @@ from typing import Any
 from greenroom.actors.runtime.planning import size
 from greenroom.actors.runtime.supervisor.main import supervise
 from greenroom.gateway.cli.flags import signature, to_options
-from greenroom.messages.config import Plan
+from greenroom.messages.config import KEY_VARIABLES, Options, Plan
 from greenroom.messages.control import Loaded, Loading
 from greenroom.messages.model import PAGE_TOKENS
 
@@ -17,7 +18,7 @@ from greenroom.messages.model import PAGE_TOKENS
 def serve(**values: Any) -> None:
     """Serve a model behind the OpenAI API."""
     options = to_options(values)
-    supervise(options, Terminal(options.model))
+    supervise(options, Terminal(options))
 
 
 serve.__signature__ = signature()  # type: ignore[attr-defined]
@@ -26,11 +27,12 @@ serve.__signature__ = signature()  # type: ignore[attr-defined]
 class Terminal:
     """Start-up as the operator sees it."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, options: Options) -> None:
+        self._keyed = options.api_key or options.api_key_file or any(map(os.getenv, KEY_VARIABLES))
         self._started_s = time.monotonic()
         self._shown_percent = 0
         self._plan: Plan | None = None
-        print(f"Starting {model}", flush=True)
+        print(f"Starting {options.model}", flush=True)
 
     def loading(self, news: Loading | Loaded) -> None:
         if isinstance(news, Loading):
@@ -48,7 +50,8 @@ class Terminal:
         messages = [{"role": "user", "content": "Tell me a joke."}]
         body = json.dumps({"model": self._plan.served_name, "messages": messages, "max_tokens": self._example_tokens()})
         print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Try:\n")
-        print(f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}", flush=True)
+        headers = "-H 'Content-Type: application/json'" + (' -H "Authorization: Bearer $KEY"' if self._keyed else "")
+        print(f"curl {url}/v1/chat/completions {headers} -d {shlex.quote(body)}", flush=True)
 
     def _example_tokens(self) -> int:
         assert self._plan

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -11,11 +12,16 @@ from aiohttp import web
 from greenroom.gateway.errors import ApiError
 
 Body = TypeVar("Body")
+ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 MAX_BODY_BYTES = 16 << 20
 MAX_JSON_DEPTH = 100
 
 _ERROR_TYPES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.GATEWAY_TIMEOUT: "timeout_error",
     HTTPStatus.NOT_FOUND: "not_found_error",
     HTTPStatus.INTERNAL_SERVER_ERROR: "server_error",
     HTTPStatus.SERVICE_UNAVAILABLE: "service_unavailable_error",
@@ -52,7 +58,8 @@ def parse_json(data: bytes) -> dict[str, Any]:
 def validate(document: dict[str, Any], schema: type[Body]) -> Body:
     """A null field stands for one that is left out, as it does in OpenAI's API."""
     try:
-        return msgspec.convert({name: value for name, value in document.items() if value is not None}, schema)
+        given = {name: value for name, value in document.items() if value is not None}
+        return msgspec.convert(given, schema, str_keys=True)
     except msgspec.ValidationError as error:
         field = re.search(r"at `\$\.(\w+)|required field `(\w+)`$", str(error))
         raise ApiError(f"Invalid request: {error}", field and (field[1] or field[2])) from error
@@ -64,14 +71,15 @@ def json_response(document: object, status: int = HTTPStatus.OK) -> web.Response
 
 def error_document(error: ApiError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    message = error.message.encode(errors="replace").decode()  # It may quote a path that isn't valid UTF-8.
-    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def error_response(error: ApiError) -> web.Response:
-    response = json_response(error_document(error), error.status)
-    if error.status == HTTPStatus.SERVICE_UNAVAILABLE:
-        response.headers["Retry-After"] = "1"
+def error_response(error: ApiError, shape: ErrorShape) -> web.Response:
+    response = json_response(shape(error), error.status)
+    if error.status in (HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.TOO_MANY_REQUESTS):
+        response.headers["Retry-After"] = str(error.retry_after_s)
+    elif error.status == HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
     return response
 
 

@@ -53,6 +53,10 @@ class Ticket(NamedTuple):
             raise ApiError(reason, HEADER, status=HTTPStatus.CONFLICT, code="request_mismatch")
         return Ticket(found["nonce"], int(found["seed"]), int(found["created_s"]), self.digest, self.fingerprint, seen)
 
+    def derive_id(self, prefix: str, *place: int) -> str:
+        """An id for a part of the answer, which is the same when the stream is resumed."""
+        return f"{prefix}_{blake2b(f'{self.nonce}{place}'.encode(), digest_size=12).hexdigest()}"
+
     @property
     def id_prefix(self) -> str:
         return f"1.{self.nonce}.{self.seed}.{self.created_s}.{self.digest}.{self.fingerprint}."

@@ -1,23 +1,24 @@
-"""The HTTP server: health, errors, and draining."""
+"""The HTTP server: access, health, metrics, errors and draining."""
 
 import asyncio
 import logging
 import socket
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
 import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from greenroom.actors.runtime.logs import describe
 from greenroom.actors.runtime.supervisor.listener import BACKLOG
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.exchange import Exchange
-from greenroom.gateway.http.bodies import MAX_BODY_BYTES, error_response, json_response
-from greenroom.messages.cast import Drain, Roster
-from greenroom.messages.requests import Delta, Encoded, Failed
+from greenroom.gateway.http.access import TENANT, Access
+from greenroom.gateway.http.bodies import MAX_BODY_BYTES, ErrorShape, error_document, error_response, json_response
+from greenroom.messages.cast import Drain
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
@@ -29,34 +30,40 @@ _POLL_S = 0.02
 
 
 class HttpFront:
-    def __init__(self, listener_fd: int, exchange: Exchange, routes: Iterable[web.AbstractRouteDef]) -> None:
+    def __init__(self, listener_fd: int, exchange: Exchange, access: Access) -> None:
         self._listener_fd = listener_fd
         self._exchange = exchange
-        self._problem: str | None = None
+        self._access = access
+        self._error_shapes: dict[str, ErrorShape] = {}
         self._handlers = 0
         self._draining = asyncio.Event()
         self._deadline_s: float | None = None  # Set when the whole server is going, and not just this gateway.
         self._app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
-        self._app.add_routes([web.get("/health", self._health), *routes])
+        self._app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
         self._app.on_response_prepare.append(self._close_if_draining)
+        self._app.on_response_prepare.append(access.add_cors_headers)
+
+    def add(self, routes: Sequence[web.RouteDef], error_shape: ErrorShape = error_document) -> None:
+        self._app.add_routes(routes)
+        self._error_shapes |= {route.path: error_shape for route in routes}
 
     def deliver(self, message: CoreMessage) -> None:
         match message:
-            case Delta() | Encoded() | Failed():
-                self._exchange.deliver(message)
-            case Roster():
-                self._problem = message.problem
             case Drain():
                 self._draining.set()
                 if message.grace_s is not None:
                     self._deadline_s = asyncio.get_running_loop().time() + message.grace_s
                     self._exchange.refuse_new(_SHUTTING_DOWN)
+            case _:
+                self._exchange.deliver(message)
 
     async def run(self) -> None:
         logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # It would quote the bytes of a malformed request.
         runner = web.AppRunner(self._app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_S)
         await runner.setup()
-        site = web.SockSite(runner, socket.socket(fileno=self._listener_fd), backlog=BACKLOG)
+        site = web.SockSite(
+            runner, socket.socket(fileno=self._listener_fd), ssl_context=self._access.tls, backlog=BACKLOG
+        )
         await site.start()
         await self._draining.wait()
         if self._deadline_s is None:  # New connections are for the next gateway.
@@ -85,9 +92,13 @@ class HttpFront:
             await asyncio.sleep(_POLL_S)
 
     async def _health(self, request: web.Request) -> web.Response:
-        if problem := (self._problem if self._deadline_s is None else _SHUTTING_DOWN):
+        if problem := (self._exchange.problem if self._deadline_s is None else _SHUTTING_DOWN):
             raise ApiError(problem, status=HTTPStatus.SERVICE_UNAVAILABLE)
         return json_response({"status": "ok"})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        await self._exchange.take_census()
+        return web.Response(body=self._exchange.metrics.page(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
         if self._draining.is_set():
@@ -107,14 +118,21 @@ class HttpFront:
             self._handlers -= 1
 
     async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        shape = self._error_shapes.get(request.path, error_document)
         try:
+            if self._access.is_preflight(request):
+                return web.Response(status=HTTPStatus.NO_CONTENT)
+            if request.path != "/health":
+                request[TENANT] = self._access.tenant(request)
             return await handler(request)
         except ApiError as error:
-            return error_response(error)
+            return error_response(error, shape)
         except web.HTTPException as error:
-            response = error_response(ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status))
+            response = error_response(
+                ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status), shape
+            )
             response.headers.update({name: error.headers[name] for name in ("Allow",) if name in error.headers})
             return response
         except Exception as error:
             log.error("a handler failed", error=describe(error))
-            return error_response(ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR))
+            return error_response(ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR), shape)

@@ -1,89 +1,107 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Self
 
-import msgspec
-from msgspec import Meta
-
+from greenroom.gateway.blocks import ToolCall, blocks
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.openai.generation import Generation, TokenCount, TopLogprobs, spell
-from greenroom.messages.requests import Chat, Delta, Prompt, Scored, Settings
-
-
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-
-
-class Turn(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        parts = [Part("text", self.content)] if isinstance(self.content, str) else self.content or []
-        if self.tool_calls:
-            raise ApiError("`tool_calls` is not supported.", "messages", code="unsupported_parameter")
-        if self.content is None and self.role != "assistant":
-            raise ApiError(f"A {self.role} message needs `content`.", "messages")
-        if other := next((part for part in parts if part.type != "text" or part.text is None), None):
-            raise ApiError(f"This model reads only text, and a part of type `{other.type}` has none.", "messages")
-        return {
-            "role": "system" if self.role == "developer" else self.role,  # Templates know it by its older name.
-            "content": [{"type": "text", "text": part.text} for part in parts],
-            **({"name": self.name} if self.name else {}),
-        }
+from greenroom.gateway.http.bodies import validate
+from greenroom.gateway.openai.conversation import Conversation
+from greenroom.gateway.openai.generation import Choice, Generation, logprob_entry
+from greenroom.gateway.order import TokenCount, TopLogprobs
+from greenroom.messages.prompts import Prompt, Settings
+from greenroom.messages.requests import Delta, Scored
+from greenroom.messages.structure import Content, Thought
 
 
 class ChatCompletion(Generation, kw_only=True):
     id_prefix = "chatcmpl"
     object_name = "chat.completion"
     chunk_name = "chat.completion.chunk"
+    lifted = ("prompt_token_ids", "prompt_logprobs")
 
-    messages: Annotated[list[Turn], Meta(min_length=1)]
+    conversation: Conversation
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    include_reasoning: bool = True
+
+    @classmethod
+    def read(cls, document: dict[str, Any]) -> Self:
+        return validate({**document, "conversation": validate(document, Conversation)}, cls)
 
     def prompts(self) -> list[Prompt]:
-        opens_turn = (
-            not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
-        )
-        messages = tuple(turn.for_template() for turn in self.messages)
-        return [Chat(messages, opens_turn, self.continue_final_message, self.chat_template_kwargs)]
+        return [self.conversation.chat()]
 
     def settings(self) -> Settings:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        return self._settings(max_tokens, self.top_logprobs if self.logprobs else None)
+        return self.shared_settings(
+            self.response_format.constraint(),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+        )
 
-    def writer(self) -> "ChatWriter":
-        return ChatWriter()
+    def writer(self, choice: Choice) -> "ChatWriter":
+        return ChatWriter(self, choice)
 
 
 class ChatWriter:
-    def opening(self) -> dict[str, Any]:
-        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+    def __init__(self, body: ChatCompletion, choice: Choice) -> None:
+        self._body = body
+        self._choice = choice
+        self._calls_field = "function_call" if body.conversation.functions else "tool_calls"
+        self._called = False
+        last = body.conversation.messages[-1].turn()
+        self._echoed = "\n".join(last.texts) if body.echo and last.role == "assistant" else ""
 
-    def piece(self, delta: Delta) -> dict[str, Any]:
-        return {"delta": {"content": delta.text}, "logprobs": _logprobs([delta])}
+    def opening(self) -> dict[str, Any]:
+        return {"delta": {"role": "assistant", "content": self._echoed}, "logprobs": None}
+
+    def piece(self, delta: Delta) -> dict[str, Any] | None:
+        said = self._said([delta], streamed=True)
+        if not (said or delta.scoring or delta.finish_reason or delta.prompt_scorings or self._body.return_token_ids):
+            return None
+        return {"delta": said or {"content": ""}, **self._beside([delta])}
 
     def whole(self, deltas: Sequence[Delta]) -> dict[str, Any]:
-        content = "".join(delta.text for delta in deltas)
-        return {"message": {"role": "assistant", "content": content, "refusal": None}, "logprobs": _logprobs(deltas)}
+        said = self._said(deltas, streamed=False)
+        content = self._echoed + said.get("content", "") or (None if self._called else "")
+        return {"message": {"role": "assistant", **said, "content": content, "refusal": None}, **self._beside(deltas)}
 
+    def _said(self, deltas: Sequence[Delta], *, streamed: bool) -> dict[str, Any]:
+        said: dict[str, Any] = {}
+        for block in blocks(deltas):
+            match block:
+                case Content():
+                    said["content"] = said.get("content", "") + block.text
+                case Thought() if self._body.include_reasoning:
+                    said["reasoning"] = said["reasoning_content"] = said.get("reasoning", "") + block.text
+                case ToolCall() if self._calls_field == "function_call":
+                    said["function_call"] = self._call(block)["function"]
+                case ToolCall():
+                    said.setdefault("tool_calls", []).append(
+                        ({"index": block.number} if streamed else {}) | self._call(block)
+                    )
+        self._called |= self._calls_field in said
+        return said
 
-def _logprobs(deltas: Sequence[Delta]) -> dict[str, Any] | None:
-    content = [{**_entry(d.chosen), "top_logprobs": [_entry(other) for other in d.top]} for d in deltas if d.chosen]
-    return {"content": content, "refusal": None} if content else None
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        if call.name is None:
+            return {"function": {"arguments": call.arguments}}
+        call_id = self._choice.ticket.derive_id("call", self._choice.number, call.number)
+        return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
+    def _beside(self, deltas: Sequence[Delta]) -> dict[str, Any]:
+        scorings = [delta.scoring for delta in deltas if delta.scoring]
+        content = [{**self._entry(s.chosen), "top_logprobs": list(map(self._entry, s.top))} for s in scorings]
+        reason = deltas[-1].finish_reason
+        return {
+            "logprobs": {"content": content, "refusal": None} if content else None,
+            "finish_reason": self._calls_field if self._called and reason == "stop" else reason,
+        }
 
-def _entry(scored: Scored) -> dict[str, Any]:
-    return {"token": spell(scored), "logprob": scored.logprob, "bytes": list(scored.data)}
+    def _entry(self, scored: Scored) -> dict[str, Any]:
+        return logprob_entry(scored, self._body.spell(scored.token, scored.data))

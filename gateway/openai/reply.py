@@ -1,19 +1,19 @@
 """An Answer in OpenAI's shape, whole or as a stream."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from greenroom.gateway.answer import Answer
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.exchange import Answer
 from greenroom.gateway.http.bodies import error_document, json_response
 from greenroom.gateway.http.events import EventStream
 from greenroom.gateway.http.resume import Ticket
-from greenroom.gateway.openai.chat import ChatCompletion
-from greenroom.gateway.openai.generation import Generation
-from greenroom.messages.requests import Delta
+from greenroom.gateway.openai.generation import Choice, Generation, spell
+from greenroom.messages.requests import Delta, Scoring
 
 _DONE = msgspec.Raw(b"[DONE]")
 
@@ -23,8 +23,9 @@ class Reply:
         self._body = body
         self._answer = answer
         self._ticket = ticket
-        self._writer = body.writer()
-        self._choices = len(answer.jobs)
+        self._writers = [
+            body.writer(Choice(index, ticket, answer.spellings.get(index))) for index in range(answer.choices)
+        ]
         self._head = {
             "id": f"{body.id_prefix}-{ticket.nonce}",
             "object": body.chunk_name if body.stream else body.object_name,
@@ -35,62 +36,79 @@ class Reply:
         }
 
     async def whole(self) -> web.Response:
-        deltas: list[list[Delta]] = [[] for _ in range(self._choices)]
-        async for arrived in self._answer.deltas():
-            for index, delta in arrived:
-                deltas[index].append(delta)
-        choices = [self._choice(index, self._writer.whole(own), own) for index, own in enumerate(deltas)]
-        return json_response({**self._document(choices), "usage": self._usage()})
+        deltas = await self._answer.whole()
+        choices = [self._choice(index, self._writers[index].whole(own), own) for index, own in enumerate(deltas)]
+        return json_response({**self._document(choices), "usage": self._total_usage()})
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
-        events = EventStream(self._ticket, lanes=self._choices + 1)
+        events = EventStream(self._ticket, lanes=self._answer.choices + 1)
         with suppress(ConnectionError):  # The client has hung up.
             await events.response.prepare(request)
             try:
-                await self._stream_choices(events)
+                async for arrived in self._answer.deltas():
+                    for index, delta in arrived:
+                        self._add_events(events, index, delta)
+                    await events.flush()
             except ApiError as error:
                 events.add_uncounted(error_document(error))
             else:
                 if self._body.stream_options.include_usage:
-                    events.add(self._choices, {**self._document([]), "usage": self._usage()})
+                    events.add(self._answer.choices, {**self._document([]), "usage": self._total_usage()})
             events.add_uncounted(_DONE)
             await events.flush()
         return events.response
 
-    async def _stream_choices(self, events: EventStream) -> None:
-        async for arrived in self._answer.deltas():
-            for index, delta in arrived:
-                if delta.index == 0 and (opening := self._writer.opening()):
-                    events.add(index, self._document([self._choice(index, opening, [])]))
-                if delta.text or delta.chosen or delta.finish_reason or self._body.return_token_ids:
-                    events.add(index, self._document([self._choice(index, self._writer.piece(delta), [delta])]))
-            await events.flush()
+    def _add_events(self, events: EventStream, index: int, delta: Delta) -> None:
+        writer = self._writers[index]
+        if delta.index == 0 and (opening := writer.opening()):
+            events.add(index, self._chunk(self._choice(index, {**opening, "finish_reason": None}, []), 0))
+        if piece := writer.piece(delta):
+            events.add(index, self._chunk(self._choice(index, piece, [delta]), delta.index + 1))
+
+    def _chunk(self, choice: dict[str, Any], output_tokens: int) -> dict[str, Any]:
+        options, chunk = self._body.stream_options, self._document([choice])
+        if options.include_usage and options.continuous_usage_stats:
+            chunk["usage"] = self._usage([choice["index"]], output_tokens)
+        return chunk
 
     def _choice(self, index: int, fields: dict[str, Any], deltas: list[Delta]) -> dict[str, Any]:
-        choice = {
-            "index": index,
-            **fields,
-            "finish_reason": deltas[-1].finish_reason if deltas else None,
-            "stop_reason": deltas[-1].stop_reason if deltas else None,
-        }
-        if self._body.return_token_ids and deltas:
-            choice["token_ids"] = [delta.token for delta in deltas]
-            if deltas[0].index == 0:
+        body, shown = self._body, deltas if self._body.generates else []
+        choice = {"index": index, **fields, "stop_reason": shown[-1].stop_reason if shown else None}
+        if body.return_token_ids and deltas:
+            choice["token_ids"] = [delta.token for delta in shown]
+        if deltas and deltas[0].index == 0:
+            if body.return_token_ids:
                 choice["prompt_token_ids"] = self._answer.jobs[index].prompt_ids
+            if body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = [
+                    None,
+                    *(_by_id(s, body.prompt_logprobs) for s in deltas[0].prompt_scorings),
+                ]
         return choice
 
     def _document(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        document = {**self._head, "choices": choices}
-        if isinstance(self._body, ChatCompletion) and choices and "prompt_token_ids" in choices[0]:
-            document["prompt_token_ids"] = choices[0]["prompt_token_ids"]  # Where vLLM's clients look for a chat's.
-        return document
+        lifted = {name: choice[name] for choice in choices[:1] for name in self._body.lifted if name in choice}
+        return {**self._head, "choices": choices, **lifted}
 
-    def _usage(self) -> dict[str, Any]:
-        firsts = range(0, self._choices, self._body.n)  # The choices of one prompt count it once.
-        prompt_tokens = sum(len(self._answer.jobs[index].prompt_ids) for index in firsts)
+    def _total_usage(self) -> dict[str, Any]:
+        firsts = range(0, self._answer.choices, self._body.n)  # The choices of one prompt count it once.
+        return self._usage(firsts, self._answer.output_tokens)
+
+    def _usage(self, choices: Sequence[int], output_tokens: int) -> dict[str, Any]:
+        prompt_tokens = sum(len(self._answer.jobs[index].prompt_ids) for index in choices)
+        output_tokens *= self._body.generates
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._answer.output_tokens,
-            "total_tokens": prompt_tokens + self._answer.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._answer.cached_tokens[index] for index in firsts)},
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._answer.cached_tokens[index] for index in choices)},
         }
+
+
+def _by_id(scoring: Scoring, top: int) -> dict[int, dict[str, Any]]:
+    """vLLM's form. The prompt's own token comes first."""
+    others = [(rank, entry) for rank, entry in enumerate(scoring.top[:top], 1) if entry.token != scoring.chosen.token]
+    return {
+        entry.token: {"logprob": entry.logprob, "rank": rank, "decoded_token": spell(entry.data)}
+        for rank, entry in ((scoring.rank, scoring.chosen), *others)
+    }

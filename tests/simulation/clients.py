@@ -6,8 +6,10 @@ from msgspec.structs import replace
 
 from greenroom.messages.cast import Actor
 from greenroom.messages.model import pages_for
-from greenroom.messages.requests import Cancel, Delta, Failed, Request, Settings, Text, TokenIds
+from greenroom.messages.prompts import Settings, Text, TokenIds
+from greenroom.messages.requests import Cancel, Delta, Failed, Request
 from greenroom.messages.sampling import Sampling
+from greenroom.messages.structure import Constraint
 from greenroom.models.runner import Chunk
 from tests import toys
 
@@ -24,18 +26,26 @@ class Client:
 
 
 def right_answer(plan, request):
-    """Tokens, logprobs and text, worked out with no scheduler, cache or streaming."""
-    settings, tokens = request.settings, list(request.prompt.ids)
+    """Tokens and logprobs, the prompt's first, and the text, worked out with no scheduler, cache or streaming."""
+    settings, prompt = request.settings, list(request.prompt.ids)
     pages = pages_for(plan.context_tokens)
     groups = len(plan.model.cache_groups)
     model, tables = toys.ToyModel(pages * groups), [range(g * pages, (g + 1) * pages) for g in range(groups)]
-    picks, data, computed = [], b"", 0
-    while len(picks) < settings.max_tokens:
-        (pick,) = model.run([Chunk(tokens[computed:], computed, tables, Sampling(seed=request.seed))])
-        computed = len(tokens)
-        tokens.append(pick.token)
+    picks, output, data, computed = [], [], b"", 0
+    if settings.prompt_logprobs is not None and prompt[1:]:
+        (pick,) = model.run([Chunk(prompt, 0, tables, None, targets=prompt[1:])])
+        picks = [(token, score.chosen) for token, score in zip(prompt[1:], pick.scores, strict=True)]
+    while len(output) < settings.max_tokens:
+        chunk = Chunk((prompt + output)[computed:], computed, tables, Sampling(seed=request.seed))
+        if settings.constraint:
+            chunk = chunk._replace(allowed=toys.ToyGuide(None).mask(output))
+        if settings.frequency_penalty:
+            chunk = chunk._replace(counts={token: output.count(token) for token in prompt + output})
+        (pick,) = model.run([chunk])
+        computed = len(prompt + output)
+        output.append(pick.token)
         picks.append((pick.token, pick.logprobs.chosen))
-        if pick.token == toys.EOS and not settings.ignore_eos:
+        if pick.token == toys.EOS and (settings.constraint or not settings.ignore_eos):
             break
         data += b"" if pick.token == toys.EOS else toys.PIECES[pick.token]
         if settings.stop and settings.stop[0].encode() in data:
@@ -66,9 +76,13 @@ class Clients:
             ignore_eos=rng.random() < 0.2,
             stop=rng.choice(((), (), ("abb",), ("b c",))),
             stop_token_ids=(toys.CRASHES,),  # Never sampled. With it, the scheduler must guess the answer's length.
+            constraint=Constraint("regex", "toy") if rng.random() < 0.2 else None,
+            frequency_penalty=rng.choice((0, 0, 1)),
+            prompt_logprobs=rng.choice((None, None, None, 0)),
+            priority=rng.choice((0, 0, 1)),
         )
         prompt = Text(toys.CRASHES_TOKENIZER) if rng.random() < poison_odds / 4 else TokenIds(tuple(ids))
-        return Request("", prompt, settings, seed=rng.randrange(3))
+        return Request("", prompt, settings, seed=rng.randrange(3), tenant=rng.choice(("a", "a", "b")))
 
     def ask(self, request):
         """Returns None if no gateway is taking requests."""
@@ -104,7 +118,8 @@ class Clients:
             return
         assert client.expected, "a poison request got a token"
         client.deltas.append(message)
-        picks, text = [(d.token, d.chosen.logprob) for d in client.deltas], "".join(d.text for d in client.deltas)
+        scorings = [scoring for delta in client.deltas for scoring in (*delta.prompt_scorings, delta.scoring)]
+        picks, text = [(s.chosen.token, s.chosen.logprob) for s in scorings], "".join(d.text for d in client.deltas)
         assert picks == client.expected[0][: len(picks)], f"{message.id} got a wrong, lost or repeated token"
         assert client.expected[1].startswith(text), f"{message.id} got wrong text"
         if message.finish_reason:

@@ -122,6 +122,7 @@ def check_nothing_is_left(world):
     for process in world.processes.values():
         assert process.core.queue_depth() == 0, f"{process.name} still holds a request"
     account, kv = world.player(Actor.SCHEDULER).core.state.account, world.player(Actor.KV_MANAGER).core.state
+    assert not world.player(Actor.SCHEDULER).core.state.queue.lines, "a tenant is still in the queue"
     assert not account.users, "a request still owns a page"
     assert sorted(account.free) == sorted(kv.leased), "the scheduler and the KV manager disagree about a lease"
     assert len(kv.tree.idle) == len(kv.tree.nodes)

@@ -6,18 +6,21 @@ from dataclasses import dataclass, field
 from greenroom.actors.detokenizer import Detokenizer
 from greenroom.actors.executor import Executor
 from greenroom.actors.kv_manager import KvManager
+from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Outside
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.tokenizer import Tokenizer
+from greenroom.actors.tokenizer.jobs import JobMaker
 from greenroom.gateway.ledger import Ledger
+from greenroom.messages.backstage import Prepared, Slow
 from greenroom.messages.cast import Actor, Cue, Roster
 from greenroom.messages.steps import Step
 from greenroom.messages.wire import Envelope, decode_envelope, encode
 from greenroom.models.generation import GenerationDefaults
-from tests.toys import VOCABULARY, Segfault, ToyEncoder, ToyModel
+from tests.toys import VOCABULARY, Segfault, ToyEncoder, ToyGuide, ToyModel, check_toy_grammar
 
 SUPERVISOR = "supervisor"
 
@@ -37,6 +40,20 @@ class Process:
     @property
     def actor(self):
         return self.core.actor
+
+
+class SimulatedBackstage(Backstage):
+    def __init__(self, world, process):
+        super().__init__()
+        self._world, self._process = world, process
+
+    def start(self, request_id, ticket, work):
+        self._world.tell_later(self._process, Prepared(request_id, ticket, slow=self._world.rng.random() < 0.1))
+
+    def do_now(self, request_id, work):
+        if self._world.rng.random() < 0.02:
+            self._world.tell_later(self._process, Slow(request_id))
+        return work()
 
 
 class World:
@@ -91,10 +108,23 @@ class World:
     def start(self, actor):
         process = Process(f"{actor}-{self.casting.version}", self._build(actor))
         process.mailroom = Mailroom(actor, lambda peer, envelope: self._transmit(process, peer, envelope))
+        process.core.backstage = SimulatedBackstage(self, process)
         process.member = self.casting.seat(actor, process.name)
         self.processes[process.name] = process
         self._enqueue(SUPERVISOR, process, Cue(process.member.epoch))
         self.announce()
+
+    def tell_later(self, process, message):
+        """From a process's own thread, which takes any time."""
+
+        def chore():
+            if self.rng.random() < 0.7:
+                self._chores.append(chore)
+            elif process.running:
+                self.events[type(message).__name__.lower()] += 1
+                self.turn(process, message)
+
+        self._chores.append(chore)
 
     def announce(self):
         roster = self.casting.next_roster()
@@ -119,7 +149,7 @@ class World:
         core.restore(process.core.snapshot())
         if process.actor is Actor.EXECUTOR:
             core._model = self.model
-        process.core = core
+        core.backstage, process.core = process.core.backstage, core
 
     def turn(self, process, *messages):
         core = process.core
@@ -153,7 +183,12 @@ class World:
             case Actor.GATEWAY:
                 return Ledger(self.plan, board)
             case Actor.TOKENIZER:
-                return Tokenizer(self.plan, board, ToyEncoder(), GenerationDefaults())
+                return Tokenizer(
+                    self.plan,
+                    board,
+                    JobMaker(self.plan, ToyEncoder(), VOCABULARY, GenerationDefaults()),
+                    check_toy_grammar,
+                )
             case Actor.SCHEDULER:
                 scheduler = Scheduler(self.plan, board)
                 scheduler.state.forecast.least_tokens = 1  # A forecast that is often too low, so that it preempts.
@@ -161,7 +196,7 @@ class World:
             case Actor.KV_MANAGER:
                 return KvManager(self.plan, board)
             case Actor.EXECUTOR:
-                return Executor(self.plan, board, self.model)
+                return Executor(self.plan, board, self.model, ToyGuide)
         return Detokenizer(self.plan, board, VOCABULARY)
 
     def _receive(self, process, item):

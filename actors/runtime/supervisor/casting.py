@@ -27,7 +27,7 @@ class Casting:
     def seat(self, actor: Actor, address: str) -> Member:
         """Call this only once the actor's last incarnation has been reaped, unless that is a draining gateway."""
         self._epochs[actor] += 1
-        self._members.append(member := Member(actor, self._epochs[actor], address))
+        self._members.append(member := Member(actor, self._epochs[actor], address, self.restarts[actor]))
         return member
 
     def unseat(self, member: Member) -> None:

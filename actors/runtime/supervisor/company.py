@@ -43,7 +43,7 @@ class Company:
         run_folder: Path,
         report: Callable[[Loading | Loaded], None],
     ) -> None:
-        self.url = url_of(listener)
+        self.url = url_of(listener, "https" if options.ssl_certfile else "http")
         self.casting = Casting()
         self.children = Children(tasks, run_folder, options.hang_timeout)
         self.roles = {actor: Role(self, actor, Script(path)) for actor, path in IMPLEMENTATIONS.items()}

@@ -24,6 +24,7 @@ from greenroom.actors.runtime.supervisor.control import serve_control
 from greenroom.actors.runtime.supervisor.listener import bind
 from greenroom.messages.config import Options
 from greenroom.messages.control import Loaded, Loading
+from greenroom.models.generation import read_chat_template
 from greenroom.models.hub import find_model
 
 log = structlog.get_logger()
@@ -45,6 +46,8 @@ def supervise(options: Options, announcer: Announcer) -> None:
     with bind(options.host, options.port) as listener:
         if options.record:
             options = replace(options, record=str(_journal_folder(options.record)))
+        if options.chat_template is not None:
+            options = replace(options, chat_template=read_chat_template(options.chat_template))
         folder = find_model(options.model, options.revision)
         adopt_orphans()
         _on_stop_signals(lambda *_: sys.exit())

@@ -1,0 +1,87 @@
+"""Threads for work that may be slow, so that one request's can't hold up a core.
+
+The work must be a pure function. Only the news that it is done is a message, so a journal has all that depends on
+timing. In a replay no thread runs, and the core does the work itself when it asks for the result.
+"""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Any, Self, TypeVar
+
+from greenroom.actors.runtime.core import Submit
+from greenroom.messages.backstage import Prepared, Slow
+from greenroom.messages.cast import Suspect
+from greenroom.messages.wire import CoreMessage
+
+Result = TypeVar("Result")
+
+_THREADS = 8
+_NICENESS = 5  # The kernels' threads go first.
+_SLOW_S = 0.005
+
+
+class Backstage:
+    def __init__(self) -> None:
+        self._submit: Submit | None = None
+        self._news: asyncio.Queue[Prepared | Slow] = asyncio.Queue()
+        self._threads = ThreadPoolExecutor(_THREADS, "backstage", initializer=_step_back)
+        self._started: dict[int, tuple[str, Future[Any]]] = {}
+
+    def attach(self, submit: Submit) -> Self:
+        self._submit = submit
+        return self
+
+    async def run(self) -> None:
+        assert self._submit
+        while True:
+            self._submit(await self._news.get())
+
+    def deliver(self, message: CoreMessage) -> None:
+        """A core calls `start`, and sends nothing here."""
+
+    def start(self, request_id: str, ticket: int, work: Callable[[], object]) -> None:
+        """A Prepared follows, upon which the core must call `finish` or `drop`."""
+        if self._submit is None:
+            return
+        loop = asyncio.get_running_loop()
+
+        def work_and_tell() -> object:
+            started_s = time.thread_time()
+            try:
+                return work()
+            finally:
+                news = Prepared(request_id, ticket, time.thread_time() - started_s > _SLOW_S)
+                loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+        self._started[ticket] = request_id, self._threads.submit(work_and_tell)
+
+    def finish(self, ticket: int, work: Callable[[], Result]) -> Result:
+        """Returns or raises what the work did."""
+        started = self._started.pop(ticket, None)
+        return started[1].result() if started else work()
+
+    def drop(self, ticket: int) -> None:
+        if started := self._started.pop(ticket, None):
+            started[1].cancel()
+
+    def do_now(self, request_id: str, work: Callable[[], Result]) -> Result:
+        """For work that is usually quick. A Slow follows if it wasn't."""
+        started_s = time.thread_time()
+        result = work()
+        if self._submit and time.thread_time() - started_s > _SLOW_S:
+            self._news.put_nowait(Slow(request_id))
+        return result
+
+    def suspects(self) -> list[Suspect]:
+        """The requests that the threads are working on."""
+        return [Suspect(request_id) for request_id, _ in islice(self._started.values(), _THREADS)]
+
+
+def _step_back() -> None:
+    thread = threading.get_native_id()  # Linux keeps a niceness for each thread.
+    os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + _NICENESS)

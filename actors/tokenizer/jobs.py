@@ -1,0 +1,159 @@
+"""From a Request to a Job: the prompt's ids, every default filled in, and a refusal of what the model can't run."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
+
+from greenroom.messages.config import Plan
+from greenroom.messages.prompts import Chat, Settings, Text, TokenIds
+from greenroom.messages.requests import Encoded, Job, Request, Spelling, Stopping
+from greenroom.messages.sampling import Sampling
+from greenroom.messages.steps import Grammar, Rules
+from greenroom.messages.structure import Reading
+from greenroom.models.dialects import Dialect
+from greenroom.models.generation import GenerationDefaults
+from greenroom.models.grammar import grammar_for
+from greenroom.models.vocabulary import Vocabulary
+
+Number = TypeVar("Number", int, float)
+
+# Tokenizing takes about a second a megabyte, and must stay well short of looking like a hang.
+MAX_PROMPT_CHARACTERS = 2_000_000
+
+
+class Encoder(Protocol):
+    eos_id: int | None
+    longest_token_characters: int
+    dialect: Dialect
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def render(self, chat: Chat, now_s: int) -> str: ...
+
+
+class Unrunnable(Exception):
+    def __init__(self, reason: str, param: str) -> None:
+        self.reason, self.param = reason, param
+
+
+class JobMaker:
+    def __init__(self, plan: Plan, encoder: Encoder, vocabulary: Vocabulary, defaults: GenerationDefaults) -> None:
+        self._context_tokens = plan.context_tokens
+        self._vocab_size = plan.model.vocab_size
+        self._encoder = encoder
+        self._vocabulary = vocabulary
+        self._defaults = defaults
+        self._eos_ids = tuple(sorted({token for token in (*defaults.eos_ids, encoder.eos_id) if token is not None}))
+        # Clients look for these words to tell that they should shorten their history.
+        self._context_limit = f"This model's maximum context length is {plan.context_tokens} tokens"
+
+    def encode(self, request: Request) -> Encoded:
+        settings = request.settings
+        param = "messages" if isinstance(request.prompt, Chat) else "prompt"
+        text, ids = self._tokenize(request, param)
+        if settings is None:
+            return Encoded(request.id, None, self._spell(ids, None))
+        kept = self._fit(ids, settings, param)
+        reading, source = self._structure(request, text or "", settings)
+        grammar = None if source is None else Grammar(source, self._eos_ids)
+        job = Job(
+            prompt_ids=kept,
+            sampling=self._sampling(request, settings),
+            stopping=self._stopping(settings, len(kept), must_end=grammar is not None),
+            cache_salt=settings.cache_salt,
+            priority=settings.priority,
+            rules=self._rules(settings, grammar),
+            prompt_logprobs=settings.prompt_logprobs,
+            reading=reading,
+        )
+        spelling = self._spell(kept, text if kept == ids else None) if settings.spell_prompt else None
+        return Encoded(request.id, job, spelling)
+
+    def _tokenize(self, request: Request, param: str) -> tuple[str | None, tuple[int, ...]]:
+        prompt = request.prompt
+        if isinstance(prompt, TokenIds):
+            self._check_ids(prompt.ids, param)
+            return None, prompt.ids
+        text = prompt.text if isinstance(prompt, Text) else self._encoder.render(prompt, request.created_s)
+        limit = MAX_PROMPT_CHARACTERS
+        if request.settings and request.settings.truncate_prompt_tokens is None:
+            limit = min(limit, self._context_tokens * self._encoder.longest_token_characters)
+        if len(text) > limit:
+            reason = f"the prompt is too long: it has {len(text)} characters, and the most is {limit}"
+            raise Unrunnable(f"{self._context_limit}, and {reason}.", param)
+        ids = tuple(self._encoder.encode(text, add_special_tokens=prompt.add_special_tokens)) if text else ()
+        self._check_ids(ids, param)
+        return text, ids
+
+    def _fit(self, ids: tuple[int, ...], settings: Settings, param: str) -> tuple[int, ...]:
+        if keep := settings.truncate_prompt_tokens:
+            ids = ids[-(keep if keep > 0 else max(1, self._context_tokens - (settings.max_tokens or 1))) :]
+        if not ids:
+            raise Unrunnable("The prompt is empty.", param)
+        if len(ids) >= self._context_tokens:
+            raise Unrunnable(f"{self._context_limit}, and the prompt is too long: it has {len(ids)} tokens.", param)
+        return ids
+
+    def _spell(self, ids: tuple[int, ...], text: str | None) -> Spelling:
+        pieces = tuple(map(self._vocabulary.piece, ids))
+        return Spelling(ids, self._encoder.decode(ids) if text is None else text, pieces)
+
+    def _structure(self, request: Request, text: str, settings: Settings) -> tuple[Reading | None, str | None]:
+        if isinstance(request.prompt, Chat):
+            return self._encoder.dialect.plan(text, request.prompt.toolset, settings.constraint)
+        return None, None if settings.constraint is None else grammar_for(settings.constraint)
+
+    def _stopping(self, settings: Settings, prompt_tokens: int, *, must_end: bool) -> Stopping:
+        room_tokens = self._context_tokens - prompt_tokens
+        max_tokens = settings.max_tokens or room_tokens
+        if max_tokens > room_tokens and not settings.fit_max_tokens:
+            reason = f"a prompt of {prompt_tokens} leaves {room_tokens} for the answer, not {max_tokens}"
+            raise Unrunnable(f"{self._context_limit}, so {reason}.", "max_tokens")
+        max_tokens = min(max_tokens, room_tokens)
+        if settings.min_tokens > max_tokens:
+            raise Unrunnable(f"`min_tokens` is over the {max_tokens} tokens that the answer may have.", "min_tokens")
+        self._check_ids(settings.stop_token_ids, "stop_token_ids")
+        return Stopping(
+            max_tokens=max_tokens,
+            eos_ids=() if settings.ignore_eos and not must_end else self._eos_ids,  # Nothing follows a grammar's end.
+            stop_ids=settings.stop_token_ids,
+            strings=settings.stop,
+            include_stop=settings.include_stop_str_in_output,
+            skip_special=settings.skip_special_tokens,
+            min_tokens=settings.min_tokens,
+        )
+
+    def _sampling(self, request: Request, asked: Settings) -> Sampling:
+        defaults = self._defaults
+        self._check_ids((token for token, _ in asked.logit_bias), "logit_bias")
+        return Sampling(
+            seed=request.seed,
+            choice=request.choice,
+            temperature=_first(asked.temperature, defaults.temperature, otherwise=1.0),
+            top_k=min(max(0, _first(asked.top_k, defaults.top_k, otherwise=0)), self._vocab_size),
+            top_p=_first(asked.top_p, defaults.top_p, otherwise=1.0),
+            min_p=_first(asked.min_p, defaults.min_p, otherwise=0.0),
+            top_logprobs=asked.top_logprobs,
+            repetition_penalty=_first(asked.repetition_penalty, defaults.repetition_penalty, otherwise=1.0),
+            frequency_penalty=asked.frequency_penalty,
+            presence_penalty=asked.presence_penalty,
+            logit_bias=asked.logit_bias,
+        )
+
+    def _rules(self, settings: Settings, grammar: Grammar | None) -> Rules:
+        self._check_ids(settings.allowed_token_ids or (), "allowed_token_ids")
+        # A word is other tokens at the start of a text than after a space.
+        spellings = [space + word.lstrip() for word in settings.bad_words for space in ("", " ")]
+        bad_words = {tuple(self._encoder.encode(text, add_special_tokens=False)) for text in spellings}
+        self._check_ids((token for word in bad_words for token in word), "bad_words")
+        return Rules(grammar, settings.allowed_token_ids, tuple(sorted(bad_words - {()})), settings.min_tokens)
+
+    def _check_ids(self, ids: Iterable[int], param: str) -> None:
+        for token in ids:
+            if not 0 <= token < self._vocab_size:
+                raise Unrunnable(f"Token id {token} is outside the vocabulary, 0 to {self._vocab_size - 1}.", param)
+
+
+def _first(*values: Number | None, otherwise: Number) -> Number:
+    return next((value for value in values if value is not None), otherwise)

@@ -1,0 +1,60 @@
+"""Who is let in: a bound on the queue, and each tenant's rate."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from http import HTTPStatus
+
+from greenroom.gateway.errors import ApiError
+from greenroom.messages.config import Options
+
+
+class Allowance:
+    """So much a minute for each tenant, refilled evenly. A whole minute's may be spent at once."""
+
+    def __init__(self, unit: str, per_minute: int | None, clock: Callable[[], float]) -> None:
+        self._unit = unit
+        self._per_minute = per_minute
+        self._clock = clock
+        self._full_at_s: defaultdict[str, float] = defaultdict(lambda: -math.inf)
+
+    def check(self, tenant: str) -> None:
+        if self._per_minute and (wait_s := self._full_at_s[tenant] + 60 / self._per_minute - 60 - self._clock()) > 1e-6:
+            raise ApiError(
+                f"This key is over its limit of {self._per_minute} {self._unit} a minute.",
+                status=HTTPStatus.TOO_MANY_REQUESTS,
+                code="rate_limit_exceeded",
+                retry_after_s=math.ceil(wait_s),
+            )
+
+    def spend(self, tenant: str, count: int) -> None:
+        """This may run into debt, since tokens are counted only as they are used."""
+        if self._per_minute:
+            self._full_at_s[tenant] = max(self._full_at_s[tenant], self._clock()) + count * 60 / self._per_minute
+
+
+class Admission:
+    def __init__(self, options: Options, tenants: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.requests = Allowance("requests", options.rate_limit_requests, clock)
+        self.tokens = Allowance("tokens", options.rate_limit_tokens, clock)
+        self._most = options.max_num_queued_reqs
+        self._share = self._most // max(1, tenants)
+        self._held: Counter[str] = Counter()
+
+    def enter(self, tenant: str, sequences: int, *, counted: bool = True) -> None:
+        """Unless this raises, `leave` must follow."""
+        if sequences > self._most:
+            raise ApiError(f"This server holds at most {self._most} sequences, and the request has {sequences}.", "n")
+        if counted:
+            self.requests.check(tenant)
+        self.tokens.check(tenant)
+        # A tenant within its share gets in regardless, or one that filled the queue would lock the others out.
+        if self._held.total() + sequences > self._most and self._held[tenant] + sequences > self._share:
+            reason = f"The server is overloaded: it holds at most {self._most} sequences."
+            raise ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")
+        self.requests.spend(tenant, counted)
+        self._held[tenant] += sequences
+
+    def leave(self, tenant: str, sequences: int) -> None:
+        self._held[tenant] -= sequences

@@ -1,0 +1,28 @@
+"""An answer's pieces, joined into the blocks that protocols show: reasoning, text and tool calls."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+from greenroom.messages.requests import Delta
+from greenroom.messages.structure import CallArguments, CallStart, Content, Piece, Thought
+
+
+class ToolCall(NamedTuple):
+    number: int
+    name: str | None  # None if the call began in an earlier delta.
+    arguments: str
+
+
+def blocks(deltas: Iterable[Delta]) -> list[Content | Thought | ToolCall]:
+    joined: list[Content | Thought | ToolCall] = []
+    for kind, group in groupby((piece for delta in deltas for piece in delta.pieces), key=_kind):
+        first, *rest = group
+        text = "".join(piece.text for piece in (first, *rest) if not isinstance(piece, CallStart))
+        name = first.name if isinstance(first, CallStart) else None
+        joined.append(ToolCall(kind, name, text) if isinstance(kind, int) else kind(text))
+    return joined
+
+
+def _kind(piece: Piece) -> type[Content | Thought] | int:
+    return piece.index if isinstance(piece, CallStart | CallArguments) else type(piece)

@@ -1,0 +1,119 @@
+"""Who may call: API keys, browser origins and TLS."""
+
+import hmac
+import os
+import re
+import ssl
+from functools import cache
+from hashlib import sha256
+from http import HTTPStatus
+from pathlib import Path
+
+from aiohttp import hdrs, web
+
+from greenroom.actors.runtime.core import StartError
+from greenroom.gateway.errors import ApiError
+from greenroom.messages.config import KEY_VARIABLES, Options
+
+TENANT = web.RequestKey("tenant", str)
+
+
+class Access:
+    def __init__(self, options: Options) -> None:
+        self.tls = _tls_context(options)
+        self._digests = [_digest(key) for key in dict.fromkeys(_keys(options))]
+        self._origins = {origin.rstrip("/") for origin in options.allowed_origins}
+
+    @property
+    def tenants(self) -> int:
+        return len(self._digests)
+
+    def tenant(self, request: web.Request) -> str:
+        """Names the request's key by its place in the list, since the name goes into journals and taps."""
+        if request.headers.get(hdrs.UPGRADE) and not self._allows_socket(request):
+            raise ApiError("This origin may not open a WebSocket: see --allowed-origins.", status=HTTPStatus.FORBIDDEN)
+        if not self._digests:
+            return ""
+        scheme, _, bearer = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+        for offered in map(
+            _digest, (bearer if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+        ):
+            if found := [
+                number for number, known in enumerate(self._digests, 1) if hmac.compare_digest(offered, known)
+            ]:
+                return f"key-{found[0]}"
+        raise ApiError("The API key is missing or wrong.", status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
+
+    def is_preflight(self, request: web.Request) -> bool:
+        """A browser asks this before it sends any key."""
+        asks = request.method == hdrs.METH_OPTIONS and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers
+        return asks and self._allows_origin(request)
+
+    async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        if self._origins:
+            response.headers.add(hdrs.VARY, hdrs.ORIGIN)
+        if not self._allows_origin(request):
+            return
+        response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = (
+            "*" if "*" in self._origins else request.headers[hdrs.ORIGIN]
+        )
+        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = hdrs.RETRY_AFTER
+        if self.is_preflight(request):
+            asked = re.findall(r"[\w-]+", request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, ""), re.ASCII)
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = ", ".join(asked)
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = "GET, POST, DELETE"
+            response.headers[hdrs.ACCESS_CONTROL_MAX_AGE] = "600"
+
+    def _allows_origin(self, request: web.Request) -> bool:
+        origin = request.headers.get(hdrs.ORIGIN)
+        return origin is not None and not self._origins.isdisjoint(("*", origin))
+
+    def _allows_socket(self, request: web.Request) -> bool:
+        """Browsers don't apply CORS to WebSockets, and leave the check to the server."""
+        origin = request.headers.get(hdrs.ORIGIN)
+        return origin is None or origin.partition("://")[2] == request.host or self._allows_origin(request)
+
+
+# Read once in the understudy: a restarted gateway needs no file, and a swapped one reads them afresh.
+load_access = cache(Access)
+
+
+def _digest(key: str) -> bytes:
+    return sha256(key.strip().encode(errors="replace")).digest()
+
+
+def _keys(options: Options) -> list[str]:
+    keys = list(options.api_key)
+    if not all(key.strip() for key in keys):  # As from an unset shell variable. Going on would leave the server open.
+        raise StartError("--api-key is empty")
+    for variable in KEY_VARIABLES:
+        keys += os.environ.get(variable, "").replace(",", " ").split()
+    if options.api_key_file is not None:
+        keys += _keys_in(options.api_key_file)
+    return keys
+
+
+def _keys_in(name: str) -> list[str]:
+    try:
+        data = Path(name).expanduser().read_bytes()
+        lines = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"can't read --api-key-file {name}: {getattr(error, 'strerror', 'it is not text')}") from error
+    keys = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
+    if not keys:
+        raise StartError(f"--api-key-file {name} holds no key")
+    return keys
+
+
+def _tls_context(options: Options) -> ssl.SSLContext | None:
+    if options.ssl_certfile is None:
+        if options.ssl_keyfile is not None:
+            raise StartError("--ssl-keyfile needs --ssl-certfile")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")  # Or OpenSSL would prompt.
+    except OSError as error:
+        cause = "they aren't a matching, unencrypted PEM pair" if isinstance(error, ssl.SSLError) else error.strerror
+        raise StartError(f"can't load --ssl-certfile and --ssl-keyfile: {cause}") from error
+    return context

@@ -1,0 +1,72 @@
+"""What every HTTP protocol does between reading a body and writing a reply."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from itertools import product
+
+import msgspec
+from aiohttp import web
+
+from greenroom.gateway.answer import Answer
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.exchange import Exchange
+from greenroom.gateway.http import resume
+from greenroom.gateway.http.access import TENANT
+from greenroom.gateway.order import Order
+from greenroom.messages.config import Plan
+from greenroom.messages.prompts import Prompt, Settings
+from greenroom.messages.requests import Request, Spelling
+
+
+class Desk:
+    def __init__(self, plan: Plan, exchange: Exchange, timeout_s: float | None) -> None:
+        self.plan = plan
+        self._exchange = exchange
+        self._timeout_s = timeout_s
+
+    def check_model(self, name: str) -> None:
+        """A request that names no model gets the only one."""
+        if name not in ("", self.plan.served_name):
+            reason = f"The model `{name[:200]}` does not exist. This server has `{self.plan.served_name}`."
+            raise ApiError(reason, "model", status=HTTPStatus.NOT_FOUND, code="model_not_found")
+
+    def ticket(self, http: web.Request, order: Order, lanes: int = 1) -> resume.Ticket:
+        """Fix the seed and the time, or take them from the stream that the request resumes."""
+        ticket = resume.Ticket.issue(msgspec.json.encode(order), order.seed, self.plan.fingerprint)
+        last_event_id = http.headers.get(resume.HEADER)
+        return ticket.resumed(last_event_id, lanes) if last_event_id else ticket
+
+    @asynccontextmanager
+    async def answer(
+        self,
+        http: web.Request,
+        ticket: resume.Ticket,
+        reply_id: str,
+        prompts: Sequence[Prompt],
+        settings: Settings | None,
+        *,
+        n: int = 1,
+        timeout_s: float | None = None,
+        counted: bool = True,
+    ) -> AsyncIterator[Answer]:
+        """The block is entered once the model has accepted every prompt. Each request's id starts with the reply's."""
+        stem = reply_id + (f"-r{secrets.token_hex(4)}" if ticket.seen else "")  # The first connection may be open.
+        shared = Request(
+            "", prompts[0], settings, ticket.seed, 0, ticket.created_s, time.time_ns(), tenant=http[TENANT]
+        )
+        requests = [
+            msgspec.structs.replace(shared, id=f"{stem}-{index}" if index else stem, prompt=prompt, choice=choice)
+            for index, (prompt, choice) in enumerate(product(prompts, range(n)))
+        ]
+        timeout_s = min(filter(None, (timeout_s, self._timeout_s)), default=None)
+        with self._exchange.ask(requests, timeout_s, counted=counted) as answer:
+            await answer.accepted()
+            yield answer
+
+    async def spell(self, http: web.Request, prompt: Prompt) -> Spelling:
+        ticket = resume.Ticket.issue(b"", 0, self.plan.fingerprint)
+        async with self.answer(http, ticket, f"tokens-{ticket.nonce}", [prompt], None) as answer:
+            return answer.spellings[0]

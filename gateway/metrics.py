@@ -1,0 +1,110 @@
+"""What `/metrics` shows. No label holds anything that a client wrote."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from greenroom.messages.cast import Roster
+from greenroom.messages.config import Plan
+from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.requests import Load
+
+_SECONDS = tuple(digits * 10.0**power for power in range(-3, 3) for digits in (1, 2.5, 5))
+
+# Dashboards, autoscalers and inference gateways know these by vLLM's names.
+_VLLM_NAMES = {
+    "greenroom_sequences_running": "vllm:num_requests_running",
+    "greenroom_sequences_waiting": "vllm:num_requests_waiting",
+    "greenroom_kv_cache_usage_ratio": "vllm:kv_cache_usage_perc",
+    "greenroom_preemptions": "vllm:num_preemptions",
+    "greenroom_prompt_tokens": "vllm:prompt_tokens",
+    "greenroom_output_tokens": "vllm:generation_tokens",
+    "greenroom_prefix_cache_queried_tokens": "vllm:prefix_cache_queries",
+    "greenroom_prefix_cache_hit_tokens": "vllm:prefix_cache_hits",
+    "greenroom_time_to_first_token_seconds": "vllm:time_to_first_token_seconds",
+    "greenroom_inter_token_seconds": "vllm:inter_token_latency_seconds",
+    "greenroom_request_seconds": "vllm:e2e_request_latency_seconds",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, plan: Plan) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.load = Load()
+        self.roster = Roster()
+        self._plan = plan
+        self._registry = CollectorRegistry()
+        self._first_token_s = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
+        self._between_tokens_s = self._histogram("inter_token", "From one token of a sequence to the next.")
+        self._request_s = self._histogram("request", "From a request's arrival to its last token.")
+        self._outcomes = Counter(
+            "greenroom_requests", "Accepted requests that have ended.", ["outcome"], registry=self._registry
+        )
+        self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
+
+    def first_token(self, waited_s: float, prompt_tokens: int, cached_tokens: int) -> None:
+        self._first_token_s.observe(waited_s)
+        self._prompt_tokens += prompt_tokens
+        self._cached_tokens += cached_tokens
+        self._output_tokens += 1
+
+    def next_token(self, waited_s: float) -> None:
+        self._between_tokens_s.observe(waited_s)
+        self._output_tokens += 1
+
+    def ended(self, outcome: str, seconds: float | None) -> None:
+        self._outcomes.labels(outcome).inc()
+        if seconds is not None:
+            self._request_s.observe(seconds)
+
+    def page(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        for family in (*self._registry.collect(), *self._readings()):
+            yield self._labelled(family, family.name)
+            if family.name in _VLLM_NAMES:
+                yield self._labelled(family, _VLLM_NAMES[family.name])
+
+    def _readings(self) -> Iterator[Metric]:
+        load, plan = self.load, self._plan
+        yield GaugeMetricFamily("greenroom_sequences_running", "Sequences that have a seat.", load.running)
+        yield GaugeMetricFamily("greenroom_sequences_waiting", "Sequences in the queue.", load.waiting)
+        usage = load.used_pages / plan.kv_pages
+        yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", "The share of pages that sequences hold.", usage)
+        for name, meaning, count in (
+            ("preemptions", "Sequences that gave up their pages.", load.preemptions),
+            ("computed_tokens", "Tokens run through the model, recomputation included.", load.computed_tokens),
+            ("prompt_tokens", "Tokens in the prompts of answered sequences.", self._prompt_tokens),
+            ("output_tokens", "Tokens generated.", self._output_tokens),
+            ("prefix_cache_queried_tokens", "Prompt tokens looked for in the cache.", self._prompt_tokens),
+            ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.", self._cached_tokens),
+        ):
+            yield CounterMetricFamily(f"greenroom_{name}", meaning, count)
+        restarts = CounterMetricFamily("greenroom_actor_restarts", "Deaths of each actor.", labels=["actor"])
+        for actor, count in {member.actor: member.restarts for member in self.roster.members}.items():
+            restarts.add_metric([actor.value], count)
+        yield restarts
+        cache = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(plan.kv_pages), "enable_prefix_caching": "True"}
+        yield _info("vllm:cache_config_info", "The KV cache's page size and page count.", cache, 1)
+        adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        yield _info("vllm:lora_requests_info", "Adapters in use, at the time that is its value.", adapters, time.time())
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"greenroom_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)
+
+    def _labelled(self, family: Metric, name: str) -> Metric:
+        copy = Metric(name, family.documentation, family.type)
+        for sample in family.samples:
+            labels = {"model_name": self._plan.served_name, **sample.labels}
+            copy.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
+        return copy
+
+
+def _info(name: str, meaning: str, labels: dict[str, str], value: float) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=list(labels))
+    family.add_metric(list(labels.values()), value)
+    return family

@@ -1,0 +1,58 @@
+"""`/tokenize` and `/detokenize`, as vLLM has them."""
+
+import msgspec
+from aiohttp import web
+
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.bodies import json_response, read_json, validate
+from greenroom.gateway.http.desk import Desk
+from greenroom.gateway.openai.conversation import Conversation
+from greenroom.gateway.openai.generation import refuse_unsupported, spell
+from greenroom.messages.prompts import Text, TokenIds
+
+
+class Tokenize(msgspec.Struct):
+    model: str = ""
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class Detokenize(msgspec.Struct):
+    tokens: tuple[int, ...]
+    model: str = ""
+
+
+class TokenRoutes:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/tokenize", self._tokenize), web.post("/detokenize", self._detokenize)]
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        document = await read_json(request)
+        body = validate(document, Tokenize)
+        self._desk.check_model(body.model)
+        refuse_unsupported(document)
+        if (body.prompt is None) == (document.get("messages") is None):
+            raise ApiError("Give either `prompt` or `messages`.", "prompt")
+        prompt = (
+            validate(document, Conversation).chat()
+            if body.prompt is None
+            else Text(body.prompt, body.add_special_tokens)
+        )
+        spelling = await self._desk.spell(request, prompt)
+        return json_response(
+            {
+                "count": len(spelling.ids),
+                "max_model_len": self._desk.plan.context_tokens,
+                "tokens": spelling.ids,
+                "token_strs": list(map(spell, spelling.pieces)) if body.return_token_strs else None,
+            }
+        )
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        body = validate(await read_json(request), Detokenize)
+        self._desk.check_model(body.model)
+        return json_response({"prompt": (await self._desk.spell(request, TokenIds(body.tokens))).text})

@@ -1,0 +1,74 @@
+"""What a client asks for, in the one form that every protocol translates to."""
+
+from typing import Any
+
+from greenroom.messages.base import Value
+from greenroom.messages.structure import Constraint, Toolset
+
+
+class Text(Value, frozen=True, tag=True):
+    text: str
+    add_special_tokens: bool = True
+
+
+class TokenIds(Value, frozen=True, tag=True):
+    ids: tuple[int, ...]
+
+
+class Call(Value, frozen=True):
+    """A tool call in a conversation's history."""
+
+    id: str
+    name: str
+    arguments: str  # JSON, unless the model wrote it badly.
+
+
+class Turn(Value, frozen=True):
+    role: str  # system, user, assistant or tool.
+    texts: tuple[str, ...] = ()
+    name: str | None = None
+    thought: str | None = None
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # The call that a tool's turn answers.
+
+
+class Chat(Value, frozen=True, tag=True):
+    turns: tuple[Turn, ...]
+    toolset: Toolset = Toolset()
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # A template writes its own.
+    template_arguments: dict[str, Any] | None = None
+
+
+Prompt = Text | TokenIds | Chat
+
+
+class Settings(Value, frozen=True):
+    """None stands for the model's default."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[str, ...] = ()
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # Keep only so many, from the end. -1 keeps what fits.
+    fit_max_tokens: bool = False  # Lower `max_tokens` to what the context leaves, instead of refusing.
+    spell_prompt: bool = False  # Send the prompt's text back with its ids.
+    cache_salt: str = ""
+    priority: int = 0  # Lower goes first.

@@ -1,0 +1,90 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from greenroom.actors.detokenizer.transcript import Transcript
+from greenroom.messages.requests import Stopping
+from greenroom.models.vocabulary import Vocabulary, load_vocabulary, vocabulary_of
+
+CAT = 2644
+
+
+def transcribe(vocabulary, ids, **stopping):
+    transcript, added = Transcript(vocabulary, Stopping(len(ids), **stopping)), []
+    for token in ids:
+        added.append(transcript.add(token))
+        if added[-1].finish_reason:
+            return added
+    raise AssertionError("it never ended")
+
+
+def texts(added):
+    return [one.text for one in added]
+
+
+@pytest.fixture(scope="module")
+def smol(real_model):
+    return load_vocabulary(real_model)
+
+
+def test_a_character_in_three_tokens_goes_out_whole(smol):
+    assert texts(transcribe(smol, [173, 220, 122])) == ["", "", "€"]
+
+
+def test_an_answer_that_ends_inside_a_character_is_valid_text(smol):
+    assert texts(transcribe(smol, [173, 220])) == ["", "\ufffd"]
+
+
+def test_every_token_reads_as_the_tokenizer_decodes_it(smol, real_model):
+    ids = list(range(len(smol.pieces)))
+    expected = Tokenizer.from_file(str(real_model / "tokenizer.json")).decode(ids, skip_special_tokens=False)
+    assert "".join(texts(transcribe(smol, ids, skip_special=False))) == expected
+
+
+def test_the_first_space_is_kept_though_a_sentencepiece_decoder_drops_it():
+    tokenizer = Tokenizer(models.BPE({"▁cat": 0, "<0xE2>": 1, "<0x82>": 2, "<0xAC>": 3}, [], byte_fallback=True))
+    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(stages)
+    assert tokenizer.decode([0, 0]) == "cat cat"
+    assert texts(transcribe(vocabulary_of(tokenizer), [0, 0, 1, 2, 3])) == [" cat", " cat", "", "", "€"]
+
+
+def test_a_stop_string_across_tokens_cuts_the_text_where_it_starts(smol):
+    added = transcribe(smol, [CAT] * 6, strings=("t cat c",))
+    assert texts(added) == [" ca", "", ""]
+    assert (added[-1].finish_reason, added[-1].stop_reason) == ("stop", "t cat c")
+
+
+def test_text_held_for_a_stop_string_that_never_completes_is_given_in_the_end(smol):
+    added = transcribe(smol, [CAT] * 6, strings=(" cat dog",))
+    assert ("".join(texts(added)), added[-1].finish_reason) == (" cat" * 6, "length")
+
+
+def test_no_stop_string_ends_an_answer_within_min_tokens(smol):
+    assert "".join(texts(transcribe(smol, [CAT] * 6, strings=("at",), min_tokens=2))) == " cat cat c"
+
+
+@pytest.mark.parametrize(("skip_special", "text"), [(True, " cat cat"), (False, " cat<|im_start|> cat")])
+def test_special_tokens_are_shown_only_if_asked_for(smol, skip_special, text):
+    assert "".join(texts(transcribe(smol, [CAT, 1, CAT], skip_special=skip_special))) == text
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    text=st.text("ab€ ", min_size=1, max_size=12),
+    stops=st.lists(st.text("ab€", min_size=1, max_size=4), max_size=3),
+    include_stop=st.booleans(),
+    cuts=st.sets(st.integers(1, 35)),
+)
+def test_every_split_gives_the_text_of_one_piece(text, stops, include_stop, cuts):
+    ended = ((text[:end], stop) for end in range(len(text) + 1) for stop in sorted(stops, key=len, reverse=True))
+    head, stop = next(((head, stop) for head, stop in ended if head.endswith(stop)), (text, ""))
+    expected, data = head if include_stop else head.removesuffix(stop), text.encode()
+    for places in [cuts, range(len(data)), *([place] for place in range(len(data)))]:
+        pieces = [data[a:b] for a, b in pairwise(sorted({0, *places, 99})) if data[a:b]]
+        added = transcribe(Vocabulary(pieces), range(len(pieces)), strings=tuple(stops), include_stop=include_stop)
+        assert "".join(texts(added)) == expected
+        assert [one.text_offset for one in added] == [len("".join(texts(added[:n]))) for n in range(len(added))]

@@ -1,0 +1,146 @@
+"""The bystander: while each bad request is refused, a stream goes on as it would alone, and no actor restarts."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from tests.calls import call, complete
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
+TOOL = {"type": "function", "function": {"name": "add"}}
+BYSTANDER = {"prompt": "Once", "max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": 1}
+
+
+def schema(spec):
+    return {
+        **HI,
+        "stream": True,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": spec}},
+    }
+
+
+def tool_with(parameters):
+    function = {"name": "add", "parameters": parameters}
+    return {**HI, "tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+
+
+# The route, the body, and a word that the error must hold.
+BAD = [
+    (COMPLETIONS, b"", "JSON"),
+    (COMPLETIONS, b'{"prompt": "Hi"', "JSON"),
+    (COMPLETIONS, b'{"prompt": "\xff"}', "JSON"),
+    (COMPLETIONS, b'{"prompt": "Hi", "temperature": NaN}', "JSON"),
+    (COMPLETIONS, b"[]", "object"),
+    (COMPLETIONS, b'{"a":' * 5000 + b"1" + b"}" * 5000, "nested"),
+    (COMPLETIONS, {}, "prompt"),
+    *[(COMPLETIONS, {"prompt": empty, "stream": True}, "empty") for empty in ("", [], [[]], ["Hi", ""])],
+    *[(COMPLETIONS, {"prompt": ids}, "vocabulary") for ids in ([504, 49152], [-1], [1 << 40])],
+    (COMPLETIONS, {"prompt": [1 << 70]}, "64 bits"),
+    (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
+    (COMPLETIONS, {"prompt": [5] * 2048}, "maximum context length"),
+    (COMPLETIONS, {"prompt": "word " * 1_000_000}, "too long"),
+    (COMPLETIONS, {"prompt": ["Hi"] * 65, "n": 2}, "128 choices"),
+    *[
+        (COMPLETIONS, {"prompt": "Hi", name: value}, word or name)
+        for name, value, word in [
+            ("max_tokens", 0, None),
+            ("max_tokens", 2048, "maximum context length"),
+            ("min_tokens", 17, None),
+            ("n", 0, "$.n"),
+            ("temperature", -1, None),
+            ("temperature", "hot", None),
+            ("top_p", 0, None),
+            ("top_k", -2, None),
+            ("min_p", 2, None),
+            ("seed", 1 << 63, None),
+            ("logprobs", 21, None),
+            ("prompt_logprobs", -1, None),
+            ("repetition_penalty", 0, None),
+            ("frequency_penalty", 3, None),
+            ("logit_bias", {"cat": 1}, None),
+            ("logit_bias", {"509": 1}, "vocabulary"),
+            ("allowed_token_ids", [], None),
+            ("allowed_token_ids", [-1], "vocabulary"),
+            ("stop_token_ids", [509], "vocabulary"),
+            ("bad_words", [" "], None),
+            ("stop", ["x"] * 65, None),
+            ("truncate_prompt_tokens", 0, None),
+            ("timeout", 0, None),
+            ("use_beam_search", True, None),
+            ("suffix", "end", None),
+            ("structured_outputs", {}, "exactly one"),
+            ("structured_outputs", {"regex": "a", "choice": ["a"]}, "exactly one"),
+            ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
+            ("structured_outputs", {"structural_tag": "{"}, "tag"),
+            ("guided_regex", "(ab", "regex"),
+            ("guided_choice", [], "choice"),
+            ("guided_grammar", "start: gone", "gone"),
+            ("guided_json", "{", "JSON"),
+        ]
+    ],
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "wizard"),
+    (CHAT, {"messages": [{"role": "user"}]}, "content"),
+    (
+        CHAT,
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
+        "image_url",
+    ),
+    (CHAT, {**HI, "top_logprobs": 2}, "logprobs"),
+    (CHAT, {**HI, "add_generation_prompt": True, "continue_final_message": True}, "both"),
+    (CHAT, {**HI, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
+    (CHAT, {**HI, "tool_choice": "required"}, "no tools"),
+    (CHAT, {**HI, "tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "gone"}}}, "gone"),
+    (CHAT, {**HI, "tools": [TOOL, TOOL]}, "more than one"),
+    (CHAT, {**HI, "tools": [{"type": "function", "function": {"name": 'a"\nb'}}]}, "name"),
+    (CHAT, {**HI, "response_format": {"type": "json_schema"}}, "schema"),
+    (CHAT, {**schema({}), "guided_regex": "a"}, "only one"),
+    (CHAT, schema({"type": "colour"}), "colour"),
+    (CHAT, schema({"$ref": "#/$defs/gone"}), "gone"),
+    (CHAT, schema({"type": "string", "pattern": "(ab"}), "(ab"),
+    (CHAT, tool_with({"type": "object", "properties": {"a": {"type": "colour"}}}), "colour"),
+    ("/tokenize", {}, "prompt"),
+    ("/detokenize", {"tokens": [509]}, "vocabulary"),
+]
+
+
+@pytest.fixture
+def bystander(tiny_server):
+    alone, done = complete(tiny_server, **BYSTANDER), Event()
+
+    def stand_by():
+        while not done.is_set():
+            assert complete(tiny_server, **BYSTANDER) == alone
+
+    with ThreadPoolExecutor() as threads:
+        standing = threads.submit(stand_by)
+        yield tiny_server
+        done.set()
+        standing.result()
+
+
+def test_bad_input_gets_a_400_that_names_the_cause(bystander, subtests):
+    for number, (path, body, word) in enumerate(BAD):
+        with subtests.test(case=number, word=word):
+            reply = call(bystander, path, body)
+            assert reply.status == 400, reply.text
+            assert reply.json["error"].keys() == {"message", "type", "param", "code"}
+            assert word.lower() in reply.json["error"]["message"].lower()
+
+
+def test_other_refusals_have_their_own_status(bystander):
+    replies = [
+        call(bystander, CHAT, {**HI, "model": "other"}),
+        call(bystander, "/v1/nothing", {}),
+        call(bystander, CHAT),
+        call(bystander, CHAT, b" " * (17 << 20)),
+    ]
+    assert [reply.status for reply in replies] == [404, 404, 405, 413]
+    assert all(reply.json["error"]["message"] for reply in replies)
+
+
+def test_unknown_fields_and_nulls_are_ignored(tiny_server):
+    nulls = dict.fromkeys(("stop", "n", "logit_bias", "response_format", "stream_options", "suffix"))
+    assert complete(tiny_server, prompt="Hi", colour="blue", **nulls) == complete(tiny_server, prompt="Hi")

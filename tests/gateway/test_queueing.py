@@ -1,0 +1,80 @@
+"""A server with one seat, kept busy."""
+
+from contextlib import closing, contextmanager
+
+import pytest
+
+from tests.calls import CAT, P, begin, call, complete, end, force, metric
+from tests.servers import serve, wait_until
+
+PATH = "/v1/completions"
+ENDLESS = {"prompt": P, "max_tokens": 8000, "logit_bias": force(CAT), "stream": True}
+
+
+@pytest.fixture(scope="module")
+def _server(real_model):
+    with serve(real_model, "--max-num-seqs", 1, "--max-num-queued-reqs", 11) as server:
+        yield server
+
+
+@pytest.fixture
+def server(_server):
+    yield _server
+    _server.wait_until_idle(timeout_s=30)
+
+
+@contextmanager
+def busy(server):
+    with closing(begin(server, PATH, ENDLESS)) as connection, connection.getresponse() as response:
+        response.readline()
+        yield
+
+
+def enqueue(server, body):
+    waiting = metric(server, "vllm:num_requests_waiting")
+    connection = begin(server, PATH, body)
+    wait_until(lambda: metric(server, "vllm:num_requests_waiting") > waiting, "the request to be queued")
+    return connection
+
+
+def test_a_full_queue_answers_503_and_those_that_hang_up_never_run(server):
+    with busy(server):
+        answered = metric(server, "greenroom_prompt_tokens_total")
+        queued = [enqueue(server, {"prompt": [9] * 2000, "stream": bool(number % 2)}) for number in range(10)]
+        refused = call(server, PATH, {"prompt": P})
+        assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+        for connection in queued:
+            connection.close()
+        wait_until(lambda: metric(server, "vllm:num_requests_waiting") == 0, "the queue to empty")
+    assert complete(server, max_tokens=1)["text"]
+    assert metric(server, "greenroom_prompt_tokens_total") == answered + len(P)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_in_the_middle_of_a_prompt_stops_its_work(server, stream):
+    before = metric(server, "greenroom_computed_tokens_total")
+    with closing(begin(server, PATH, {"prompt": [10 + stream] * 8000, "stream": stream})):
+        wait_until(lambda: metric(server, "greenroom_computed_tokens_total") > before, "the prompt to be begun")
+    server.wait_until_idle()
+    assert metric(server, "greenroom_computed_tokens_total") < before + 4000
+
+
+def test_a_lower_priority_number_goes_first(server):
+    with busy(server):
+        usual = enqueue(server, ENDLESS)
+        urgent = enqueue(server, {"prompt": P, "max_tokens": 1, "priority": -1})
+    with closing(usual):
+        assert end(urgent).status == 200
+        assert wait_until(lambda: metric(server, "vllm:num_requests_running")) == 1
+
+
+def test_a_request_that_outlasts_its_timeout_ends_with_an_error(server):
+    with busy(server):
+        queued = call(server, PATH, {"prompt": P, "timeout": 0.2})
+    assert (queued.status, queued.json["error"]["type"]) == (504, "timeout_error")
+    assert "timed out after 2 s" in call(server, PATH, {**ENDLESS, "timeout": 2}).events[-1]["error"]["message"]
+
+
+def test_the_operators_timeout_caps_a_clients(tiny_model):
+    with serve(tiny_model, "--request-timeout", 0.001) as server:
+        assert call(server, PATH, {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "timeout": 99}).status == 504

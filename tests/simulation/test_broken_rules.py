@@ -1,0 +1,103 @@
+"""Break each recovery rule in the real source, and see that the simulator notices."""
+
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from greenroom.actors.detokenizer import Detokenizer
+from greenroom.actors.executor import Executor
+from greenroom.actors.kv_manager import KvManager
+from greenroom.actors.runtime.mailroom import Mailroom
+from greenroom.actors.runtime.supervisor.casting import Casting
+from greenroom.actors.scheduler import Scheduler
+from greenroom.actors.scheduler.account import PageAccount
+from greenroom.gateway.ledger import Ledger
+from tests.simulation.storm import run_seed
+from tests.simulation.world import World
+
+MOST_SEEDS = 3000
+
+# Each rule: the method that keeps it, a piece of that method's source, and what to put there instead.
+RULES = {
+    "an older epoch is dropped": (
+        Mailroom.open,
+        "if edge is None:\n        return ()",
+        "if edge is None:\n        return getattr(envelope, 'messages', ())",
+    ),
+    "a message waits for its sender's roster": (Mailroom.open, "envelope.roster > self._roster_version", "False"),
+    "a gap is filled before what follows it": (Mailroom.open, "== edge.received + 1", "> edge.received"),
+    "a repeated message is dropped": (Mailroom.open, "== edge.received + 1", "<= edge.received + 1"),
+    "a quiet edge repeats its last number": (Mailroom.probe, "if edge.unacknowledged", "if False"),
+    "a new tokenizer is sent its requests": (Ledger.recast, "roster.replaced(before, Actor.TOKENIZER)", "False"),
+    "a new scheduler is sent its sequences": (Ledger.recast, "Actor.SCHEDULER, Actor.DETOKENIZER", "Actor.DETOKENIZER"),
+    "a new detokenizer is sent its sequences": (Ledger.recast, "Actor.SCHEDULER, Actor.DETOKENIZER", "Actor.SCHEDULER"),
+    "a new generation is sent its sequences": (Ledger.recast, "roster.generation != before.generation", "False"),
+    "a sequence is sent with its output": (Ledger._dispatch, "tuple(entry.output_ids)", "()"),
+    "an older attempt's deltas are dropped": (Ledger.receive, "if message.attempt == entry.attempt", ""),
+    "a higher attempt replaces the sequence": (Scheduler._enqueue, "self._remove(earlier)", "return"),
+    "a departed gateway's requests are cancelled": (
+        Scheduler.recast,
+        "track.sequence.gateway not in gateways",
+        "False",
+    ),
+    "a new executor is sent the lost steps": (
+        Scheduler.recast,
+        "self.roster.replaced(before, Actor.EXECUTOR)",
+        "False",
+    ),
+    "an earlier admission's steps don't count": (Scheduler._finish_step, "track.first_step <= step.number", "True"),
+    "an earlier admission's match is dropped": (Scheduler.receive, "track.admission == message.admission", "True"),
+    "an older generation's grant is void": (Scheduler.receive, "message.generation == self.roster.generation", "True"),
+    "a new KV manager is sent the holdings": (
+        Scheduler.recast,
+        "self.roster.replaced(before, Actor.KV_MANAGER)",
+        "False",
+    ),
+    "the holdings include unfilled pages": (
+        Scheduler._declare_holdings,
+        "(*account.free, *unfilled)",
+        "(*account.free,)",
+    ),
+    "only acknowledged pages are shared": (
+        Scheduler._finish_run,
+        "self._commit(track, run.start + run.count)\n    elif",
+        "self._commit(track, track.planned)\n    elif",
+    ),
+    "the oldest sequence always advances": (Scheduler._make_room_for, "if victim.pages and", "if False and"),
+    "a shared page is freed by the KV manager": (PageAccount.empty, "table[track.full_pages :]", "table"),
+    "a match stops before the last token": (KvManager.receive, "message.tokens[:-1]", "message.tokens"),
+    "a new generation empties the cache": (
+        KvManager._adopt,
+        "KvState(holdings.generation)",
+        "msgspec.structs.replace(self.state, generation=holdings.generation)",
+    ),
+    "an executor's own fault raises the generation": (Casting.died, "and own_fault", "and False"),
+    "the old executor is reaped first": (World._reap, "self._halt(process)", "process.dies_in_next_turn = False"),
+    "an executor forgets an old scheduler's lanes": (Executor.recast, "self._forget(lane_id)", "pass"),
+    "a detokenizer forgets an old scheduler's streams": (Detokenizer.recast, "self.state.streams.clear()", "pass"),
+    "held-back text is rebuilt from the tokens": (Detokenizer._catch_up, "transcript.add(token)", "pass"),
+    "an exception fails its own request only": (Executor._run, "if len(chunks) > 1:", "if False:"),
+    "a paused sequence is resumed": (Executor.receive, "if lane.paused:", "if False:"),
+    "a run planned before a pause is dropped": (Executor._extend, "run.start == lane.computed", "True"),
+    "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
+    "a canary passes before a conviction": (Ledger._judge_suspects, "is Standing.CONVICTED", "is Standing.BENCHED"),
+    "a crash loop ends open requests": (Ledger.recast, "if roster.problem:", "if False:"),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
+    method, right, wrong = RULES[rule]
+    module = sys.modules[method.__module__]
+    source = textwrap.dedent(inspect.getsource(method))
+    assert source.count(right) == 1, f"{method.__qualname__} has changed, so this rule must be broken another way"
+    defined = {}
+    exec(source.replace(right, wrong), vars(module), defined)
+    owner = getattr(module, method.__qualname__.partition(".")[0])
+    monkeypatch.setattr(owner, method.__name__, defined[method.__name__])
+    with pytest.raises(AssertionError, match=r"seed \d+ failed") as failure:
+        for seed in range(MOST_SEEDS):
+            run_seed(seed)
+    assert not isinstance(failure.value.__cause__, NameError), "the replacement itself is broken"

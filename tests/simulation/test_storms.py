@@ -1,0 +1,37 @@
+from collections import Counter
+
+import pytest
+
+from greenroom.actors.scheduler import Scheduler
+from tests.simulation.storm import run_seed
+
+SEEDS = 600
+
+
+def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
+    events = sum(map(run_seed, range(SEEDS)), Counter())
+    # A storm that has stopped reaching one of these proves less than it seems to.
+    least = {
+        "finished": 1500,
+        "crashes": 500,
+        "lost messages": 1000,
+        "swaps": 200,
+        "cancelled": 50,
+        "resumed": 50,
+        "poison crashes": 50,
+        "preemptions": 10,
+        "crash loops": 5,
+        "prepared": 500,
+        "slow": 100,
+    }
+    assert not {name: events[name] for name, count in least.items() if events[name] < count}
+
+
+def test_a_seed_always_tells_the_same_story():
+    assert [run_seed(seed) for seed in range(20)] == [run_seed(seed) for seed in range(20)]
+
+
+def test_a_failure_names_its_seed(monkeypatch):
+    monkeypatch.setattr(Scheduler, "settle", lambda self: None)
+    with pytest.raises(AssertionError, match="scripts/simulate --seed 7"):
+        run_seed(7)

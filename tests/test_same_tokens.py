@@ -1,0 +1,114 @@
+"""The first promise, through HTTP: an answer and its logprobs are the same to the bit, whatever else is going on."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.calls import call, metric
+from tests.servers import serve
+
+CONTEXT = ("--max-model-len", 512)
+SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 6}, "minItems": 3}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "note",
+        "parameters": {"type": "object", "properties": {"items": SCHEMA}, "required": ["items"]},
+    },
+}
+FEATURES = [
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0.7, "top_k": 30, "top_p": 0.9, "min_p": 0.02},
+    {"temperature": 0, "frequency_penalty": 1.5, "presence_penalty": 0.5, "repetition_penalty": 1.2},
+    {"temperature": 1, "logit_bias": {"70": 4}, "bad_words": ["the"], "min_tokens": 5, "stop": ["ee"]},
+    {"temperature": 1, "allowed_token_ids": [*range(50, 90)], "n": 2},
+    {"temperature": 0, "prompt_logprobs": 2},
+    {"temperature": 1, "structured_outputs": {"json": SCHEMA}},
+    {"temperature": 1, "tools": [TOOL], "tool_choice": "required", "truncate_prompt_tokens": 100},
+]
+
+
+def workload(count, words, max_tokens):
+    """Requests of unlike lengths, some with a prefix in common, that take the features in turn."""
+    rng = random.Random(0)
+    text = " ".join(rng.choices(["the", "Price", "of", "café", "東京", "is", "42"], k=words))
+    return [
+        {
+            "messages": [{"role": "user", "content": text[rng.choice((0, 0, number)) : rng.randrange(40, len(text))]}],
+            "max_tokens": rng.randint(max_tokens // 2, max_tokens),
+            "seed": number,
+            "logprobs": True,
+            "top_logprobs": 3,
+            "return_token_ids": True,
+            **FEATURES[number % len(FEATURES)],
+        }
+        for number in range(count)
+    ]
+
+
+def answer(server, body, salt):
+    reply = call(server, "/v1/chat/completions", {**body, "cache_salt": salt})
+    assert reply.status == 200, reply.text
+    whole = reply.json
+    for choice in whole["choices"]:
+        for tool_call in choice["message"].get("tool_calls", ()):
+            del tool_call["id"]
+    return whole["choices"], whole["usage"]["total_tokens"], whole["system_fingerprint"]
+
+
+def alone_and_cold(server, bodies):
+    return [answer(server, body, f"alone {number}") for number, body in enumerate(bodies)]
+
+
+def together(server, bodies):
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        return list(threads.map(lambda body: answer(server, body, ""), bodies))
+
+
+@pytest.fixture(scope="module")
+def bodies():
+    return workload(32, words=25, max_tokens=360)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_model, bodies):
+    with serve(tiny_model, *CONTEXT, "--threads", 2) as server:
+        return alone_and_cold(server, bodies)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--threads", 2),
+        ("--threads", 1, "--max-num-batched-tokens", 7),
+        ("--threads", 3, "--max-num-batched-tokens", 4096, "--max-num-seqs", 5),
+    ],
+)
+def test_among_31_others_cold_and_cached(tiny_model, bodies, expected, flags):
+    with serve(tiny_model, *CONTEXT, *flags) as server:
+        assert together(server, bodies) == expected
+        cold_hits = metric(server, "greenroom_prefix_cache_hit_tokens_total")
+        assert together(server, bodies[::-1]) == expected[::-1]
+        assert metric(server, "greenroom_prefix_cache_hit_tokens_total") > 2 * cold_hits
+
+
+def test_when_preempted(tiny_model):
+    """Admission expects answers of 256 tokens. These take 480, so that two which were let in together don't fit."""
+    long = {"messages": [{"role": "user", "content": "Hi"}], "min_tokens": 480, "logprobs": True, "prompt_logprobs": 1}
+    bodies = [{**long, "seed": seed, **features} for seed, features in enumerate(FEATURES[:4])]
+    with serve(tiny_model, *CONTEXT, "--kv-cache-memory-bytes", "200K") as server:
+        expected = alone_and_cold(server, bodies)
+        assert metric(server, "greenroom_preemptions_total") == 0
+    with serve(tiny_model, *CONTEXT, "--kv-cache-memory-bytes", "200K") as server:
+        assert together(server, bodies) == expected
+        assert metric(server, "greenroom_preemptions_total") > 0
+
+
+def test_on_real_weights(real_server, real_model):
+    bodies = workload(32, words=16, max_tokens=12)
+    some = alone_and_cold(real_server, bodies[: len(FEATURES)])
+    assert together(real_server, bodies)[: len(some)] == some
+    with serve(real_model, "--threads", 1, "--max-num-batched-tokens", 19) as server:
+        assert together(server, bodies[: len(some)]) == some
