@@ -168,7 +168,11 @@ class Scheduler(Core[SchedulerState]):
         account, start, old_pages = self.state.account, track.planned, track.pages
         if start == old_pages * PAGE_TOKENS:
             self._make_room_for(track)
-        new_pages = account.grow(track, pages_for(start + count) - old_pages)
+        # A prompt can wait for the next lease. A stream would miss a step.
+        reserve = (
+            sum(t.pages_due for t in self.state.running if t.gap <= 1 and t.stage is Stage.JOINED) if count > 1 else 0
+        )
+        new_pages = account.grow(track, pages_for(start + count) - old_pages, reserve)
         count = min(count, track.pages * PAGE_TOKENS - start)
         if not count:
             return None
@@ -201,7 +205,7 @@ class Scheduler(Core[SchedulerState]):
         account, running = self.state.account, self.state.running
         if account.asked or account.unused == len(account.free):
             return
-        soon = sum(max(0, pages_for(min(len(t.tokens) + PAGE_TOKENS, t.limit)) - t.pages) for t in running)
+        soon = sum(track.pages_due for track in running)
         needed = self._groups * min(soon, len(running) + _STEPS_IN_FLIGHT * pages_for(self.plan.step_tokens))
         if needed > len(account.free):
             account.asked = True

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
-from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.model import PAGE_TOKENS, pages_for
 from greenroom.messages.requests import Sequence
 from greenroom.messages.steps import Pages, Terms
 
@@ -87,6 +87,11 @@ class Track(msgspec.Struct, eq=False):
     @property
     def pages(self) -> int:
         return len(self.tables[0])
+
+    @property
+    def pages_due(self) -> int:
+        """How many more each table needs for the tokens known, and a page's worth after them."""
+        return max(0, pages_for(min(len(self.tokens) + PAGE_TOKENS, self.limit)) - self.pages)
 
     @property
     def full_pages(self) -> int:

@@ -48,8 +48,8 @@ def right_answer(plan, request):
         if pick.token == toys.EOS and (settings.constraint or not settings.ignore_eos):
             break
         data += b"" if pick.token == toys.EOS else toys.PIECES[pick.token]
-        if settings.stop and settings.stop[0].encode() in data:
-            return picks, data.partition(settings.stop[0].encode())[0].decode(errors="replace")
+        if stop := next((stop.encode() for stop in settings.stop if stop.encode() in data), None):
+            return picks, data.partition(stop)[0].decode(errors="replace")
     return picks, data.decode(errors="replace")
 
 

@@ -128,4 +128,4 @@ def test_an_urgent_prompt_overtakes_those_that_already_have_seats():
     usual = [cast.ask(cast.prompt(200), max_tokens=1) for _ in range(6)]
     urgent = cast.ask(cast.prompt(300), max_tokens=1, priority=-1)
     cast.run_until(lambda: urgent.outcome)
-    assert sum(bool(client.outcome) for client in usual) <= 2
+    assert sum(bool(client.outcome) for client in usual) <= len(usual) / 2  # Half of each step is the oldest's.

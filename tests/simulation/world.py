@@ -170,6 +170,9 @@ class World:
             return
         if process.actor is Actor.KV_MANAGER:
             core.audit()
+        if process.actor is Actor.SCHEDULER:
+            served = {track.sequence.gateway for track in core.state.running}
+            assert served <= set(core.roster.epochs(Actor.GATEWAY)), "work goes on for a gateway that has gone"
         process.mailroom.post(sends)
         for to, message, _ in sends:
             if to is Outside.CLIENT:
