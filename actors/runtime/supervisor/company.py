@@ -42,11 +42,13 @@ class Company:
         listener: socket.socket,
         run_folder: Path,
         report: Callable[[Loading | Loaded], None],
+        gateway: str | None = None,
     ) -> None:
         self.url = url_of(listener, "https" if options.ssl_certfile else "http")
         self.casting = Casting()
         self.children = Children(tasks, run_folder, options.hang_timeout)
-        self.roles = {actor: Role(self, actor, Script(path)) for actor, path in IMPLEMENTATIONS.items()}
+        implementations = IMPLEMENTATIONS | ({Actor.GATEWAY: gateway} if gateway else {})
+        self.roles = {actor: Role(self, actor, Script(path)) for actor, path in implementations.items()}
         self.taps: list[str] = []
         self._tasks = tasks
         self._options = options

@@ -38,12 +38,15 @@ class Announcer(Protocol):
     def ready(self, url: str) -> None: ...
 
 
-def supervise(options: Options, announcer: Announcer) -> None:
-    """Returns after a signal to stop. Raises StartError or ModelError if the server can't start."""
+def supervise(options: Options, announcer: Announcer, private_gateway: str | None = None) -> None:
+    """Returns after a signal to stop. Raises StartError or ModelError if the server can't start.
+
+    `private_gateway` names a class to play the gateway on a socket in the run folder. No port is opened then.
+    """
     configure_logs(options.log_level, "supervisor")
     _raise_descriptor_limit()
     _on_stop_signals(lambda *_: os._exit(0))  # There is nothing to tidy yet, and an exception would await downloads.
-    with bind(options.host, options.port) as listener:
+    with socket.socket(socket.AF_UNIX) if private_gateway else bind(options.host, options.port) as listener:
         if options.record:
             options = replace(options, record=str(_journal_folder(options.record)))
         if options.chat_template is not None:
@@ -51,9 +54,11 @@ def supervise(options: Options, announcer: Announcer) -> None:
         folder = find_model(options.model, options.revision)
         adopt_orphans()
         _on_stop_signals(lambda *_: sys.exit())
-        with run_folder(listener.getsockname()[1]) as (sockets, control):
+        with run_folder(0 if private_gateway else listener.getsockname()[1]) as (sockets, control):
+            if private_gateway:
+                listener.bind(str(sockets / "clients"))
             try:
-                anyio.run(_run, options, folder, listener, sockets, control, announcer)
+                anyio.run(_run, options, folder, listener, sockets, control, announcer, private_gateway)
             except* StartError as errors:
                 raise _first(errors) from None
             finally:
@@ -62,11 +67,17 @@ def supervise(options: Options, announcer: Announcer) -> None:
 
 
 async def _run(
-    options: Options, folder: Path, listener: socket.socket, sockets: Path, control: socket.socket, announcer: Announcer
+    options: Options,
+    folder: Path,
+    listener: socket.socket,
+    sockets: Path,
+    control: socket.socket,
+    announcer: Announcer,
+    gateway: str | None,
 ) -> None:
     with anyio.open_signal_receiver(*_stop_signals()) as signals:
         async with anyio.create_task_group() as tasks:
-            company = Company(tasks, options, folder, listener, sockets, announcer.loading)
+            company = Company(tasks, options, folder, listener, sockets, announcer.loading, gateway)
 
             async def open_up() -> None:
                 await company.open()
