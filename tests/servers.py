@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 GREENROOM = (sys.executable, "-P", "-m", "greenroom")
 FIVE = tuple(actor.value for actor in Actor if actor is not Actor.GATEWAY)
 PATIENCE_S = 120.0  # Only a failing test waits this long.
+_RUN_FOLDER = re.compile(r"/greenroom-\d+-\w{8}$")
 
 
 def wait_until(condition, what="the condition", timeout_s=PATIENCE_S):
@@ -134,6 +135,15 @@ class Server:
                     found.append(process)
         return found
 
+    def run_folder(self):
+        """Where its sockets are, which its understudies are told on their command lines."""
+
+        def arguments():
+            with suppress(psutil.Error):
+                return [word for process in self.processes() for word in process.cmdline() if _RUN_FOLDER.search(word)]
+
+        return Path(wait_until(arguments, "an understudy")[0])
+
     def stop(self, number=signal.SIGINT):
         """Returns the exit code."""
         self.process.send_signal(number)
@@ -186,7 +196,7 @@ def serve(model, *flags, env=None):
     """A ready server on a free port. After the block it must leave no process, socket or shared memory behind."""
     with start(model, *flags, env=env) as server:
         server.wait_until_ready()
-        folder = _run_folder(server)
+        folder = server.run_folder()
         yield server
     assert not folder.exists(), "the server left its sockets behind"
 
@@ -196,11 +206,6 @@ def _prepare_server_process():
     signal_when_parent_dies(signal.SIGINT)
 
 
-def _run_folder(server):
-    with connect(server.port) as connection:
-        return connection.folder
-
-
 def _files_held(server):
     """Named shared memory and the folder of sockets. The arena has no name, so it goes with the last process."""
     files = set()
@@ -208,5 +213,5 @@ def _files_held(server):
         with suppress(OSError, psutil.Error):
             maps = Path(f"/proc/{process.pid}/maps").read_text()
             files.update(map(Path, re.findall(r"/dev/shm/\S+", maps)))
-            files.update(Path(word) for word in process.cmdline() if re.search(r"/greenroom-\d+-\w{8}$", word))
+            files.update(Path(word) for word in process.cmdline() if _RUN_FOLDER.search(word))
     return files

@@ -50,8 +50,9 @@ class Understudy:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        signal.signal(signal.SIGUSR1, lambda *_: self._exit())
-        signal_when_parent_dies(signal.SIGUSR1)
+        # SIGKILL would leave it no time to tidy up, and SIGCONT is the only other that reaches a stopped process.
+        signal.signal(signal.SIGCONT, lambda *_: os.getppid() == self._supervisor_pid or self._exit())
+        signal_when_parent_dies(signal.SIGCONT)
         try:
             self._serve(import_core(self._actor, implementation))
         except Exception as error:
@@ -84,6 +85,7 @@ class Understudy:
             return
         status = 1
         try:
+            signal.signal(signal.SIGCONT, signal.SIG_DFL)
             go_between = os.getpid()
             if os.fork() == 0:
                 while os.getppid() == go_between:
@@ -101,7 +103,6 @@ class Understudy:
             return
         self._link.close()
         set_name(f"gr-{self._actor}")
-        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
         if self._actor is not Actor.GATEWAY:  # Killing any other costs no stream.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         faulthandler.enable()

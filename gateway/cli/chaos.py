@@ -21,7 +21,7 @@ from greenroom.messages.control import ListProcesses, Processes
 
 _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SUBJECTS = ("a lighthouse keeper", "the last train home", "a robot who gardens", "a map with a mistake in it")
-_VICTIMS = [actor for actor in Actor if actor is not Actor.GATEWAY]
+VICTIMS = [actor for actor in Actor if actor is not Actor.GATEWAY]
 _SIGNALS = (signal.SIGKILL,) * 4 + (signal.SIGSTOP, signal.SIGSEGV)
 
 
@@ -101,7 +101,7 @@ async def _kill(port: int, kills: int, rng: random.Random, advanced: asyncio.Eve
         for _ in range(rng.randint(5, 20)):
             advanced.clear()
             await advanced.wait()
-        actor, number = rng.choice(_VICTIMS), rng.choice(_SIGNALS)
+        actor, number = rng.choice(VICTIMS), rng.choice(_SIGNALS)
         if signal_actor(port, actor, number):
             kills -= 1
             note = f"[{number.name} {actor}]"

@@ -83,10 +83,13 @@ def _events(turns: Iterable[Turn]) -> Iterator[dict[str, Any]]:
     """Chrome's trace event format: a process for each actor, a thread for each epoch, and a span for each request."""
     named: set[tuple[Actor, int]] = set()
     origin_ns = 0
+    spans: dict[str, int] = {}  # The requests that are open, each with its gateway's thread.
+    last_places: dict[int, dict[str, Any]] = {}
     for turn in turns:
         origin_ns = origin_ns or turn.start_ns
         pid = list(Actor).index(turn.actor) + 1
-        place = {"pid": pid, "tid": pid * 1_000_000 + turn.epoch, "ts": (turn.start_ns - origin_ns) / 1000}
+        thread = pid * 1_000_000 + turn.epoch
+        place = {"pid": pid, "tid": thread, "ts": (turn.start_ns - origin_ns) / 1000}
         if (turn.actor, turn.epoch) not in named:
             named.add((turn.actor, turn.epoch))
             yield {**place, "ph": "M", "name": "process_name", "args": {"name": turn.actor}}
@@ -98,8 +101,18 @@ def _events(turns: Iterable[Turn]) -> Iterator[dict[str, Any]]:
             yield {**place, "ph": "i", "name": f"ended in {name}", "args": details}
         else:
             yield {**place, "ph": "X", "name": name, "dur": (turn.end_ns - turn.start_ns) / 1000, "args": details}
+        last_places[thread] = place
         for phase, request_id in _request_edges(turn) if turn.actor is Actor.GATEWAY else ():
-            yield {**place, "ph": phase, "cat": "request", "name": request_id, "id": request_id}
+            if phase == "b":
+                spans[request_id] = thread
+            if phase == "b" or spans.pop(request_id, None):
+                yield _span_edge(place, phase, request_id)
+    for request_id, thread in spans.items():  # Its gateway died, or the journal ends.
+        yield _span_edge(last_places[thread], "e", request_id)
+
+
+def _span_edge(place: dict[str, Any], phase: str, request_id: str) -> dict[str, Any]:
+    return {**place, "ph": phase, "cat": "request", "name": request_id, "id": request_id}
 
 
 def _request_edges(turn: Turn) -> Iterator[tuple[str, str]]:
