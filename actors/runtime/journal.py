@@ -126,14 +126,14 @@ def read_records(path: Path) -> Iterator[bytes]:
         return
     except OSError as error:
         raise JournalError(f"can't read {path}: {error.strerror}") from error
+    written_bytes = len(data.rstrip(b"\0"))  # Power loss can leave zeros in place of the end.
     if not data.startswith(MAGIC):
-        if MAGIC.startswith(data):
+        if MAGIC.startswith(data[:written_bytes]):
             return
         if data.startswith(MAGIC.rstrip(b"0123456789\n")):
             raise JournalError(f"{path} is in another journal format; this Greenroom reads format {FORMAT_VERSION}")
         raise JournalError(f"{path} is not a Greenroom journal")
     offset = len(MAGIC)
-    written_bytes = len(data.rstrip(b"\0"))  # Power loss can leave zeros in place of the end.
     while offset + _FRAME.size <= written_bytes:
         length, complement, checksum = _FRAME.unpack_from(data, offset)
         end = offset + _FRAME.size + length

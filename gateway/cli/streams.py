@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from itertools import pairwise
 from typing import Any
 
 import aiohttp
+
+from greenroom.messages.config import KEY_VARIABLES
 
 _MOST_RESUMES = 20
 _STALL_S = 120.0
@@ -42,6 +45,8 @@ class Transcript:
             self.token_counts = (usage["prompt_tokens"], usage["completion_tokens"])
             self.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
         for choice in event["choices"]:
+            for call in (choice.get("delta") or choice.get("message") or {}).get("tool_calls", ()):
+                call.pop("id", None)  # Like the response's own, it is no part of the answer.
             self.choices.setdefault(choice["index"], []).append(choice)
             self.times_s.append(time.monotonic())
         return "".join(
@@ -50,8 +55,14 @@ class Transcript:
 
 
 def open_session(url: str) -> aiohttp.ClientSession:
-    timeout = aiohttp.ClientTimeout(sock_read=_STALL_S)
-    return aiohttp.ClientSession(url, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
+    """For a server of our own on this machine, whose certificate, if any, is for a name that `url` doesn't use."""
+    key = next(filter(None, map(os.getenv, KEY_VARIABLES)), None)
+    return aiohttp.ClientSession(
+        url,
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        timeout=aiohttp.ClientTimeout(sock_read=_STALL_S),
+        connector=aiohttp.TCPConnector(limit=0, ssl=False),
+    )
 
 
 def path_for(body: dict[str, Any]) -> str:

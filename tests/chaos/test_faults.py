@@ -1,5 +1,7 @@
 """Actors that hang, crash on one request, or crash on all."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from greenroom.gateway.cli.streams import StreamError
@@ -12,8 +14,8 @@ from tests.servers import FIVE, serve, wait_until
 def _faulty(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     with serve(tiny_model, *FLAGS, "--hang-timeout", 1.5, env={"FAULTS": str(folder)}) as server:
-        for actor in FIVE:
-            server.swap(actor, f"tests.chaos.faulty:{actor}")
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(server.swap, FIVE, [f"tests.chaos.faulty:{actor}" for actor in FIVE]))
         yield server, Faults(folder)
 
 

@@ -120,9 +120,9 @@ def test_no_process_can_write_the_weights(server):
         weights.write(b"scribble")
 
 
-def test_weights_are_never_read_again_and_preempted_requests_recover_too(tmp_path, calm):
+def test_recovery_needs_neither_the_checkpoint_nor_room_in_the_cache(tmp_path, calm):
     model = tiny_checkpoint(tmp_path / "model")
-    with serve(model, *FLAGS, "--max-model-len", 384, "--kv-cache-memory-bytes", "112K") as server:
+    with serve(model, *FLAGS, "--max-model-len", 448, "--kv-cache-memory-bytes", "136K") as server:
         (model / "model.safetensors").unlink()
         with under_load(server, calm) as load:
             for names in (["executor", "executor_standby", "executor_understudy"], *([actor] for actor in FIVE)):

@@ -13,6 +13,8 @@ FLAGS = ("--max-num-seqs", SEATS, "--max-num-batched-tokens", 48)  # So some req
 
 _PREAMBLE = "The keeper of the lighthouse wrote down the weather, the ships and the tides every night. " * 4
 _LONG = {"max_tokens": 40, "ignore_eos": True}
+_COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "green"]}}, "required": ["colour"]}
+_TOOL = {"type": "function", "function": {"name": "paint", "parameters": _COLOUR}}
 
 
 def _chat(text):
@@ -28,6 +30,11 @@ BODIES = {
     "held-back text": {"prompt": "Call me", "seed": 5, "stop": [*(f"{c}\0" for c in " et"), "q"], **_LONG},
     "split characters": {"prompt": "€ 漢字 🎭 漢字 🎭", "seed": 6, "temperature": 1.3, "logprobs": 0, **_LONG},
     "several choices": {"prompt": [40, 41, 42], "seed": 7, "n": 2, "logprobs": 0, "max_tokens": 20},
+    "penalties": {"prompt": "One, two", "seed": 9, "frequency_penalty": 1.5, "repetition_penalty": 1.3, **_LONG},
+    "banned words": {"prompt": "It is", "seed": 10, "bad_words": ["the", "a b"], "min_tokens": 20, "max_tokens": 24},
+    "prompt logprobs": {"prompt": _PREAMBLE[:150], "seed": 11, "echo": True, "logprobs": 1, "max_tokens": 8},
+    "grammar": {"prompt": "Codes:", "seed": 12, "structured_outputs": {"regex": "( [a-f]{2}-[0-9]){5}"}, "logprobs": 1},
+    "tool call": {**_chat("Paint it."), "seed": 13, "tools": [_TOOL], "tool_choice": "required", "max_tokens": 70},
     "not streamed": {**_chat("Say hello."), "seed": 8, "logprobs": True, "stream": False, "max_tokens": 20},
 }
 STREAMED = {name: body for name, body in BODIES.items() if body.get("stream", True)}

@@ -26,6 +26,11 @@ def record(folder, messages):
     return recorder
 
 
+def rewrite(path, data):
+    path.unlink()  # ext4 flushes a file that is truncated and written again.
+    path.write_bytes(data)
+
+
 @pytest.fixture
 def segment(tmp_path):
     record(tmp_path, [Cue(1), Cancel("a"), Cancel("b")])
@@ -37,7 +42,7 @@ def segment(tmp_path):
 def test_a_file_that_is_cut_anywhere_gives_the_records_before_the_cut(segment, padding):
     data, whole, counts = segment.read_bytes(), list(read_records(segment)), []
     for cut in range(len(data) + 1):
-        segment.write_bytes(data[:cut] + padding)
+        rewrite(segment, data[:cut] + padding)
         found = list(read_records(segment))
         assert found == whole[: len(found)]
         counts.append(len(found))
@@ -48,7 +53,7 @@ def test_a_file_that_is_cut_anywhere_gives_the_records_before_the_cut(segment, p
 def test_a_change_to_any_byte_is_noticed(segment):
     data = segment.read_bytes()
     for place in range(len(data)):
-        segment.write_bytes(data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
+        rewrite(segment, data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
         with pytest.raises(JournalError):
             list(read_records(segment))
 

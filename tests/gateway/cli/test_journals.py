@@ -15,6 +15,7 @@ from tests.chaos.workload import BODIES, FLAGS, STREAMED, calm_answers, under_lo
 from tests.servers import FIVE, greenroom, serve
 
 SMALL = 1 << 20
+KEY = "sk-not-for-the-journal"
 
 
 @pytest.fixture(scope="module")
@@ -114,10 +115,14 @@ def test_a_replay_whose_model_has_gone_is_one_line(orphaned, actor):
 @pytest.fixture(scope="module")
 def orphaned(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("orphaned")
-    with serve(shutil.copytree(tiny_model, folder / "moved-away"), "--record", folder):
+    with serve(shutil.copytree(tiny_model, folder / "moved-away"), "--record", folder, "--api-key", KEY):
         pass
     shutil.rmtree(folder / "moved-away")
     return folder
+
+
+def test_no_api_key_is_recorded(orphaned):
+    assert not any(KEY.encode() in path.read_bytes() for path in orphaned.iterdir())
 
 
 def test_replay_stops_in_a_debugger_just_before_a_message(stormy):
@@ -132,7 +137,8 @@ def test_replay_stops_in_a_debugger_just_before_a_message(stormy):
 
 
 def test_trace_writes_a_private_timeline_of_every_incarnation(stormy, tmp_path):
-    assert greenroom("trace", stormy.folder, "-o", path := tmp_path / "trace.json").returncode == 0
+    path = tmp_path / "trace.json"
+    assert greenroom("trace", stormy.folder, "-o", path).returncode == 0
     events = json.loads(path.read_text())["traceEvents"]
     assert path.stat().st_mode & 0o777 == 0o600
     names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
