@@ -2,17 +2,14 @@
 
 import json
 import re
-from collections.abc import Container
 
 from greenroom.models.dialects.scanner import Parse, Scanner, Sink
-from greenroom.models.dialects.transcript import Transcript
 
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
-ARGUMENT_KEYS = ("arguments", "parameters")
+QUOTES = {'"': re.compile(r'[^"\\\x00-\x1f]*'), "'": re.compile(r"""[^'"\\\x00-\x1f]*""")}
+GAP = re.compile(r"[\s,:]*")
 
-_QUOTES = {'"': re.compile(r'[^"\\\x00-\x1f]*'), "'": re.compile(r"""[^'"\\\x00-\x1f]*""")}
 _CLOSERS = {"{": "}", "[": "]"}
-_GAP = re.compile(r"[\s,:]*")
 _WORD = re.compile(r"""[^\s,:\[\]{}"<`]*""")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
@@ -27,7 +24,7 @@ def copy_value(scanner: Scanner, sink: Sink, stops: tuple[str, ...]) -> Parse[bo
     closers: list[str] = []
     counts: list[int] = []  # Of the keys and values in each open container.
     while True:
-        gap = yield from scanner.run(_GAP)
+        gap = yield from scanner.run(GAP)
         if not (character := (yield from scanner.peek())):
             sink(gap)
             return False
@@ -53,7 +50,7 @@ def copy_value(scanner: Scanner, sink: Sink, stops: tuple[str, ...]) -> Parse[bo
                 sink(scanner.take(1))
                 closers.append(_CLOSERS[character])
                 counts.append(0)
-            elif character in _QUOTES:
+            elif character in QUOTES:
                 if not (yield from _copy_string(scanner, sink)):
                     return False
             else:
@@ -70,62 +67,12 @@ def copy_arguments(scanner: Scanner, sink: Sink, stops: tuple[str, ...]) -> Pars
     character = yield from scanner.peek()
     if character in ("", "}", ",") or (yield from scanner.sees(*stops)) or (yield from scanner.accept("null", "None")):
         sink("{}")
-    elif character in _QUOTES:
-        text = yield from _value_text(scanner, stops)
-        inner = (_string(text) or "").strip()
+    elif character in QUOTES:
+        text = yield from value_text(scanner, stops)
+        inner = (string_in(text) or "").strip()
         sink("{}" if text == '""' else inner if isinstance(decoded(inner), dict) else text)
     else:
         yield from copy_value(scanner, sink, stops)
-
-
-def read_envelope(
-    scanner: Scanner, out: Transcript, stops: tuple[str, ...], only: Container[str] | None = None
-) -> Parse[bool]:
-    """`{"name": …, "arguments": …}`, in any order. What turns out to be no call goes to the content.
-
-    With no marker to announce it, an object is a call only if it has arguments and its name is among `only`.
-    """
-    scanner.tape = tape = []
-    name: str | None = None
-    early: list[str] = []
-    started = has_arguments = False
-    opened = yield from scanner.accept("{")
-    while opened:
-        yield from scanner.run(_GAP)
-        if (yield from scanner.peek()) not in _QUOTES:
-            break
-        key = _string((yield from _value_text(scanner, stops)))
-        if only is not None and not started and key not in ("name", "type", "id", *ARGUMENT_KEYS):
-            break
-        yield from scanner.run(_GAP)
-        if not (yield from scanner.peek()):
-            has_arguments = has_arguments or key in ARGUMENT_KEYS
-            break
-        is_arguments = key in ARGUMENT_KEYS and not has_arguments
-        if is_arguments and name and not started:
-            started, scanner.tape = True, None
-            out.call(name)
-        if is_arguments:
-            has_arguments = True
-            yield from copy_arguments(scanner, out.arguments if started else early.append, stops)
-        elif key == "name" and name is None:
-            name = _string((yield from _value_text(scanner, stops)))
-            if not name or (only is not None and name not in only):
-                break
-            if only is None or has_arguments:
-                started, scanner.tape = True, None
-                out.call(name)
-                out.arguments("".join(early))
-        else:
-            yield from _value_text(scanner, stops)
-    scanner.tape = None
-    if not started:
-        out.content.write("".join(tape))
-        return False
-    closed = (yield from scanner.accept("}")) or (yield from scanner.peek())
-    if closed and not has_arguments:
-        out.arguments("{}")
-    return True
 
 
 def quoted(text: str) -> str:
@@ -140,13 +87,13 @@ def decoded(text: str) -> object:
         return ...
 
 
-def _string(text: str) -> str | None:
+def string_in(text: str) -> str | None:
     value = decoded(text)
     # Half a surrogate pair, which an escape can spell, can't be sent on.
     return value.encode(errors="replace").decode() if isinstance(value, str) else None
 
 
-def _value_text(scanner: Scanner, stops: tuple[str, ...]) -> Parse[str]:
+def value_text(scanner: Scanner, stops: tuple[str, ...]) -> Parse[str]:
     parts: list[str] = []
     yield from copy_value(scanner, parts.append, stops)
     return "".join(parts)
@@ -156,7 +103,7 @@ def _copy_string(scanner: Scanner, sink: Sink) -> Parse[bool]:
     quote = scanner.take(1)
     sink('"')
     while True:
-        yield from scanner.stream(_QUOTES[quote], sink)
+        yield from scanner.stream(QUOTES[quote], sink)
         character = yield from scanner.peek()
         if character in (quote, ""):
             sink('"' * len(scanner.take(1)))

@@ -27,7 +27,7 @@ To call a function, reply in exactly this form:
 
 The result will be sent to you. If no function is needed, answer directly."""
 
-_USES_TOOLS = re.compile(r"\{%[-+]?\s*(?:if|elif|for|set)\b[^%]{0,200}?\btools\b|\{\{-?\s*tools\b")
+_USES_TOOLS = re.compile(r"""\{[%{][^%}'"]{0,200}?\btools\b""")  # As a variable, not a word in a string.
 _REFUSES_SYSTEM = re.compile(r"System role not supported|Only user and assistant roles are supported!")
 _NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 
@@ -52,17 +52,18 @@ class Dialect:
         reasoning_parser: str | None = None,
     ) -> Self:
         """`special_tokens` holds all the tokenizer's added tokens."""
-        calls = next((calls for calls in CALL_FORMATS.values() if calls.matches(chat_template)), None)
-        if tool_parser:
-            calls = look_up(CALL_FORMATS, tool_parser, "--tool-call-parser") or calls
+        formats = list(CALL_FORMATS.values())
+        named = look_up(formats, tool_parser, "--tool-call-parser") if tool_parser else []
+        matching = [entry for entry in named or formats if entry.matches(chat_template)]
+        calls = next(iter(matching + named), None)
         if reasoning_parser:
-            reasoning = look_up(REASONING_FORMATS, reasoning_parser, "--reasoning-parser")
+            reasonings = look_up(REASONING_FORMATS.values(), reasoning_parser, "--reasoning-parser")
         else:
             known = chat_template + "".join(special_tokens)
-            reasoning = next((entry for entry in REASONING_FORMATS.values() if entry.markers[0] in known), None)
+            reasonings = [entry for entry in REASONING_FORMATS.values() if entry.matches(known)]
         return cls(
             calls or DEFAULT_CALLS,
-            reasoning,
+            next(iter(reasonings), None),
             dict(special_tokens),
             parses_calls=tool_parser != "none",
             template_lists_tools=bool(calls and _USES_TOOLS.search(chat_template)),

@@ -27,7 +27,7 @@ def appended(message: Message, text: str, separator: str = "\n") -> Message:
 
 
 def with_instructions(messages: list[Message], text: str, *, has_system_role: bool) -> list[Message]:
-    first = messages[0] if messages else {"role": None}
+    first: Message = messages[0] if messages else {"role": None}
     if first["role"] == "system":
         return [appended(first, text, "\n\n"), *messages[1:]]
     if first["role"] == "user" and not has_system_role:

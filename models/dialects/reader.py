@@ -26,11 +26,11 @@ def markers(reading: Reading) -> frozenset[str]:
 
 
 def _read(scanner: Scanner, out: Transcript, reading: Reading) -> Parse[None]:
-    if reading.reasoning:
-        yield from REASONING_FORMATS[reading.reasoning].read(scanner, out, reading)
-    if reading.calls:
-        calls, tools = CALL_FORMATS[reading.calls], {tool.name: tool for tool in reading.tools}
-        yield from (calls.read_constrained if reading.constrained else calls.read)(scanner, out, tools)
+    reasoning = REASONING_FORMATS[reading.reasoning] if reading.reasoning else None
+    if reasoning:
+        yield from reasoning.read(scanner, out, reading)
+    if reading.calls and not (reasoning and reasoning.reads_calls):
+        yield from CALL_FORMATS[reading.calls].read(scanner, out, reading)
     yield from scanner.rest(out.content.verbatim if reading.constrained else out.content.write)
     out.thought.end()
     out.content.end()

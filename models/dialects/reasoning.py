@@ -17,6 +17,10 @@ class ReasoningFormat(ABC):
     aliases: tuple[str, ...] = ()
     markers: tuple[str, ...]
     closer: str
+    reads_calls = False
+
+    @abstractmethod
+    def matches(self, template_and_tokens: str) -> bool: ...
 
     @abstractmethod
     def beginning(self, prompt: str) -> Beginning: ...
@@ -37,6 +41,9 @@ class Block(ReasoningFormat):
         self.name, self.aliases, self.markers = name, aliases, (opener, closer)
         self._opener, self.closer = opener, closer
         self._gap = gap  # A grammar demands it before the answer, so the reader knows which whitespace is content.
+
+    def matches(self, template_and_tokens: str) -> bool:
+        return any(marker in template_and_tokens for marker in self.markers)
 
     def beginning(self, prompt: str) -> Beginning:
         tail = prompt.rstrip()
@@ -67,7 +74,3 @@ class Block(ReasoningFormat):
 
 def answer_grammar(builder: Builder, calls: CallFormat, demand: Demand) -> str:
     return calls.grammar(builder, demand) if demand.signatures else demand.answer or builder.terminal(ANY_TEXT)
-
-
-THINK = Block("deepseek_r1", ("qwen3", "deepseek_v3", "glm45", "think"), "<think>", "</think>", "\n\n")
-MISTRAL_THINK = Block("mistral", (), "[THINK]", "[/THINK]", "")

@@ -21,16 +21,24 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._ended = False
-        self.tape: list[str] | None = None  # While set, it collects all that is consumed.
+        self._tape: list[str] | None = None
 
     def feed(self, text: str, *, final: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, final
 
+    def record(self) -> list[str]:
+        """A list that collects all that is consumed, until `stop_recording`."""
+        self._tape = []
+        return self._tape
+
+    def stop_recording(self) -> None:
+        self._tape = None
+
     def take(self, count: int) -> str:
         taken = self._text[self._at : self._at + count]
         self._at += len(taken)
-        if self.tape is not None:
-            self.tape.append(taken)
+        if self._tape is not None:
+            self._tape.append(taken)
         return taken
 
     def peek(self, count: int = 1) -> Parse[str]:
@@ -54,12 +62,15 @@ class Scanner:
             self.take(len(marker))
         return marker
 
+    def ends_within(self, *markers: str) -> Parse[bool]:
+        """Whether the answer ends before one of these markers is complete."""
+        return not (yield from self.sees(*markers)) and self._may_become(markers)
+
     def expect(self, *markers: str) -> Parse[str | None]:
         """Like `accept`, where only markup can follow: a marker that the answer's end cut short goes too."""
-        marker = yield from self.accept(*markers)
-        if not marker and self._may_become(markers):
+        if (yield from self.ends_within(*markers)):
             self.take(len(self._text))
-        return marker
+        return (yield from self.accept(*markers))
 
     def stream(self, characters: re.Pattern[str], sink: Sink) -> Parse[None]:
         """Passes on a run of characters. The pattern is one character class and a star."""
@@ -76,16 +87,22 @@ class Scanner:
         yield from self.stream(characters, parts.append)
         return "".join(parts)
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Parse[str | None]:
-        """Passes on the text before the first marker, and consumes that. None is the end of the answer."""
+    def up_to(self, markers: tuple[str, ...], sink: Sink) -> Parse[str | None]:
+        """Passes on the text before the first marker. None is the end of the answer."""
         plain = _anything_but(markers)
         while True:
             yield from self.stream(plain, sink)
-            if marker := (yield from self.accept(*markers)):
+            if marker := (yield from self.sees(*markers)):
                 return marker
             if not (character := self.take(1)):
                 return None
             sink(character)
+
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Parse[str | None]:
+        """Like `up_to`, and consumes the marker."""
+        if marker := (yield from self.up_to(markers, sink)):
+            self.take(len(marker))
+        return marker
 
     def rest(self, sink: Sink) -> Parse[None]:
         yield from self.until((), sink)

@@ -25,6 +25,10 @@ class Prose:
     def markup(self) -> None:
         self._beside_markup = True
 
+    def paragraph(self) -> None:
+        """Markup that parts what came before from whatever follows."""
+        self._space, self._beside_markup = ["\n"], True
+
     def end(self) -> None:
         if not self._beside_markup:
             self.verbatim("".join(self._space))

@@ -9,12 +9,10 @@ import msgspec
 
 from greenroom.models.grammar.errors import GrammarError
 from greenroom.models.grammar.limits import check_size
-from greenroom.models.grammar.schema import enforceable
+from greenroom.models.grammar.schema import compilable
 
 ANY_TEXT = "/(?s:.*)/"
-
-# One space, or one line break and an indent. A model that loves whitespace still has to get on with it.
-_JSON_WHITESPACE = r"[ \t]|\r?\n[ \t]{0,40}"
+NEWLINE = r'"\n"'
 
 # Forcing narrows a mask to the tokenizer's own spelling of fixed text, and would call into Python to learn it.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -38,16 +36,12 @@ class Builder:
         self._added_tokens = added_tokens
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
-        self._subgrammars: list[dict[str, Any]] = []
+        self._subgrammars: list[str] = []
+        self._characters = 0
 
     def finish(self, start: str) -> str:
         lark = "\n".join([_OPTIONS, f"start: {start}", *self._lines])
-        try:
-            grammar = msgspec.json.encode({"grammars": [{"lark_grammar": lark}, *self._subgrammars]}).decode()
-        except (TypeError, ValueError) as error:
-            raise GrammarError(f"The constraint can't be written as JSON: {error}") from error
-        check_size(grammar)
-        return grammar
+        return f'{{"grammars":[{",".join([self._encoded({"lark_grammar": lark}), *self._subgrammars])}]}}'
 
     def rule(self, body: str) -> str:
         return self._define("rule", body)
@@ -61,15 +55,14 @@ class Builder:
         return self._define("lazy", body, "[lazy]")
 
     def json(self, schema: Any, *, lenient: bool = False) -> str:
-        options = {"whitespace_pattern": _JSON_WHITESPACE, "lenient": lenient}
-        return self._subgrammar(json_schema={**enforceable(schema, lenient=lenient), "x-guidance": options})
+        return self._subgrammar(json_schema=compilable(schema, lenient=lenient))
 
     def lark(self, text: str) -> str:
         return self._subgrammar(lark_grammar=text)
 
     def text(self, text: str) -> str:
         """Fixed text, with each added token in it as that token, which is how the model learned it."""
-        return " ".join(self._token(part) or literal(part) for part in self.split(text)) or '""'
+        return " ".join(self._token(part) or literal(part) for part in self._split(text)) or '""'
 
     def opener(self, marker: str) -> str:
         """A marker where other text could stand instead. A reader sees only text, so spelling it out counts too."""
@@ -79,22 +72,24 @@ class Builder:
         """Free text up to and including the first marker, be it a token or spelled out."""
         return self._after(self.terminal(text), marker)
 
-    def split(self, text: str) -> list[str]:
-        found = [token for token in self._added_tokens if token.strip() and token in text]
-        pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
-        return [part for part in (re.split(f"({pattern})", text) if found else [text]) if part]
+    def text_then(self, text: str, end: str) -> str:
+        """A terminal, and fixed text that it might otherwise swallow."""
+        first, *rest = self._split(end) or [""]
+        if self._token(first):
+            return f"{self.terminal(text)} {self.text(end)}"
+        return f"{self.terminal(f'{text} {literal(first)}')} {self.text(''.join(rest))}"
 
     def _after(self, before: str, marker: str) -> str:
         spelled = self.lazy(f"{before} {literal(marker)}")
-        first, *rest = self.split(marker)
+        first, *rest = self._split(marker)
         if token := self._token(first):
             return self.rule(f"{spelled} | {before} {token} {self.text(''.join(rest))}")
-        if any(map(self._token, rest)):
-            return self.rule(f"{spelled} | {self._ending_in(before, first)} {self.text(''.join(rest))}")
-        return spelled
+        return self.rule(f"{spelled} | {self.text_then(before, marker)}") if rest else spelled
 
-    def _ending_in(self, before: str, text: str) -> str:
-        return self.terminal(f"{before} {literal(text)}")
+    def _split(self, text: str) -> list[str]:
+        found = [token for token in self._added_tokens if token in text and token.strip()]
+        pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
+        return [part for part in (re.split(f"({pattern})", text) if found else [text]) if part]
 
     def _token(self, text: str) -> str | None:
         return f"<[{self._added_tokens[text]}]>" if text.strip() and text in self._added_tokens else None
@@ -107,5 +102,14 @@ class Builder:
 
     def _subgrammar(self, **source: Any) -> str:
         name = f"part_{len(self._subgrammars)}"
-        self._subgrammars.append({"name": name, **source})
+        self._subgrammars.append(self._encoded({"name": name, **source}))
         return f"@{name}"
+
+    def _encoded(self, grammar: dict[str, Any]) -> str:
+        try:
+            text = msgspec.json.encode(grammar).decode()
+        except (TypeError, ValueError) as error:
+            raise GrammarError(f"The constraint can't be written as JSON: {error}") from error
+        self._characters += len(text)
+        check_size(self._characters)
+        return text

@@ -1,15 +1,11 @@
 """Each kind of constraint, as part of a grammar."""
 
 from collections.abc import Mapping
-from typing import Any
-
-import msgspec
 
 from greenroom.messages.structure import Constraint
 from greenroom.models.grammar.builder import Builder, either, literal
 from greenroom.models.grammar.errors import GrammarError
-from greenroom.models.grammar.limits import check_size
-from greenroom.models.grammar.notations import to_lark, to_regex
+from greenroom.models.grammar.notations import decoded, to_lark, to_regex
 from greenroom.models.grammar.tags import structural_tag
 
 
@@ -22,7 +18,7 @@ def grammar_for(constraint: Constraint, special_tokens: Mapping[str, int] | None
 def constrained(builder: Builder, constraint: Constraint) -> str:
     match constraint.kind, constraint.spec:
         case "json", spec:
-            return builder.json(_decoded(spec, "schema"))
+            return builder.json(decoded(spec, "schema"))
         case "json_object", _:
             return builder.json({"type": "object"})
         case "regex", str(pattern):
@@ -34,15 +30,5 @@ def constrained(builder: Builder, constraint: Constraint) -> str:
         case "grammar", str(text):
             return builder.lark(to_lark(text))
         case "structural_tag", spec:
-            return structural_tag(builder, _decoded(spec, "structural tag"))
+            return structural_tag(builder, decoded(spec, "structural tag"))
     raise GrammarError(f"A {constraint.kind} must be a string.")
-
-
-def _decoded(spec: Any, what: str) -> Any:
-    if not isinstance(spec, str):
-        return spec
-    check_size(spec)
-    try:
-        return msgspec.json.decode(spec)
-    except (ValueError, RecursionError) as error:
-        raise GrammarError(f"The {what} is not valid JSON: {error}") from error

@@ -1,6 +1,9 @@
 """Grammars compiled against a vocabulary. Compiling and masking release the GIL."""
 
+import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +14,12 @@ from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
 # All of these count work and not time, so a grammar fails at the same token on every attempt or never.
 _LIMITS = LLParserLimits(verbose_errors=False)
+
+_COMPILE_STACK_BYTES = 128 << 20  # Address space. Only the pages that are touched cost memory.
+_STACK_SIZE_LOCK = threading.Lock()
+
+# These point into the grammar that we wrote, which the client has never seen.
+_POSITION_AND_LISTING = re.compile(r"^(?:at )?\d+\(\d+\): |\n *\d+ \| .*|\n *\^+(?=\n|$)")
 
 
 class Guide:
@@ -52,7 +61,7 @@ class Grammars:
     def guide(self, grammar: str) -> Guide:
         if self._tokenizer is None:
             raise GrammarError("This model has no end-of-sequence token, so a constrained answer could not end.")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = _compile(self._tokenizer, grammar)
         if matcher.is_error():
             raise GrammarError(_explain(matcher.get_error()))
         return Guide(matcher, self._mask_bytes)
@@ -78,8 +87,22 @@ class _Tokens:
         return []
 
 
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """On a thread of its own, since the deepest grammar within the limits overflows a usual stack."""
+    with ThreadPoolExecutor(1, "compile") as pool:
+        with _STACK_SIZE_LOCK:
+            usual_bytes = threading.stack_size(_COMPILE_STACK_BYTES)
+            try:
+                matcher = pool.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual_bytes)
+        return matcher.result()
+
+
 def _explain(error: str) -> str:
-    cause = error.split("\n<state>")[0].split("\n<non-verbose")[0].strip()
+    cause = _POSITION_AND_LISTING.sub("", error.partition("\n<")[0]).strip()
     if cause.startswith("NoExtension"):
         cause = "no text can satisfy it"
-    return f"The constraint can't be enforced: {cause[:500]}"
+    elif cause.startswith("oneOf"):
+        cause = "the branches of a oneOf may overlap. Use anyOf, or give each branch a different const"
+    return f"The constraint can't be enforced: {cause if len(cause) < 500 else f'{cause[:250]} … {cause[-250:]}'}"

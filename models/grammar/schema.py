@@ -1,12 +1,12 @@
 """A client's JSON schema, made ready for llguidance."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
 from greenroom.models.grammar.errors import GrammarError
-from greenroom.models.grammar.limits import check_depth
+from greenroom.models.grammar.limits import MAX_PROPERTIES, MAX_REGEX_CHARACTERS, check_chain, check_depth, check_size
 
 Schema = dict[str, Any]
 
@@ -26,6 +26,8 @@ _ASSERTIONS = {
 _BY_LETTERS = {keyword.lower(): keyword for keyword in _ASSERTIONS}
 # Schema generators write these, and they forbid nothing.
 _VACUOUS = {"uniqueItems": False, "propertyNames": {"type": "string"}}
+# One space, or one line break and an indent. A model that loves whitespace still has to get on with it.
+_SPACE = r"[ \t]|\r?\n[ \t]{0,40}"
 _LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
 
 
@@ -35,7 +37,9 @@ def enforceable(schema: Any, *, lenient: bool) -> Schema:
         raise GrammarError("The schema is `false`, which no answer can satisfy.")
     if not isinstance(schema, dict | bool):
         raise GrammarError("A JSON schema must be an object or a boolean.")
+    schema = {} if schema is True else schema
     check_depth(schema)
+    _check_ending(schema, _check_extent(schema))
 
     def clean(node: Schema) -> Schema:
         if isinstance(reference := node.get("$ref"), str) and "://" in reference and "$id" not in schema:
@@ -46,9 +50,13 @@ def enforceable(schema: Any, *, lenient: bool) -> Schema:
             del node["pattern"]
         return {key: value for key, value in node.items() if (key, value) not in _VACUOUS.items()}
 
-    schema = {} if schema is True else schema
     cleaned: Schema = _rewrite(schema, clean)
     return cleaned
+
+
+def compilable(schema: Any, *, lenient: bool = False) -> Schema:
+    """With our options for llguidance, in place of any that the client gave."""
+    return enforceable(schema, lenient=lenient) | {"x-guidance": {"whitespace_pattern": _SPACE, "lenient": lenient}}
 
 
 def nested(schema: Schema, pointer: str) -> Schema:
@@ -61,8 +69,7 @@ def nested(schema: Schema, pointer: str) -> Schema:
         return node
 
     check_depth(schema)
-    moved: Schema = schema if "$id" in schema else _rewrite(schema, move)
-    return moved
+    return {key: value for key, value in _rewrite(schema, move).items() if key not in ("$id", "$schema")}
 
 
 def resolve(root: Schema, reference: Any) -> Any:
@@ -97,6 +104,72 @@ def _rewrite(node: Any, change: Callable[[Schema], Schema]) -> Any:
         elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             node[key] = {name: _rewrite(child, change) for name, child in value.items()}
     return node
+
+
+def _objects(value: Any) -> Iterator[tuple[Schema, int]]:
+    """Every JSON object, not only those where a schema belongs, since a `$ref` can point anywhere."""
+    pending = [(value, 1)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, dict):
+            yield value, depth
+            pending += [(child, depth + 1) for child in value.values()]
+        elif isinstance(value, list):
+            pending += [(child, depth) for child in value]
+
+
+def _check_extent(schema: Schema) -> list[str]:
+    """Returns the references."""
+    depths: dict[str, int] = {}
+    names = 0
+    for node, depth in _objects(schema):
+        if isinstance(reference := node.get("$ref"), str):
+            depths[reference] = max(depth, depths.get(reference, 0))
+        if isinstance(pattern := node.get("pattern"), str):
+            check_size(len(pattern), MAX_REGEX_CHARACTERS, "A pattern")
+        names += len({*_typed(node, "properties", dict), *map(str, _typed(node, "required", list))})
+    if names > MAX_PROPERTIES:
+        raise GrammarError(f"The schema is too large: it has {names} properties, and the most is {MAX_PROPERTIES}.")
+    check_chain(depths.values(), "different `$ref`s")
+    return list(depths)
+
+
+def _check_ending(schema: Schema, references: list[str]) -> None:
+    """Refuses a schema that must contain itself. llguidance would take it, and generate until `max_tokens`."""
+    endless = set(references)
+    waiting: dict[str, set[str]] = {reference: set() for reference in references}
+    while references:
+        if (reference := references.pop()) in endless:
+            if blockers := _blockers(resolve(schema, reference), endless):
+                for blocker in blockers:
+                    waiting[blocker].add(reference)
+            else:
+                endless.remove(reference)
+                references += waiting[reference]
+    if blockers := _blockers(schema, endless):
+        raise GrammarError(f"No answer can satisfy the schema: {min(blockers)!r} recurses with no way to end.")
+
+
+def _blockers(node: Any, endless: set[str]) -> set[str]:
+    """The endless references that stand between this schema and a finite value."""
+    if not isinstance(node, dict):
+        return set()
+    needed = list(_typed(node, "allOf", list))
+    if node.get("type") == "object":
+        needed += map(_typed(node, "properties", dict).get, set(map(str, _typed(node, "required", list))))
+    if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
+        needed.append(node.get("items"))
+    found = [endless & {str(node.get("$ref"))}, *(_blockers(child, endless) for child in needed)]
+    for keyword in ("anyOf", "oneOf"):
+        options = [_blockers(option, endless) for option in _typed(node, keyword, list)]
+        found += options if all(options) else []
+    return set().union(*found)
+
+
+def _typed(node: Schema, keyword: str, kind: type) -> Any:
+    """llguidance reports a keyword of the wrong type, so here it only has to be harmless."""
+    value = node.get(keyword)
+    return value if isinstance(value, kind) else kind()
 
 
 def _check_spelling(node: Schema) -> None:
