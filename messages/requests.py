@@ -4,7 +4,7 @@ from typing import Literal
 
 from greenroom.messages.base import Message, Value
 from greenroom.messages.prompts import Prompt, Settings
-from greenroom.messages.sampling import Logprobs, Sampling
+from greenroom.messages.sampling import Sampling
 from greenroom.messages.steps import Rules
 from greenroom.messages.structure import Content, Piece, Reading
 
@@ -92,7 +92,7 @@ class Cancel(Message, frozen=True):
 
 
 class Begin(Message, frozen=True):
-    """Scheduler to detokenizer, ahead of an attempt's first Token."""
+    """Scheduler to detokenizer, ahead of an attempt's first token."""
 
     id: str
     attempt: int
@@ -100,16 +100,6 @@ class Begin(Message, frozen=True):
     stopping: Stopping
     output_ids: tuple[int, ...] = ()
     reading: Reading | None = None
-
-
-class Token(Message, frozen=True):
-    """Scheduler to detokenizer, for each token sampled."""
-
-    id: str
-    index: int
-    token: int
-    logprobs: Logprobs | None = None
-    cached_tokens: int = 0  # On the first token only.
 
 
 class Scored(Value, frozen=True):
@@ -137,10 +127,10 @@ class Delta(Message, frozen=True):
     text: str
     held: int = 0  # How many characters before this token's own were still held back for a stop string.
     parsed: tuple[Piece, ...] | None = None  # None if the answer isn't parsed.
-    scoring: Scoring | None = None
-    prompt_scorings: tuple[Scoring, ...] = ()  # On the first token only, for each token of the prompt but its first.
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    scoring: Scoring | None = None
+    prompt_scorings: tuple[Scoring, ...] = ()  # On the first token only, for each token of the prompt but its first.
     cached_tokens: int = 0
 
     @property

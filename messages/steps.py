@@ -1,4 +1,4 @@
-"""Between the scheduler and the executor. Only changes travel."""
+"""Between the scheduler and the executor, and on to the detokenizer. Only changes travel."""
 
 from greenroom.messages.base import Message, Value
 from greenroom.messages.sampling import Logprobs, Sampling
@@ -86,6 +86,13 @@ class Sampled(Message, frozen=True):
     step: int
     samples: tuple[Sample, ...]
     scores: tuple[Scores, ...] = ()
+
+
+class Tokens(Message, frozen=True):
+    """Scheduler to detokenizer: those of a step's samples that extend a sequence."""
+
+    samples: tuple[Sample, ...]
+    cached_tokens: dict[str, int]  # For the sequences that have just started from a cached prefix.
 
 
 class Resume(Message, frozen=True):

@@ -19,7 +19,6 @@ CoreMessage = (
     | requests.Sequence
     | requests.Cancel
     | requests.Begin
-    | requests.Token
     | requests.Delta
     | requests.Failed
     | requests.Census
@@ -29,6 +28,7 @@ CoreMessage = (
     | steps.Step
     | steps.Sampled
     | steps.Scores
+    | steps.Tokens
     | steps.Resume
     | pages.Match
     | pages.Matched

@@ -9,7 +9,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_table_of_flags_is_the_one_that_the_options_give():
-    rows = [f"| `{flag.name}` | {'' if flag.default in (None, ()) else flag.default} | {flag.help} |" for flag in flags()]
+    rows = [
+        f"| `{flag.name}` | {'' if flag.default in (None, ()) else flag.default} | {flag.help} |" for flag in flags()
+    ]
     table = "\n".join(rows).replace("|  |", "| |")
     assert f"|---|\n{table}\n\n" in (ROOT / "docs/serving.md").read_text(), f"docs/serving.md should have:\n{table}"
 

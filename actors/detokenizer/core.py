@@ -1,6 +1,6 @@
 """The detokenizer. It makes one Delta of each token, so a stream's state is a function of the tokens delivered."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -12,13 +12,12 @@ from greenroom.actors.detokenizer.transcript import Transcript
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
 from greenroom.actors.runtime.logs import describe
-from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.requests import Begin, Cancel, Delta, Failed, Scored, Scoring, Token
+from greenroom.messages.requests import Begin, Cancel, Delta, Failed, Scored, Scoring
 from greenroom.messages.sampling import Logprobs
-from greenroom.messages.steps import Scores
+from greenroom.messages.steps import Sample, Scores, Tokens
 from greenroom.messages.wire import CoreMessage
 from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
@@ -53,12 +52,13 @@ class Detokenizer(Core[DetokenizerState]):
 
     def receive(self, message: CoreMessage) -> None:
         match message:
-            case Token() | Begin() | Scores():
-                try:
-                    self._handle(message)
-                except Exception as error:
-                    log.error("detokenizing failed", request_id=message.id, error=describe(error))
-                    self._fail(Failed(message.id, "internal", f"Detokenizing failed with {type(error).__name__}."))
+            case Tokens():
+                for sample in message.samples:
+                    self._guarded(self._decode, sample, message.cached_tokens.get(sample.id, 0))
+            case Begin():
+                self._guarded(self._begin, message)
+            case Scores() if stream := self.state.streams.get(message.id):  # A preempted prompt is scored again.
+                stream.prompt_scorings[message.start :] = map(self._scoring, message.tokens, message.logprobs)
             case Failed():
                 self._fail(message)
             case Cancel():
@@ -69,11 +69,6 @@ class Detokenizer(Core[DetokenizerState]):
             self.state.streams.clear()
             self._transcripts.clear()
 
-    def suspects(self, message: Message) -> Sequence[Suspect]:
-        if isinstance(message, Token):
-            return [Suspect(message.id, message.index, message.index)]
-        return super().suspects(message)
-
     def queue_depth(self) -> int:
         return len(self.state.streams)
 
@@ -82,15 +77,16 @@ class Detokenizer(Core[DetokenizerState]):
         for stream in self.state.streams.values():
             self._catch_up(stream)
 
-    def _handle(self, message: Begin | Token | Scores) -> None:
-        if isinstance(message, Begin):
-            self.state.streams[message.id] = begun = Stream(replace(message, output_ids=()), list(message.output_ids))
-            self._catch_up(begun)
-        elif stream := self.state.streams.get(message.id):  # Unless it has ended, or began under another detokenizer.
-            if isinstance(message, Token):
-                self._decode(stream, message)
-            else:  # A preempted prompt is scored again from its start.
-                stream.prompt_scorings[message.start :] = map(self._scoring, message.tokens, message.logprobs)
+    def _guarded(self, handle: Callable[..., None], about: Begin | Sample, *details: int) -> None:
+        try:
+            handle(about, *details)
+        except Exception as error:
+            log.error("detokenizing failed", request_id=about.id, error=describe(error))
+            self._fail(Failed(about.id, "internal", f"Detokenizing failed with {type(error).__name__}."))
+
+    def _begin(self, begin: Begin) -> None:
+        self.state.streams[begin.id] = stream = Stream(replace(begin, output_ids=()), list(begin.output_ids))
+        self._catch_up(stream)
 
     def _catch_up(self, stream: Stream) -> None:
         begin = stream.begin
@@ -98,23 +94,27 @@ class Detokenizer(Core[DetokenizerState]):
         for token in stream.output_ids:
             transcript.add(token)
 
-    def _decode(self, stream: Stream, token: Token) -> None:
-        stream.output_ids.append(token.token)
-        added = self._transcripts[token.id].add(token.token)
+    def _decode(self, sample: Sample, cached_tokens: int) -> None:
+        stream = self.state.streams.get(sample.id)
+        if stream is None:  # A stop string has ended it, or it began under an earlier detokenizer.
+            return
+        index = len(stream.output_ids)
+        self.board.work_on([Suspect(sample.id, index, index)])
+        stream.output_ids.append(sample.token)
         delta = Delta(
-            token.id,
+            sample.id,
             stream.begin.attempt,
-            token.index,
-            token.token,
-            **added._asdict(),
-            scoring=self._scoring(token.token, token.logprobs) if token.logprobs else None,
+            index,
+            sample.token,
+            *self._transcripts[sample.id].add(sample.token),
+            scoring=self._scoring(sample.token, sample.logprobs) if sample.logprobs else None,
             prompt_scorings=tuple(stream.prompt_scorings),
-            cached_tokens=token.cached_tokens,
+            cached_tokens=0 if index else cached_tokens,
         )
         stream.prompt_scorings.clear()
         self.send(Actor.GATEWAY, delta, stream.begin.gateway)
         if delta.finish_reason:
-            self._forget(token.id)
+            self._forget(sample.id)
 
     def _fail(self, failed: Failed) -> None:
         if stream := self._forget(failed.id):

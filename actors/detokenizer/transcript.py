@@ -10,7 +10,7 @@ from greenroom.models.vocabulary import Vocabulary
 
 
 class Added(NamedTuple):
-    """The fields of a Delta that follow from the tokens alone."""
+    """The fields of a Delta that follow from the tokens alone, in its order."""
 
     text_offset: int
     text: str

@@ -172,15 +172,16 @@ class Executor(Core[ExecutorState]):
         lane, end = self.state.lanes[run.id], run.start + run.count
         lane.paused = end == len(lane.tokens) and lane.ticket != 0
         lane.computed = end = end - lane.paused  # The rest still runs, since others may be waiting for its pages.
-        chunk = Chunk(lane.tokens[run.start : end], run.start, lane.tables, None)
+        sampling = lane.terms.sampling if end == len(lane.tokens) else None
+        chunk = Chunk(lane.tokens[run.start : end], run.start, lane.tables, sampling)
         if (top := lane.terms.prompt_logprobs) is not None and run.start < lane.terms.prompt_tokens:
             chunk = chunk._replace(targets=lane.tokens[run.start + 1 : end + 1], target_top=top)
-        if end < len(lane.tokens):
-            return chunk
         steering = self._steerings[run.id]
+        if sampling is None or steering.idle:
+            return chunk
         allowed = self.backstage.do_now(run.id, partial(steering.allowed, lane.tokens))
         banned, counts = steering.banned(lane.tokens, allowed), steering.counts(lane.tokens)
-        return chunk._replace(sampling=lane.terms.sampling, allowed=allowed, banned=banned, counts=counts)
+        return chunk._replace(allowed=allowed, banned=banned, counts=counts)
 
     def _run(self, chunks: dict[str, Chunk]) -> list[Sample | Scores]:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from greenroom.messages.steps import Grammar, Terms
+from greenroom.messages.steps import Grammar, Rules, Terms
 
 
 class Guide(Protocol):
@@ -19,6 +19,13 @@ class Steering:
         self._allowed = None if terms.rules.allowed_ids is None else _bitmask(terms.rules.allowed_ids)
         self._counts: dict[int, int] = {}
         self._counted = 0
+        sampling = terms.sampling
+        self._penalizes = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty) != (
+            1,
+            0,
+            0,
+        )
+        self.idle = terms.rules == Rules() and not self._penalizes  # As for most requests.
 
     def allowed(self, tokens: Sequence[int]) -> bytes | None:
         """With a grammar this may be slow, but only the first time that it is asked of the same tokens."""
@@ -42,8 +49,7 @@ class Steering:
 
     def counts(self, tokens: Sequence[int]) -> Mapping[int, int] | None:
         """Each token seen, and how often it is in the output."""
-        sampling = self._terms.sampling
-        if (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty) == (1, 0, 0):
+        if not self._penalizes:
             return None
         for position in range(self._counted, len(tokens)):
             token = tokens[position]

@@ -16,7 +16,7 @@ from greenroom.actors.runtime.transport import Transport
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Cue, Drain, Member, Roster
 from greenroom.messages.control import Inspect, Ready, Setup, Tapped, Taps
-from greenroom.messages.requests import Delta, Token
+from greenroom.messages.requests import Delta
 from greenroom.messages.wire import CoreMessage, Envelope, decode_envelope, encode
 
 log = structlog.get_logger()
@@ -125,5 +125,5 @@ class Shell:
 
 def _log_requests(messages: Sequence[CoreMessage]) -> None:
     for message in messages:
-        if hasattr(message, "id") and not (isinstance(message, Token | Delta) and message.index):
+        if hasattr(message, "id") and not (isinstance(message, Delta) and message.index):
             log.debug("received", message=type(message).__name__, request_id=message.id)

@@ -22,13 +22,14 @@ class PageAccount(msgspec.Struct):
             table.extend(added)
             for page in added:
                 self.users[page] = self.users.get(page, 0) + 1
+        track.count_pages_due()
 
     def grow(self, track: Track, count: int, reserve: int) -> Pages:
         """Add up to `count` leased pages to each of a sequence's tables. While more can be leased, leave a reserve."""
         count = min(count, len(self.free) // len(track.tables) - (reserve if self.unused > len(self.free) else 0))
         if count <= 0:
             return ()
-        pages = tuple(tuple(self.free.pop() for _ in range(count)) for _ in track.tables)
+        pages = tuple([tuple([self.free.pop() for _ in range(count)]) for _ in track.tables])
         self.append(track, pages)
         return pages
 

@@ -19,8 +19,8 @@ from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS, pages_for
 from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Want
-from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence, Token
-from greenroom.messages.steps import Join, Leave, Resume, Run, Sample, Sampled, Scores, Step
+from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence
+from greenroom.messages.steps import Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
@@ -70,14 +70,13 @@ class Scheduler(Core[SchedulerState]):
                 self._cancel(track)
             case Matched() if (track := self._tracks.get(message.id)) and track.admission == message.admission:
                 self.state.account.append(track, message.pages)
-                track.cached_tokens = track.computed = track.planned = track.pages * PAGE_TOKENS
+                track.cached_tokens = track.computed = track.pages * PAGE_TOKENS
                 track.move(Stage.READY)
             case Grant() if message.generation == self.roster.generation:
                 self.state.account.free[:0] = reversed(message.pages)
                 self.state.account.asked = False
             case Resume() if (track := self._tracks.get(message.id)) and track.stage is Stage.PAUSED:
-                track.move(Stage.JOINED)
-                track.first_step = self.state.steps + 1
+                track.move(Stage.JOINED, first_step=self.state.steps + 1)
             case Census():
                 self.send(Actor.GATEWAY, self._load(), message.gateway)
 
@@ -119,13 +118,7 @@ class Scheduler(Core[SchedulerState]):
     def _enqueue(self, sequence: Sequence) -> None:
         if earlier := self._tracks.get(sequence.id):
             self._remove(earlier)
-        self._tracks[sequence.id] = track = Track(
-            sequence,
-            rank=float(self.rank(sequence)),
-            tokens=[*sequence.job.prompt_ids, *sequence.output_ids],
-            tables=[[] for _ in range(self._groups)],
-            solo=sequence.solo,
-        )
+        self._tracks[sequence.id] = track = Track.of(sequence, float(self.rank(sequence)), self._groups)
         self.state.queue.enter(track)
         job = sequence.job
         begin = Begin(sequence.id, sequence.attempt, sequence.gateway, job.stopping, sequence.output_ids, job.reading)
@@ -157,36 +150,38 @@ class Scheduler(Core[SchedulerState]):
         behind = [track for track in self.state.running if track.gap]
         for tracks in line_ups(behind, solos_first=self.state.solos_first):
             shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens, self.state.queue.turn)
-            if runs := tuple(run for track, count in shares if (run := self._plan_run(track, count))):
+            if runs := [run for track, count in shares.items() if (run := self._plan_run(track, count))]:
                 self.state.solos_first = not tracks[0].solo
-                return runs
+                return tuple(runs)
         return ()
 
     def _plan_run(self, track: Track, count: int) -> Run | None:
-        if track.stage is Stage.WAITING:  # Preempted a moment ago, for a run earlier in this step.
-            return None
-        account, start, old_pages = self.state.account, track.planned, track.pages
+        start = track.planned
+        new_pages: Pages = ()
+        if not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS:
+            count, new_pages = self._provide_for(track, count)
+            if not count:
+                return None
+        track.planned += count
+        track.gap = track.gap - count or int(track.planned < track.limit)  # The token that this run will sample.
+        return Run(track.id, start, count, new_pages)
+
+    def _provide_for(self, track: Track, count: int) -> tuple[int, Pages]:
+        """Find pages for a run, and have the executor know its sequence. Returns how much of the run can be done."""
+        if not track.gap:  # Preempted a moment ago, for a run earlier in this step.
+            return 0, ()
+        start, old_pages = track.planned, track.pages
         if start == old_pages * PAGE_TOKENS:
             self._make_room_for(track)
         # A prompt can wait for the next lease. A stream would miss a step.
-        reserve = (
-            sum(t.pages_due for t in self.state.running if t.gap <= 1 and t.stage is Stage.JOINED) if count > 1 else 0
-        )
-        new_pages = account.grow(track, pages_for(start + count) - old_pages, reserve)
+        reserve = sum(t.pages_due for t in self.state.running if t.first_step and t.gap <= 1) if count > 1 else 0
+        new_pages = self.state.account.grow(track, pages_for(start + count) - old_pages, reserve)
         count = min(count, track.pages * PAGE_TOKENS - start)
-        if not count:
-            return None
-        if track.stage is Stage.READY:
-            self.send(
-                Actor.EXECUTOR, Join(track.id, tuple(track.tokens), start, track.page_range(0, old_pages), track.terms)
-            )
-            track.move(Stage.JOINED)
-            track.first_step = self.state.steps + 1
-        track.planned += count
-        self.state.queue.charge(track, count)
-        if track.planned == len(track.tokens) + track.awaited:
-            track.awaited += 1
-        return Run(track.id, start, count, new_pages)
+        if count and not track.first_step:
+            pages = track.page_range(0, old_pages)
+            self.send(Actor.EXECUTOR, Join(track.id, tuple(track.tokens), start, pages, track.terms))
+            track.move(Stage.JOINED, first_step=self.state.steps + 1)
+        return count, new_pages
 
     def _make_room_for(self, track: Track) -> None:
         """Preempt from the back, but never a sequence ahead of this one: so the first always advances."""
@@ -205,7 +200,7 @@ class Scheduler(Core[SchedulerState]):
         account, running = self.state.account, self.state.running
         if account.asked or account.unused == len(account.free):
             return
-        soon = sum(track.pages_due for track in running)
+        soon = sum([track.pages_due for track in running])
         needed = self._groups * min(soon, len(running) + _STEPS_IN_FLIGHT * pages_for(self.plan.step_tokens))
         if needed > len(account.free):
             account.asked = True
@@ -214,44 +209,51 @@ class Scheduler(Core[SchedulerState]):
     def _finish_step(self, sampled: Sampled) -> None:
         step = self.state.in_flight.pop(0)
         assert step.number == sampled.step, "the executor runs steps in order"
+        self.state.computed_tokens += sum([run.count for run in step.runs])
+        for scores in sampled.scores:
+            if (track := self._tracks.get(scores.id)) and 0 < track.first_step <= step.number:
+                self.send(Actor.DETOKENIZER, scores)
         samples = {sample.id: sample for sample in sampled.samples}
-        scores = {scores.id: scores for scores in sampled.scores}
+        tokens: list[Sample] = []
+        cached_tokens: dict[str, int] = {}
         for run in step.runs:
-            self.state.computed_tokens += run.count
             track = self._tracks.get(run.id)
-            if track and track.stage is Stage.JOINED and track.first_step <= step.number:
-                self._finish_run(track, run, samples.get(run.id), scores.get(run.id))
+            if track is None or not 0 < track.first_step <= step.number:
+                continue
+            sample = samples.get(run.id)
+            if sample is None or sample.token < 0:
+                self._finish_without_token(track, run, sample)
+                continue
+            tokens.append(sample)
+            if track.cached_tokens:
+                cached_tokens[track.id], track.cached_tokens = track.cached_tokens, 0
+            self._advance(track, run.count)
+            track.tokens.append(sample.token)
+            track.solo = False
+            if track.computed == track.limit or sample.token in track.stop_ids:
+                self.state.forecast.observe(track.produced)
+                self._remove(track)
+        if tokens:
+            self.send(Actor.DETOKENIZER, Tokens(tuple(tokens), cached_tokens))
 
-    def _finish_run(self, track: Track, run: Run, sample: Sample | None, scores: Scores | None) -> None:
-        if scores:
-            self.send(Actor.DETOKENIZER, scores)
+    def _finish_without_token(self, track: Track, run: Run, sample: Sample | None) -> None:
         if sample is None:
-            self._commit(track, run.start + run.count)
+            self._advance(track, run.count)
         elif sample.error:
             self._remove(track, spoiled=not sample.dead_end)
             self.send(Actor.DETOKENIZER, Failed(track.id, "invalid" if sample.dead_end else "internal", sample.error))
-        elif sample.paused:
-            self._commit(track, run.start + run.count - 1)
-            track.rewind(Stage.PAUSED)
         else:
-            self._commit(track, run.start + run.count)
-            self._append(track, sample)
+            self._advance(track, run.count - 1)
+            track.move(Stage.PAUSED)
 
-    def _commit(self, track: Track, computed: int) -> None:
-        old_pages, track.computed = track.full_pages, computed
-        if track.full_pages > old_pages:
-            tokens = tuple(track.tokens[old_pages * PAGE_TOKENS : track.full_pages * PAGE_TOKENS])
-            self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(old_pages, track.full_pages)))
-
-    def _append(self, track: Track, sample: Sample) -> None:
-        cached_tokens = 0 if track.produced else track.cached_tokens
-        self.send(Actor.DETOKENIZER, Token(track.id, track.produced, sample.token, sample.logprobs, cached_tokens))
-        track.tokens.append(sample.token)
-        track.awaited -= 1
-        track.solo = False
-        if track.sequence.job.stopping.reason(sample.token, track.produced):
-            self.state.forecast.observe(track.produced)
-            self._remove(track)
+    def _advance(self, track: Track, count: int) -> None:
+        """The executor has written so many more tokens' KV."""
+        track.computed += count
+        if track.computed % PAGE_TOKENS < count:
+            first, stop = (track.computed - count) // PAGE_TOKENS, track.full_pages
+            tokens = tuple(track.tokens[first * PAGE_TOKENS : stop * PAGE_TOKENS])
+            self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(first, stop)))
+            self.state.queue.charge(track, len(tokens))
 
     def _cancel(self, track: Track) -> None:
         self._remove(track)
@@ -270,7 +272,7 @@ class Scheduler(Core[SchedulerState]):
         self.state.running.remove(track)
         self.state.account.empty(track)
         track.admission = track.computed = 0
-        track.rewind(Stage.WAITING)
+        track.move(Stage.WAITING)
 
     def _rewind(self) -> None:
         """The steps in flight are lost. All that was acknowledged is still in the arena."""
@@ -278,7 +280,7 @@ class Scheduler(Core[SchedulerState]):
         self.state.solos_first = True  # Or a step that crashes would keep the canary from ever running.
         for track in self.state.running:
             if track.on_executor:
-                track.rewind(Stage.READY)
+                track.move(Stage.READY)
 
     def _declare_holdings(self) -> None:
         account = self.state.account

@@ -1,6 +1,7 @@
 """What the scheduler knows of one sequence."""
 
 from enum import StrEnum
+from typing import Self
 
 import msgspec
 
@@ -27,24 +28,40 @@ _MOVES = {
 
 
 class Track(msgspec.Struct, eq=False):
+    """What every step reads is kept in fields, and not worked out each time."""
+
     sequence: Sequence
+    id: str
     rank: float  # Lowest first, among its tenant's.
     tokens: list[int]  # The prompt and the output so far.
+    limit: int  # The most tokens that it can ever compute. The last one sampled needs no KV.
+    stop_ids: tuple[int, ...]
     tables: list[list[int]]  # Its pages, for each cache group.
     solo: bool
     stage: Stage = Stage.WAITING
     admission: int = 0
     first_admission: int = 0
-    first_step: int = 0  # Earlier steps ran for an earlier admission or attempt.
+    first_step: int = 0  # Set while it is JOINED. Earlier steps ran for an earlier admission or attempt.
     computed: int = 0  # Tokens whose KV the executor has acknowledged.
     planned: int = 0  # The same, once the steps in flight are done.
-    awaited: int = 0  # Tokens that the steps in flight will sample.
+    gap: int = 0  # Tokens that a step could compute now. Prefill and decode differ only in this number.
+    pages_due: int = 0  # How many more each table needs for the tokens known, and then one.
     cached_tokens: int = 0
     preempted: bool = False
 
-    @property
-    def id(self) -> str:
-        return self.sequence.id
+    @classmethod
+    def of(cls, sequence: Sequence, rank: float, groups: int) -> Self:
+        job = sequence.job
+        return cls(
+            sequence,
+            sequence.id,
+            rank,
+            tokens=[*job.prompt_ids, *sequence.output_ids],
+            limit=len(job.prompt_ids) + job.stopping.max_tokens - 1,
+            stop_ids=job.stopping.eos_ids + job.stopping.stop_ids,
+            tables=[[] for _ in range(groups)],
+            solo=sequence.solo,
+        )
 
     @property
     def seniority(self) -> tuple[bool, int]:
@@ -59,8 +76,7 @@ class Track(msgspec.Struct, eq=False):
     def terms(self) -> Terms:
         job = self.sequence.job
         prompt_logprobs = None if self.produced else job.prompt_logprobs  # They go out with the first token.
-        stop_ids = job.stopping.eos_ids + job.stopping.stop_ids
-        return Terms(job.sampling, len(job.prompt_ids), stop_ids, job.rules, prompt_logprobs)
+        return Terms(job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs)
 
     @property
     def matchable(self) -> tuple[int, ...]:
@@ -72,26 +88,8 @@ class Track(msgspec.Struct, eq=False):
         return len(self.tokens) - len(self.sequence.job.prompt_ids)
 
     @property
-    def limit(self) -> int:
-        """The most tokens that it can ever compute. The last one sampled needs no KV."""
-        job = self.sequence.job
-        return len(job.prompt_ids) + job.stopping.max_tokens - 1
-
-    @property
-    def gap(self) -> int:
-        """Tokens that a step could compute now. Prefill and decode differ only in this number."""
-        if self.stage in (Stage.MATCHING, Stage.PAUSED):
-            return 0
-        return min(len(self.tokens) + self.awaited, self.limit) - self.planned
-
-    @property
     def pages(self) -> int:
         return len(self.tables[0])
-
-    @property
-    def pages_due(self) -> int:
-        """How many more each table needs for the tokens known, and a page's worth after them."""
-        return max(0, pages_for(min(len(self.tokens) + PAGE_TOKENS, self.limit)) - self.pages)
 
     @property
     def full_pages(self) -> int:
@@ -99,13 +97,15 @@ class Track(msgspec.Struct, eq=False):
         return self.computed // PAGE_TOKENS
 
     def page_range(self, start: int, stop: int) -> Pages:
-        return tuple(tuple(table[start:stop]) for table in self.tables)
+        return tuple([tuple(table[start:stop]) for table in self.tables])
 
-    def rewind(self, stage: Stage) -> None:
-        """Give up what the steps in flight were to do for it."""
-        self.planned, self.awaited = self.computed, 0
-        self.move(stage)
+    def count_pages_due(self) -> None:
+        pages = self.pages
+        self.pages_due = pages_for(min(max(len(self.tokens), pages * PAGE_TOKENS) + 1, self.limit)) - pages
 
-    def move(self, stage: Stage) -> None:
+    def move(self, stage: Stage, first_step: int = 0) -> None:
+        """Whatever the steps in flight were to do for it no longer counts."""
         assert stage in _MOVES[self.stage], f"a sequence can't go from {self.stage} to {stage}"
-        self.stage = stage
+        self.stage, self.first_step, self.planned = stage, first_step, self.computed
+        self.gap = len(self.tokens) - self.computed if stage in (Stage.READY, Stage.JOINED) else 0
+        self.count_pages_due()

@@ -47,7 +47,11 @@ RULES = {
         "self.roster.replaced(before, Actor.EXECUTOR)",
         "False",
     ),
-    "an earlier admission's steps don't count": (Scheduler._finish_step, "track.first_step <= step.number", "True"),
+    "an earlier admission's steps don't count": (
+        Scheduler._finish_step,
+        "not 0 < track.first_step <= step.number",
+        "not track.first_step",
+    ),
     "an earlier admission's match is dropped": (Scheduler.receive, "track.admission == message.admission", "True"),
     "an older generation's grant is void": (Scheduler.receive, "message.generation == self.roster.generation", "True"),
     "a new KV manager is sent the holdings": (
@@ -61,9 +65,9 @@ RULES = {
         "(*account.free,)",
     ),
     "only acknowledged pages are shared": (
-        Scheduler._finish_run,
-        "self._commit(track, run.start + run.count)\n    elif",
-        "self._commit(track, track.planned)\n    elif",
+        Scheduler._advance,
+        "track.computed += count",
+        "count = track.planned - track.computed; track.computed += count",
     ),
     "the oldest sequence always advances": (Scheduler._make_room_for, "if victim.pages and", "if False and"),
     "a shared page is freed by the KV manager": (PageAccount.empty, "table[track.full_pages :]", "table"),

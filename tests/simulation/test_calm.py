@@ -102,7 +102,7 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
     long = cast.ask(cast.prompt(2000), max_tokens=1)
     cast.run_until(lambda: long.deltas)
     track = next(track for track in cast.scheduler.running if track.id == stream.request.id)
-    assert track.produced + track.awaited == cast.scheduler.steps - track.first_step + 1 > 2000 / 32
+    assert track.planned - 2 == cast.scheduler.steps - track.first_step + 1 > 2000 / 32
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():

@@ -3,9 +3,9 @@ from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.scheduler.queue import MOST_OVERTAKINGS
 from greenroom.messages.cast import Actor, Member, Roster
 from greenroom.messages.pages import Commit, Grant, Match, Matched, Release, Want
-from greenroom.messages.requests import Cancel, Census, Job, Load, Sequence, Stopping, Token
+from greenroom.messages.requests import Cancel, Census, Job, Load, Sequence, Stopping
 from greenroom.messages.sampling import Sampling
-from greenroom.messages.steps import Resume, Sample, Sampled, Step
+from greenroom.messages.steps import Resume, Sample, Sampled, Step, Tokens
 from tests.toys import toy_plan
 
 
@@ -76,7 +76,7 @@ def test_the_youngest_sequence_yields_when_pages_run_out():
     while bench.scheduler.state.in_flight:
         bench.finish_step()
     for name in ("old", "young"):
-        assert [token.index for token in bench.all(Token) if token.id == name] == list(range(50))
+        assert [sample.id for tokens in bench.all(Tokens) for sample in tokens.samples].count(name) == 50
 
 
 def test_a_lower_priority_number_is_admitted_first():
