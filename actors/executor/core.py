@@ -101,6 +101,7 @@ class Executor(Core[ExecutorState]):
                     self.send(Actor.SCHEDULER, Resume(message.id))
             case Slow() if (lane := self.state.lanes.get(message.id)) and lane.terms.rules.grammar:
                 lane.backstage_masks = _PROBATION_MASKS
+                self._prepare_mask(message.id, lane)
 
     def settle(self) -> None:
         self.board.work_on(self.backstage.suspects())
@@ -138,7 +139,7 @@ class Executor(Core[ExecutorState]):
             del self._steerings[lane_id]
 
     def _prepare_mask(self, lane_id: str, lane: Lane) -> None:
-        if lane.backstage_masks:
+        if lane.backstage_masks and not lane.ticket:
             self.state.tickets += 1
             lane.ticket = self.state.tickets
             self.backstage.start(lane_id, lane.ticket, partial(self._steerings[lane_id].allowed, tuple(lane.tokens)))
