@@ -1,35 +1,23 @@
 """One model's way with tools and reasoning: what goes into its prompt, and what may come out."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from greenroom.messages.structure import Constraint, Reading, Tool, Toolset
 from greenroom.models.dialects import history
 from greenroom.models.dialects.format import CallFormat, Demand, Signature
 from greenroom.models.dialects.history import Message
+from greenroom.models.dialects.instructions import AFTER_RESULTS, described, instructions
 from greenroom.models.dialects.reasoning import Beginning, ReasoningFormat, answer_grammar
 from greenroom.models.dialects.registry import CALL_FORMATS, DEFAULT_CALLS, REASONING_FORMATS, look_up
 from greenroom.models.grammar.builder import Builder
 from greenroom.models.grammar.constraints import constrained
 from greenroom.models.grammar.errors import GrammarError
 
-_INSTRUCTIONS = """\
-You can call these functions:
-<tools>
-{tools}
-</tools>
-
-To call a function, reply in exactly this form:
-{example}
-
-The result will be sent to you. If no function is needed, answer directly."""
-
 _USES_TOOLS = re.compile(r"""\{[%{][^%}'"]{0,200}?\btools\b""")  # As a variable, not a word in a string.
 _REFUSES_SYSTEM = re.compile(r"System role not supported|Only user and assistant roles are supported!")
-_NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 
 
 @dataclass(frozen=True)
@@ -78,15 +66,13 @@ class Dialect:
         if self.template_writes_calls:
             messages = self.calls.adapt(messages)
         else:
-            messages = history.results_as_text(history.calls_as_text(messages, self.calls.write))
-        tools = [_described(tool) for tool in _offered(toolset)]
-        if self.template_lists_tools or not tools:
-            return messages, tools or None
-        instructions = _INSTRUCTIONS.format(
-            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-            example=self.calls.write([("function_name", {"argument_name": "value"})]),
-        )
-        return history.with_instructions(messages, instructions, has_system_role=self.has_system_role), None
+            messages = history.results_as_text(history.calls_as_text(messages, self.calls.write), AFTER_RESULTS)
+        if not (tools := _offered(toolset)):
+            return messages, None
+        if self.template_lists_tools:
+            return messages, [{"type": "function", "function": described(tool)} for tool in tools]
+        text = instructions(tools, self.calls)
+        return history.with_instructions(messages, text, has_system_role=self.has_system_role), None
 
     def plan(self, prompt: str, toolset: Toolset, constraint: Constraint | None) -> tuple[Reading | None, str | None]:
         """How to read the answer to this rendered prompt, and the grammar to hold it to. Nothing is compiled."""
@@ -138,15 +124,10 @@ def _offered(toolset: Toolset) -> Sequence[Tool]:
     return toolset.tools if toolset.named or toolset.choice != "none" else ()
 
 
-def _described(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters or _NO_PARAMETERS}
-    return {"type": "function", "function": function}
-
-
 def _signature(tool: Tool, required: bool) -> Signature:
     if not (tool.strict or required):
         return Signature(tool.name, {"type": "object"}, lenient=True)
-    schema = {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
+    schema = {"type": "object"} | described(tool)["parameters"]
     if schema["type"] != "object":
         raise GrammarError(f"The parameters of the tool {tool.name!r} must be a schema of type object.")
     if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:

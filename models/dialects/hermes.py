@@ -13,7 +13,7 @@ from greenroom.models.grammar.builder import NEWLINE, Builder, either
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
-_SURPLUS = re.compile(r"[\s},]*")
+_SURPLUS = re.compile(r"[\s},\]]*")
 
 
 class Hermes(MarkedFormat):
@@ -29,6 +29,8 @@ class Hermes(MarkedFormat):
 
     def read_calls(self, scanner: Scanner, out: Transcript, opener: str, tools: Mapping[str, Tool]) -> Parse[None]:
         out.content.write((yield from scanner.run()))
+        if (yield from scanner.accept("[")):  # SmolLM2-1.7B was trained to write a list.
+            yield from scanner.run()
         while (yield from read_envelope(scanner, out, out.content.write, self.markers)):
             yield from scanner.run(_SURPLUS)
             if (yield from scanner.expect(CLOSE)):

@@ -1,6 +1,7 @@
 """Reshapes a conversation for templates that can't take it as it is. No function changes its input."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 Message = dict[str, Any]
@@ -43,18 +44,18 @@ def calls_as_text(messages: list[Message], write: Callable[[Sequence[tuple[str, 
     return [rewrite(message) for message in messages]
 
 
-def results_as_text(messages: list[Message]) -> list[Message]:
+def results_as_text(messages: list[Message], closing: str) -> list[Message]:
     """Results become the user's turn, and share it with what the user says next, since roles often must alternate."""
     rewritten: list[Message] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            message = {"role": "user", "content": parts(f"<tool_response>\n{text_of(message)}\n</tool_response>")}
-        if after_result and message["role"] == "user":
-            message = {**message, "content": rewritten.pop()["content"] + message["content"]}
-        rewritten.append(message)
-        after_result = is_result
+    results: list[dict[str, str]] = []
+    for message, following in zip_longest(messages, messages[1:], fillvalue=Message(role=None)):
+        if message["role"] == "tool":
+            results += parts(f"<tool_response>\n{text_of(message)}\n</tool_response>")
+            if following["role"] in ("tool", "user"):
+                continue
+            message = {"role": "user", "content": parts(closing)}
+        rewritten.append({**message, "content": results + message["content"]})
+        results = []
     return rewritten
 
 

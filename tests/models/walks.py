@@ -19,7 +19,7 @@ class Toy:
         self.special = frozenset([self.eos, self.pad, *(self.added.values() if special else ())])
         self.grammars = Grammars(Vocabulary(self.pieces, self.special), len(self.pieces) + 3, (self.eos,))
         # Closers and markers are favoured, so that walks end soon and try the markup often.
-        favoured = {*b'"}]<\n', *range(256, len(self.pieces))}
+        favoured = {*b'"}]<>\n', *range(256, len(self.pieces))}
         self._weights = [40 if token in favoured else 1 for token in range(len(self.pieces))]
 
     def encode(self, text):

@@ -52,7 +52,7 @@ def test_each_familys_template_takes_a_history_of_parallel_calls_and_shows_all_o
     before = copy.deepcopy(HISTORY)
     prompt = render(FAMILIES[name].template, HISTORY, Toolset((ADD, NOW)))
     for text in ["Be brief.", "Adds.", "Go.", "On it.", "seven", "{broken", "noon", "fourteen", "Be kind.", "Done."]:
-        assert prompt.count(text) == 1
+        assert prompt.count(text) == 1, text
     assert "None" not in prompt
     assert before == HISTORY
 
@@ -77,7 +77,7 @@ def test_a_template_with_no_tools_gets_them_in_the_system_prompt_and_calls_as_te
     assert system.startswith("(system)Be brief.\n\n")
     assert json.dumps(ADD.parameters) in system
     assert rest.startswith('(assistant)On it.\n<tool_call>\n{"name": "add", "arguments": {"a": "seven"}}\n</tool_call>')
-    assert "(user)<tool_response>\nnoon\n</tool_response>\n<tool_response>\nfourteen\n</tool_response>(" in rest
+    assert "(user)<tool_response>\nnoon\n</tool_response>\n<tool_response>\nfourteen\n</tool_response>\nUse" in rest
     assert render(PLAIN, HISTORY, Toolset()) == f"(system)Be brief.(user)Go.{rest}"
 
 

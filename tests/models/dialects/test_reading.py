@@ -36,6 +36,7 @@ ANSWERS = [
         f'\n{{"type": "function", "name": "add", "parameters": {ARGS}}}; {{"name": "now", "arguments": {{}}}}',
         Answer("", (ADD_CALL, NOW_CALL)),
     ),
+    ("hermes", '<tool_call>[{"name": "now"}, {"name": "now"}]</tool_call>', Answer("", (NOW_CALL, NOW_CALL))),
     ("llama3_json", 'Sure. <|python_tag|>{"name": "now"}', Answer("Sure.", (NOW_CALL,))),
     ("llama3_json", "<|python_tag|>print(1)", Answer("print(1)")),
     ("llama3_json", '{"name": "Bob", "parameters": {}}\n', Answer('{"name": "Bob", "parameters": {}}\n')),
@@ -65,8 +66,8 @@ ANSWERS = [
     ),
     (
         "qwen3_coder",
-        "Go.\n\n<tool_call>\n<function=add>\n<parameter=a>\n 12\n\n</parameter>\n<parameter=b>\n{'c': [2]}\n</parameter>\n"
-        "<parameter=n>\n12\n</parameter>\n</function>\n</tool_call>\n<function=now>\n</function>\n</tool_call>",
+        "Go.\n\n<tool_call>\n<function=add>\n<parameter=a>\n 12\n\n</parameter>\n<parameter=b>\n{'c': [2]}\n"
+        "</parameter>\n<parameter=n>\n12\n</parameter>\n</function>\n</tool_call>\n<function=now>\n</function>\n</tool_call>",
         Answer("Go.", (("add", '{"a": " 12\\n", "b": {"c": [2]}, "n": 12}'), NOW_CALL)),
     ),
     (
