@@ -1,0 +1,43 @@
+"""The options of a server that one program starts for itself."""
+
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+
+from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.flags import parse_size
+from greenroom.gateway.engine.errors import EngineError
+from greenroom.messages.config import Options
+
+_FOR_A_PUBLIC_SERVER = (
+    "host",
+    "port",
+    "served_model_name",
+    "api_key",
+    "rate_limit_",
+    "ssl_",
+    "allowed_origins",
+    "request_timeout",
+    "shutdown_timeout",
+)
+PRIVATE_OPTIONS = tuple(
+    name for name in Options.__struct_fields__ if name != "model" and not name.startswith(_FOR_A_PUBLIC_SERVER)
+)
+
+
+def private_options(model: str | os.PathLike[str], given: Mapping[str, Any]) -> Options:
+    values: dict[str, Any] = {"model": os.fspath(model), "log_level": "warning"}
+    try:
+        for name, value in given.items():
+            if name not in PRIVATE_OPTIONS:
+                hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, PRIVATE_OPTIONS, 1))
+                raise TypeError(f"Engine has no option {name!r}.{hint}")
+            if name.endswith("_bytes") and isinstance(value, str):
+                value = parse_size(value)
+            values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return msgspec.convert(values, Options)
+    except (msgspec.ValidationError, CommandError) as error:
+        raise EngineError(f"Invalid option: {error}") from None
