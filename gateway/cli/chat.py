@@ -116,11 +116,10 @@ class Session:
             with suppress(ImportError):
                 import readline  # noqa: F401  # Gives `input` its line editing and history.
             _note(f"Chatting with {self._fields['model']}. /help lists the commands, and Ctrl-D leaves.")
-        for message in _messages():
-            command = re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", message, re.DOTALL)
-            match command and command[1]:
+        for command, text in _inputs():
+            match command:
                 case None:
-                    self._ask(message, self._turns)
+                    self._ask(text, self._turns)
                 case "exit" | "quit":
                     return
                 case "clear":
@@ -134,7 +133,7 @@ class Session:
                 case "retry":
                     self._ask(self._turns[-1][0], self._turns[:-1])
                 case "system":
-                    self._system_prompt = (command and command[2]) or ""
+                    self._system_prompt = text
                     _note(f"The system prompt is {'set' if self._system_prompt else 'removed'}.")
                 case name:
                     _note(_HELP if name == "help" else f"There is no command /{name}.\n{_HELP}")
@@ -186,8 +185,8 @@ class Session:
         raise Refusal(f"the connection to the server failed: {problem}")
 
 
-def _messages() -> Iterator[str]:
-    """Each line is a message, unless it is between fences."""
+def _inputs() -> Iterator[tuple[str | None, str]]:
+    """A command's name and its text, or None and a message. Each line is one, unless it is between fences."""
     fenced: list[str] | None = None
     while True:
         try:
@@ -202,16 +201,18 @@ def _messages() -> Iterator[str]:
             continue
         line = line.removeprefix("\ufeff").removesuffix("\r")
         if line.strip() == _FENCE:
-            yield from ["\n".join(fenced)] if fenced else ()
+            yield from [(None, "\n".join(fenced))] if fenced else ()
             fenced = [] if fenced is None else None
         elif fenced is not None:
             fenced.append(line)
+        elif command := re.fullmatch(r"/([a-z]+)(\s.*)?", line.strip()):
+            yield command[1], (command[2] or "").strip()
         elif line.strip():
-            yield line.strip()
+            yield None, line.strip()
     if sys.stdin.isatty():
         print(file=sys.stderr)
     elif fenced:
-        yield "\n".join(fenced)
+        yield None, "\n".join(fenced)
 
 
 def _note(text: str) -> None:
