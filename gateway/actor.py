@@ -1,7 +1,12 @@
 """The gateway as the supervisor starts it: the ledger, with HTTP in front."""
 
+from functools import partial
+from pathlib import Path
+
 from greenroom.actors.runtime.core import Front, Submit
 from greenroom.gateway.admission import Admission
+from greenroom.gateway.anthropic.errors import error_event
+from greenroom.gateway.anthropic.routes import AnthropicRoutes
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import load_access
 from greenroom.gateway.http.desk import Desk
@@ -10,6 +15,9 @@ from greenroom.gateway.ledger import Ledger
 from greenroom.gateway.metrics import Metrics
 from greenroom.gateway.openai.routes import OpenAiRoutes
 from greenroom.gateway.openai.tokens import TokenRoutes
+from greenroom.gateway.responses.responder import Responder
+from greenroom.gateway.responses.routes import ResponsesRoutes
+from greenroom.gateway.responses.store import Store
 from greenroom.messages.control import Setup
 
 
@@ -25,4 +33,8 @@ class Gateway(Ledger):
         front = HttpFront(setup.listener_fd, exchange, access)
         front.add(OpenAiRoutes(desk).routes())
         front.add(TokenRoutes(desk).routes())
+        front.add(AnthropicRoutes(desk).routes(), error_event)
+        store = Store(Path(setup.run_folder) / "responses.sqlite")
+        responder = partial(Responder, desk, store, access)
+        front.add(ResponsesRoutes(desk, responder, front.closing).routes())
         return front

@@ -24,6 +24,7 @@ class Setup(Message, frozen=True):
     listener_fd: int = -1
     weights_fd: int = -1
     kv_fd: int = -1
+    run_folder: str = ""  # Private to this server, and removed when it stops.
 
 
 class Loading(Message, frozen=True):

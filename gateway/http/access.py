@@ -28,6 +28,10 @@ class Access:
     def tenants(self) -> int:
         return len(self._digests)
 
+    def owner(self, tenant: str) -> bytes:
+        """Stands for a tenant's key itself. Its place in the list may be another key's after a swap."""
+        return self._digests[int(tenant.removeprefix("key-")) - 1] if tenant else b""
+
     def tenant(self, request: web.Request) -> str:
         """Names the request's key by its place in the list, since the name goes into journals and taps."""
         if request.headers.get(hdrs.UPGRADE) and not self._allows_socket(request):

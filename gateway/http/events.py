@@ -18,16 +18,17 @@ class EventStream:
         self._seen = list(ticket.seen or self._made)
         self._unsent: list[bytes] = []
 
-    def add(self, lane: int, data: object) -> None:
+    def add(self, lane: int, data: object, name: str | None = None) -> None:
         self._made[lane] += 1
         if self._made[lane] > self._seen[lane]:
             self._seen[lane] = self._made[lane]
-            self.add_uncounted(data)
+            self.add_uncounted(data, name)
 
-    def add_uncounted(self, data: object) -> None:
+    def add_uncounted(self, data: object, name: str | None = None) -> None:
         """An error or an end mark is no part of the answer, so it repeats the last id, and is never left out."""
         event_id = self._id_prefix + "-".join(map(str, self._seen))
-        self._unsent.append(b"id: %b\ndata: %b\n\n" % (event_id.encode(), msgspec.json.encode(data)))
+        head = f"id: {event_id}\nevent: {name}\n" if name else f"id: {event_id}\n"
+        self._unsent.append(b"%bdata: %b\n\n" % (head.encode(), msgspec.json.encode(data)))
 
     async def flush(self) -> None:
         if self._unsent:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from http import HTTPStatus
 
 import structlog
-from aiohttp import web
+from aiohttp import WSCloseCode, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -46,6 +46,11 @@ class HttpFront:
     def add(self, routes: Sequence[web.RouteDef], error_shape: ErrorShape = error_document) -> None:
         self._app.add_routes(routes)
         self._error_shapes |= {route.path: error_shape for route in routes}
+
+    async def closing(self) -> WSCloseCode:
+        """Returns when WebSockets should wind up, with the code that tells their clients why."""
+        await self._draining.wait()
+        return WSCloseCode.SERVICE_RESTART if self._deadline_s is None else WSCloseCode.GOING_AWAY
 
     def deliver(self, message: CoreMessage) -> None:
         match message:
@@ -101,7 +106,7 @@ class HttpFront:
         return web.Response(body=self._exchange.metrics.page(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
-        if self._draining.is_set():
+        if self._draining.is_set() and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
             response.force_close()
             response.headers["Connection"] = "close"
 
@@ -118,7 +123,8 @@ class HttpFront:
             self._handlers -= 1
 
     async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        shape = self._error_shapes.get(request.path, error_document)
+        section = "/".join(request.path.split("/")[:3])  # An unknown path below a protocol's own gets its shape too.
+        shape = self._error_shapes.get(section, error_document)
         try:
             if self._access.is_preflight(request):
                 return web.Response(status=HTTPStatus.NO_CONTENT)

@@ -1,6 +1,7 @@
 """Chat, completions and the list of models."""
 
 import time
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,7 @@ class OpenAiRoutes:
             return await (reply.stream(request) if body.stream else reply.whole())
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        return json_response({"object": "list", "data": [self._model_card()], "has_more": False})
 
     async def _show_model(self, request: web.Request) -> web.Response:
         self._desk.check_model(request.match_info["name"])
@@ -60,4 +61,10 @@ class OpenAiRoutes:
             "created": self._started_s,
             "owned_by": "greenroom",
             "max_model_len": self._desk.plan.context_tokens,
+            # Anthropic's clients ask at the same path, for these.
+            "type": "model",
+            "display_name": self._desk.plan.served_name,
+            "created_at": datetime.fromtimestamp(self._started_s, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": self._desk.plan.context_tokens,
         }

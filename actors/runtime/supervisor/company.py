@@ -7,6 +7,7 @@ from pathlib import Path
 import anyio
 import structlog
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.core import StartError
@@ -54,6 +55,7 @@ class Company:
         self._options = options
         self._folder = folder
         self._listener = listener
+        self._run_folder = run_folder
         self._report = report
         self._arena = Arena.create()
         self._plan: Plan | None = None
@@ -91,6 +93,7 @@ class Company:
     async def start_understudy(self, actor: Actor, script: Script) -> Child:
         fds = {Actor.GATEWAY: {"listener_fd": self._listener.fileno()}, Actor.EXECUTOR: self._arena._asdict()}
         setup = Setup(actor, script.implementation, self._options, str(self._folder), self._plan, **fds.get(actor, {}))
+        setup = replace(setup, run_folder=str(self._run_folder))
         return await self.children.start_understudy(setup, script, self._hear_of_loading)
 
     async def fork(self, understudy: Child, actor: Actor) -> Child:

@@ -1,0 +1,103 @@
+"""The bodies of `/v1/messages` and `/v1/messages/count_tokens`."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from greenroom.gateway.anthropic.conversation import Content, Message, turns
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.order import Order, StopStrings
+from greenroom.gateway.tools import ToolName, toolset
+from greenroom.messages.prompts import Chat, Settings
+from greenroom.messages.structure import Constraint, Tool, Toolset
+
+UNSUPPORTED = ("container", "mcp_servers", "compaction", "thread")
+
+
+class ToolSpec(msgspec.Struct):
+    type: str | None = None
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool:
+        if self.name is None or self.input_schema is None:
+            raise ApiError("A tool needs a `name` and an `input_schema`.", "tools")
+        return Tool(self.name, self.description or "", self.input_schema, bool(self.strict))
+
+
+class ToolChoice(msgspec.Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(msgspec.Struct, frozen=True):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: str | None = None
+
+
+class OutputFormat(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(msgspec.Struct, frozen=True):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class CountTokens(Order, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    system: Content = ""
+    tools: list[ToolSpec] = msgspec.field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice("auto")
+    thinking: Thinking = Thinking("disabled")
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    def chat(self) -> Chat:
+        said = list(turns(self.system, self.messages))
+        if said and said[-1].role == "assistant" and not (said[-1].texts or said[-1].calls):
+            said.pop()
+        if not said:
+            raise ApiError("`messages` has no content.", "messages")
+        prefilled = said[-1].role == "assistant" and not said[-1].calls
+        arguments: dict[str, Any] = {"enable_thinking": self.thinking.type != "disabled"}
+        if self.output_config.effort:
+            arguments["reasoning_effort"] = self.output_config.effort
+        return Chat(
+            tuple(said),
+            self._toolset(),
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+            template_arguments=arguments | self.chat_template_kwargs,
+        )
+
+    def _toolset(self) -> Toolset:
+        # Any other type names a tool that only Anthropic's servers run, or whose schema only its models know.
+        tools = [spec.tool() for spec in self.tools if spec.type in (None, "custom")]
+        choice = self.tool_choice
+        if choice.type == "tool":
+            if choice.name is None:
+                raise ApiError("A `tool_choice` of type `tool` needs a `name`.", "tool_choice")
+            return toolset(tools, named=choice.name)
+        mode = "required" if choice.type == "any" else choice.type
+        return toolset(tools, mode, parallel=not choice.disable_parallel_tool_use)
+
+
+class CreateMessage(CountTokens, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=0)]  # 0 only fills the cache.
+    stop_sequences: StopStrings = ()
+    output_format: OutputFormat | None = None  # The older place of `output_config.format`.
+
+    def settings(self) -> Settings:
+        wanted = self.output_config.format or self.output_format
+        return self.shared_settings(
+            Constraint("json", wanted.schema) if wanted else None,
+            self.stop_sequences,
+            max_tokens=max(1, self.max_tokens),
+            fit_max_tokens=True,  # The field is required, so clients fill it with what Claude allows.
+        )

@@ -1,0 +1,64 @@
+"""`/v1/messages` and `/v1/messages/count_tokens`."""
+
+from contextlib import suppress
+from typing import TypeVar
+
+from aiohttp import web
+
+from greenroom.gateway.answer import Answer
+from greenroom.gateway.anthropic.body import UNSUPPORTED, CountTokens, CreateMessage
+from greenroom.gateway.anthropic.errors import error_event
+from greenroom.gateway.anthropic.reply import Reply
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.bodies import json_response, read_json, validate
+from greenroom.gateway.http.desk import Desk
+from greenroom.gateway.http.events import EventStream
+
+Body = TypeVar("Body", bound=CountTokens)
+
+
+class AnthropicRoutes:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count_tokens)]
+
+    async def _create(self, request: web.Request) -> web.StreamResponse:
+        body = await self._read(request, CreateMessage)
+        ticket = self._desk.ticket(request, body)
+        async with self._desk.answer(
+            request, ticket, f"msg_{ticket.nonce}", [body.chat()], body.settings(), timeout_s=body.timeout
+        ) as answer:
+            reply = Reply(body, ticket, self._desk.plan.served_name, len(answer.jobs[0].prompt_ids))
+            if body.stream:
+                return await _stream(request, EventStream(ticket, lanes=1), answer, reply)
+            (deltas,) = await answer.whole()
+            return json_response(reply.whole(deltas))
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        body = await self._read(request, CountTokens)
+        return json_response({"input_tokens": len((await self._desk.spell(request, body.chat())).ids)})
+
+    async def _read(self, request: web.Request, schema: type[Body]) -> Body:
+        document = await read_json(request)
+        body = validate(document, schema)
+        self._desk.check_model(body.model)
+        if name := next(filter(document.get, UNSUPPORTED), None):
+            raise ApiError.unsupported(f"`{name}`", name)
+        return body
+
+
+async def _stream(request: web.Request, events: EventStream, answer: Answer, reply: Reply) -> web.StreamResponse:
+    with suppress(ConnectionError):  # The client has hung up.
+        await events.response.prepare(request)
+        try:
+            async for arrived in answer.deltas():
+                for _, delta in arrived:
+                    for event in reply.events(delta):
+                        events.add(0, event, event["type"])
+                await events.flush()
+        except ApiError as error:
+            events.add_uncounted(error_event(error), "error")
+            await events.flush()
+    return events.response
