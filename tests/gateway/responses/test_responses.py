@@ -210,7 +210,7 @@ def test_a_stored_response_can_be_read_listed_and_deleted(scripted_server):
     client.delete(first.id)
     with pytest.raises(openai.NotFoundError):
         client.retrieve(first.id)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, check=lambda error: error.code == "previous_response_not_found"):
         create(scripted_server, previous_response_id=second.id)
 
 
@@ -223,7 +223,7 @@ def test_a_response_is_stored_only_if_asked_and_only_for_its_own_key(scripted_se
             attempt(mine.id)
     with pytest.raises(openai.NotFoundError):
         other.create(input=[{"id": mine.output[0].id}])
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, check=lambda error: error.code == "previous_response_not_found"):
         other.create(input="Hi", previous_response_id=mine.id)
     assert api(scripted_server).retrieve(mine.id) == mine
 
