@@ -6,6 +6,7 @@ from greenroom.models.grammar import Grammars
 from greenroom.models.vocabulary import Vocabulary
 
 WORDS = ['{"', '":', '": "', '", "', '"}', "}}", "}\n", "\n\n", "  ", "name", "true", "null", "</", ">\n", "é", "<tool"]
+WORDS += ["\n</parameter>"]
 
 
 class Toy:

@@ -86,8 +86,6 @@ def ends_a_thought(kind):
 def test_a_required_call_is_valid_whatever_is_sampled(name, kind):
     planned = Planned(name, kind, Toolset(TOOLS, "required"), thinks=ends_a_thought(kind))
     begin = thought(name) if (name, kind) == ("openai", "spelled") else ""
-    if name == "qwen3_coder":  # Nor would it spell the end of a long string.
-        begin = "<tool_call>\n<function=book>\n<parameter=title>\nx\n</parameter>\n<parameter=note>\nx\n</parameter>"
     answers = planned.answers(12, begin)
     for answer in answers:
         assert answer.calls
