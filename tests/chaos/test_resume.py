@@ -28,7 +28,7 @@ def events(reply):
     for event in text.removesuffix("\n\n").split("\n\n"):
         fields = dict(line.split(": ", 1) for line in event.split("\n"))
         data = fields["data"] if fields["data"] == "[DONE]" else json.loads(fields["data"])
-        if data.get("usage"):
+        if data != "[DONE]" and data.get("usage"):
             del data["usage"]["prompt_tokens_details"]
         found.append((fields["id"], data))
     return found

@@ -142,6 +142,8 @@ class Children:
             link.close()
             if patience.cancelled_caught:
                 understudy.kill()
+            with anyio.move_on_after(LOOK_INTERVAL_S):  # If it is dying, the next try must not take it for alive.
+                await understudy.gone.wait()
             raise StartError(f"the {understudy.name} could not fork")
         child = self._adopt(Child(name, born.pid, link, board))
         with _starting(child):

@@ -22,7 +22,7 @@ KEY = "sk-not-for-the-journal"
 def stormy(tiny_model, tmp_path_factory):
     """The journal of a server whose every actor was killed, and which was then killed itself, under load."""
     folder = tmp_path_factory.mktemp("stormy") / "journal"
-    with serve(tiny_model, *FLAGS, "--record", folder) as server:
+    with serve(tiny_model, *FLAGS, "--record", folder, "--log-level", "debug") as server:
         calm = calm_answers(server)
         with under_load(server, calm, STREAMED, may_be_cut=True) as load:
             for actor, number in [*((actor, SIGKILL) for actor in Actor), ("executor", SIGSEGV)]:
@@ -30,7 +30,8 @@ def stormy(tiny_model, tmp_path_factory):
                 load.wait_for_events()
         with server.client().completions.create(model=server.model, prompt="Hi", n=16, max_tokens=999, stream=True):
             server.stop(SIGKILL)
-    return SimpleNamespace(folder=folder, calm=calm)
+        log = server.log
+    return SimpleNamespace(folder=folder, calm=calm, log=log)
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,12 @@ def rotated(tiny_model, tmp_path_factory):
 def compared(result):
     assert result.returncode == 0, result.stdout + result.stderr
     return int(re.search(r"Compared (\d+) messages", result.stdout)[1])
+
+
+def test_the_debug_log_follows_a_request_through_every_actor_and_quotes_no_prompt(stormy):
+    lines = [line for line in stormy.log.splitlines() if stormy.calm["chat"].id in line]
+    assert {re.search(r"actor=(\w+)", line)[1] for line in lines} == set(Actor)
+    assert "rivers" not in stormy.log
 
 
 def test_a_journal_is_private_to_its_owner(stormy):
