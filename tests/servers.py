@@ -203,6 +203,7 @@ def serve(model, *flags, env=None):
 
 def _prepare_server_process():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # As nohup's do this.
     signal_when_parent_dies(signal.SIGINT)
 
 
