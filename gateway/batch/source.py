@@ -62,6 +62,7 @@ class Source:
 
     def survey(self) -> Survey:
         """Raises CommandError if an id is used twice. The ids are kept on disk, so that memory stays bounded."""
+        self._refuse_one_document()
         count, models, repeats = 0, list[str](), list[str]()
         with closing(sqlite3.connect("")) as seen:
             seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
@@ -83,6 +84,13 @@ class Source:
         if not count:
             raise CommandError(f"{self.path} holds no requests")
         return Survey(count, models[0] if models else None, len(models) > 1)
+
+    def _refuse_one_document(self) -> None:
+        """Each line of an array, or of indented JSON, would otherwise get an error row of its own."""
+        first = next(filter(None, (text.strip(_PADDING) for text in self._texts())), "")
+        if first == "{" or re.match(r"\[\s*(\{|$)", first):
+            mend = f"jq -c '{'.' if first == '{' else '.[]'}'"
+            raise CommandError(f"{self.path} must have one whole request on each line: `{mend}` converts it")
 
     def _texts(self) -> Iterator[str]:
         """Only CR and LF end a line. Of one that is too long, enough is kept to tell that it is."""

@@ -81,6 +81,10 @@ class Answer:
     tokens: int = 0
     _unended: TextIO | None = None  # The stream whose line is open.
 
+    @property
+    def begun(self) -> bool:
+        return self._unended is not None
+
     def take(self, event: dict[str, Any]) -> None:
         self.tokens = (event.get("usage") or {}).get("completion_tokens", self.tokens)
         for choice in event.get("choices") or ():
@@ -179,7 +183,7 @@ class Session:
                     problem = cause(error)
                 if answer.finish_reason:
                     return
-                if not headers:  # Only a server that numbers its events can take a stream up again.
+                if answer.begun and not headers:  # Only a server that numbers its events can take a stream up again.
                     break
                 await asyncio.sleep(0.1)
         raise Refusal(f"the connection to the server failed: {problem}")

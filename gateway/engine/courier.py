@@ -20,7 +20,7 @@ from greenroom.messages.requests import Cancel, Delta, Encoded, Request
 Post = list[tuple[int, News]] | EngineError  # Each message comes with its request's place in the call.
 
 _FRAME_REQUESTS = 64  # The first of a long batch start while the rest are being tokenized.
-_MOST_FRUITLESS_CONNECTIONS = 100
+_MOST_FRUITLESS_CONNECTIONS = 20
 
 
 @dataclass(eq=False)

@@ -118,8 +118,10 @@ def test_each_bad_line_gets_a_row_with_its_number(tmp_path, out, mock):
         (b" \r\n\n", "holds no requests"),
         (gzip.compress(request("a").encode()), "compressed"),
         (request("a").encode("utf-16")[:-1], "cut short"),
+        (json.dumps([json.loads(request("a"))]).encode(), "jq -c '.[]'"),
+        (json.dumps(json.loads(request("a")), indent=2).encode(), "jq -c '.'"),
     ],
-    ids=["duplicates", "blank", "gzip", "cut"],
+    ids=["duplicates", "blank", "gzip", "cut", "array", "indented"],
 )
 def test_a_file_that_can_not_be_run_is_refused_before_anything_starts(tmp_path, out, data, reason):
     (source := tmp_path / "in.jsonl").write_bytes(data)

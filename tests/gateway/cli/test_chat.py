@@ -143,6 +143,8 @@ def test_commands_edit_the_history(monkeypatch):
 
 def test_a_cut_stream_is_taken_up_where_it_ended_and_reasoning_stays_off_stdout():
     def respond(handler):
+        if len(handler.server.bodies) == 1:
+            return None
         if handler.headers["Last-Event-ID"] == "7":
             return say(handler, {"content": " world"})
         handler.begin_stream()
