@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import contextmanager
 from functools import partial
 
 import anthropic
@@ -10,12 +11,13 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tests.calls import begin, call
+from tests.chaos.workload import ENDLESS
 from tests.protocols import claude, receive, receive_until, responses, text_of, turn
 from tests.servers import FIVE, PATIENCE_S, serve, wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 SEEDED = {"seed": 1, "ignore_eos": True}
-LONG = 800
+LONG = 500
 UNSEEDED = {
     "/v1/responses": {"input": "Hi", "max_output_tokens": 8, "ignore_eos": True, "stream": True, "top_logprobs": 1},
     "/v1/messages": {"messages": HI, "max_tokens": 8, "ignore_eos": True, "stream": True},
@@ -98,19 +100,31 @@ def close_code(connection):
     return caught.value.rcvd.code
 
 
+@contextmanager
+def crowd(server):
+    """Whatever is asked in the block waits for a seat until it ends."""
+    with server.client().completions.create(model=server.model, **ENDLESS) as stream:
+        next(stream)
+        yield
+
+
 def test_a_swap_lets_a_turn_finish_and_waits_for_no_idle_socket(server):
-    fields = {"input": "Hi", "max_output_tokens": 2000, **SEEDED}
+    fields = {"input": "Hi", "max_output_tokens": 20, **SEEDED}
     client = responses(server)
     with client.connect() as idle, client.connect() as composing, client.connect() as busy:
         calm = turn(idle, **fields)
         composing.send({"type": "response.input.open"})
         receive(composing)
-        busy.send({"type": "response.create", **fields})
-        receive(busy)
-        server.swap("gateway")
+        with crowd(server):
+            busy.send({"type": "response.create", **fields})
+            receive_until(busy, "response.in_progress")
+            server.swap("gateway")
+            assert receive(composing)["status"] == 503
+            assert (close_code(idle), close_code(composing)) == (1012, 1012)
+            assert turn(busy, **fields)["status"] == 503
         assert text_of(receive_until(busy)[-1]["response"]) == text_of(calm)
-        assert receive(composing)["status"] == 503
-        assert [close_code(connection) for connection in (idle, composing, busy)] == [1012] * 3
+        assert close_code(busy) == 1012
+    wait_until(lambda: "gateway_draining" not in server.rows(), "the old gateway to go")
 
 
 def test_each_protocol_is_told_of_limits_and_of_shutdown_in_its_own_way(tiny_model):
@@ -122,8 +136,10 @@ def test_each_protocol_is_told_of_limits_and_of_shutdown_in_its_own_way(tiny_mod
         assert int(caught.value.response.headers["Retry-After"]) > 0
 
         with responses(server, api_key="b").connect() as connection:
-            for event in ("open", "append", "append", "commit"):  # Together they are one request.
-                connection.send({"type": f"response.input.{event}", "text": "Hi", "max_output_tokens": 1})
+            connection.send({"type": "response.input.open", "max_output_tokens": 1})
+            for event in ("append", "append", "commit"):  # Together they are one request.
+                assert receive(connection)["input_tokens"]
+                connection.send({"type": f"response.input.{event}", "text": "Hi"})
             assert receive_until(connection)[-1]["response"]["usage"]["output_tokens"] == 1
             assert turn(connection, input="Hi")["status"] == 429
 
@@ -138,19 +154,10 @@ def test_each_protocol_is_told_of_limits_and_of_shutdown_in_its_own_way(tiny_mod
         assert server.process.wait(PATIENCE_S) == 0
 
 
-def test_a_response_that_is_cut_short_says_so_on_sse_and_on_a_websocket(tiny_model):
-    fields = {"input": "Hi", "max_output_tokens": 2000}
-    with serve(tiny_model, "--max-num-seqs", 1) as server, responses(server).connect() as connection:
-        crowd = {"prompt": "Hi", "max_tokens": 2000, "n": 128, "ignore_eos": True, "stream": True}
-        waiting = begin(server, "/v1/completions", crowd)
-        waiting.getresponse()
-        connection.send({"type": "response.create", **fields})
-        receive(connection)
-        stream = responses(server).create(**fields, stream=True)
-        server.process.send_signal(signal.SIGINT)
-        with pytest.raises(openai.APIError, match="shutting down"):
+def test_a_response_that_fails_after_it_has_begun_says_so_on_sse_and_on_a_websocket(server):
+    with crowd(server), responses(server).connect() as connection:
+        stream = responses(server).create(input="Hi", stream=True, extra_body={"timeout": 2})
+        failed = turn(connection, input="Hi", timeout=2)
+        assert (failed["status"], failed["error"]["code"]) == ("failed", "server_error")
+        with pytest.raises(openai.APIError, match="timed out"):
             list(stream)
-        failed = receive_until(connection)[-1]
-        assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "server_error")
-        waiting.close()
-        server.process.wait(PATIENCE_S)

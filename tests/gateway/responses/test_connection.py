@@ -95,6 +95,35 @@ def test_a_cancelled_response_ends_properly_and_can_be_followed(tiny_server, con
     assert turn(connection, input="Go on", previous_response_id=cancelled["id"], **SAMPLED)["status"] == "incomplete"
 
 
+def test_a_cancel_in_mid_answer_keeps_what_was_said(real_server):
+    with responses(real_server).connect() as connection:
+        connection.send({"type": "response.create", "stream_id": "a", **LONG, "max_output_tokens": 8000})
+        events = receive_until(connection, "response.output_text.delta")
+        connection.send({"type": "response.cancel", "response_id": events[0]["response"]["id"]})
+        events += receive_until(connection)
+    response = events[-1]["response"]
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert (response["status"], events[-2]["item"]["status"]) == ("cancelled", "incomplete")
+    assert text_of(response) == "".join(event.get("delta", "") for event in events) != ""
+    assert responses(real_server).retrieve(response["id"]).output_text == text_of(response)
+
+
+def test_a_client_that_has_stopped_reading_can_cancel_one_lane_and_lose_nothing_of_another(tiny_server):
+    with responses(tiny_server).connect(websocket_connection_options={"max_queue": 1, "max_size": None}) as connection:
+        for lane in "ab":  # Each event that holds the response repeats its tools, which fills the socket's buffers.
+            tools = [{"type": "function", "name": "add", "description": " " * (6 << 20)}]
+            fields = {"tools": tools, "tool_choice": "none", "store": False, **SAMPLED}
+            connection.send({"type": "response.create", "stream_id": lane, "input": "Hi", **fields})
+        first = receive(connection)
+        connection.send({"type": "response.cancel", "stream_id": first["stream_id"]})
+        events = [first, *receive_until(connection), *receive_until(connection)]
+    for lane in "ab":
+        numbers = [event["sequence_number"] for event in events if event["stream_id"] == lane]
+        assert numbers == list(range(len(numbers)))
+    *_, last = (event for event in events if event["stream_id"] != first["stream_id"])
+    assert text_of(last["response"]) == text_of(over_http(tiny_server, input="Hi"))
+
+
 def test_bad_events_leave_the_connection_usable_and_harm_no_one(tiny_server, connection):
     bad = [
         ("{", 400, "JSON"),

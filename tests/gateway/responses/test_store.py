@@ -1,9 +1,11 @@
 import pytest
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.access import Access
 from greenroom.gateway.responses.items import Message
 from greenroom.gateway.responses.store import Record, Store
 from greenroom.gateway.responses.unstored import MAX_UNSTORED_RESPONSES, Unstored
+from greenroom.messages.config import Options
 
 ME, YOU = b"me", b"you"
 
@@ -63,6 +65,11 @@ async def test_a_store_that_cannot_be_written_says_so(tmp_path):
     with pytest.raises(ApiError, match="store of responses failed") as caught:
         await put(Store(tmp_path / "gone" / "store"), "a")
     assert caught.value.status == 503
+
+
+def test_responses_belong_to_a_key_and_not_to_its_place_in_the_list():
+    before, after = (Access(Options(model="", api_key=keys)) for keys in [("leaver", "stayer"), ("stayer",)])
+    assert after.owner("key-1") == before.owner("key-2") != before.owner("key-1")
 
 
 def test_a_busy_lane_does_not_push_out_a_quiet_ones_last_response():
