@@ -10,8 +10,8 @@ from greenroom.kernels.step import Chunk
 from greenroom.messages.model import PAGE_TOKENS, pages_for
 from tests.kernels.programs import program, same_bits
 
-TOKENS = 301
-PAGES = 40
+TOKENS = 541
+PAGES = 50
 
 
 class Heads(NamedTuple):
@@ -64,6 +64,7 @@ def test_rope_and_attention_match_the_reference(path, heads, dtype):
     queries, keys, values = qkv = random_qkv(heads)
     angles = reference.rope_angles(frequencies_of(heads), torch.arange(TOKENS))
     queries, keys = reference.rope(queries, angles), reference.rope(keys, angles)
+    queries = queries.to(dtype) if path == "avx512" else queries  # It multiplies bfloat16 pairs.
     expected = reference.attend(queries, keys.to(dtype), values.to(dtype), heads.dim, 2 * heads.dim**-0.5)
     out = attended(path, heads, dtype, qkv, lambda: TOKENS, range(PAGES))
     torch.testing.assert_close(out, expected, atol=2e-5, rtol=0)

@@ -22,7 +22,7 @@ class Multiplier {
 
   Multiplier(const Matmul& op, int rows, Pool& pool)
       : op_(op),
-        blocks_(rows),
+        blocks_(rows, kMaxTileRows),
         lines_(ceil_div(op.weight.inputs, kLineInputs<T>)),
         staged_(pool.scratch<Input>(rows * lines_ * kLineInputs<T>)) {}
 

@@ -13,14 +13,18 @@ namespace greenroom::KERNEL_PATH {
 
 constexpr int kPanelVectors = kPanelOutputs / kLanes;
 
-constexpr int rows_that_fit(int panels) { return kAccumulators / (panels * kPanelVectors); }
+// What weights or keys of type T are multiplied by. A path that multiplies bfloat16 pairs rounds both sides.
+template <class T>
+using Factor = std::conditional_t<kHasPairDot, T, float>;
+
+constexpr int rows_that_fit(int panels, int sums = kAccumulators) { return sums / (panels * kPanelVectors); }
 
 constexpr int kMaxTileRows = rows_that_fit(kMinTilePanels);
 
 // Few rows take more panels at a time, or there would be too few chains to hide a multiply-add's latency.
-constexpr int panels_that_fit(int rows) {
+constexpr int panels_that_fit(int rows, int sums = kAccumulators) {
   int panels = kMaxTilePanels;
-  while (rows > rows_that_fit(panels)) panels /= 2;
+  while (rows > rows_that_fit(panels, sums)) panels /= 2;
   return panels;
 }
 
@@ -28,7 +32,7 @@ constexpr int panels_that_fit(int rows) {
 struct RowBlocks {
   int rows, count;
 
-  explicit RowBlocks(int rows) : rows(rows), count(ceil_div(rows, kMaxTileRows)) {}
+  RowBlocks(int rows, int tile_rows) : rows(rows), count(ceil_div(rows, tile_rows)) {}
 
   int first(int block) const { return int64_t{block} * rows / count; }
   int size(int block) const { return first(block + 1) - first(block); }
@@ -42,8 +46,8 @@ inline void with_constant(int count, const Work& work) {
 }
 
 // sums[row][v] += factor(row) * vector(v), two vectors at a time, as a full tile has no registers for more.
-template <int kRows, int kVectors, class Factor, class Vector>
-INLINED inline void add_outer_product(Floats (&sums)[kRows][kVectors], Factor factor, Vector vector) {
+template <int kRows, int kVectors, class Scalar, class Vector>
+INLINED inline void add_outer_product(Floats (&sums)[kRows][kVectors], Scalar factor, Vector vector) {
   UNROLLED for (int v = 0; v < kVectors; v += 2) {
     const Floats first = vector(v), second = vector(v + 1);
     UNROLLED for (int row = 0; row < kRows; row++) {

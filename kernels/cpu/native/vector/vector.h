@@ -46,16 +46,32 @@ inline Floats widen(Words pairs, int half) { return (Floats)(half == 0 ? pairs <
 // If either is NaN, this gives `b`.
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+// The vector whose lanes are lane_at(0), lane_at(1) and so on. The compiler finds the shuffle.
+template <class LaneAt>
+inline Floats from_lanes(LaneAt lane_at) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Floats{lane_at(kLane)...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int kDistance>
+inline Floats partners(Floats vector) {
+  return from_lanes([&](int lane) { return vector[lane ^ kDistance]; });
+}
+
+// The first (0) or second (1) half of a[0], b[0], a[1], b[1] and so on.
+template <int kHalf>
+inline Floats interleave(Floats a, Floats b) {
+  return from_lanes([&](int lane) { return (lane % 2 ? b : a)[(kHalf * kLanes + lane) / 2]; });
+}
+
 // Combines the lanes as a balanced tree, which is always the same one.
 template <int kDistance = kLanes / 2, class Combine>
 inline float reduce(Floats vector, Combine combine) {
   if constexpr (kDistance == 0) {
     return vector[0];
   } else {
-    const Floats partners = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      return Floats{vector[kLane ^ kDistance]...};
-    }(std::make_integer_sequence<int, kLanes>{});
-    return reduce<kDistance / 2>(combine(vector, partners), combine);
+    return reduce<kDistance / 2>(combine(vector, partners<kDistance>(vector)), combine);
   }
 }
 
