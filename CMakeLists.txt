@@ -21,6 +21,8 @@ set(strict_options -ffp-contract=off -fno-fast-math -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE ${shared_sources})
 target_compile_options(_native PRIVATE ${strict_options})
+target_include_directories(_native PRIVATE ${native})
+target_compile_definitions(_native PRIVATE KERNEL_PATH=portable KERNEL_PATH_HEADER="vector/portable.h")  # For packing.
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION greenroom/kernels/cpu)
 
@@ -43,14 +45,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_kernel_path(avx512 -mavx2 -mfma -Wno-psabi -DEMULATE_AVX512)
     target_compile_definitions(_native PRIVATE EMULATE_AVX512)
   else()
-    add_kernel_path(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+    add_kernel_path(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni)
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernel_path(neon -march=armv8.2-a+dotprod)
 endif()
 
 # The build's digest covers all that decides the arithmetic or a layout.
 file(GLOB_RECURSE digested CONFIGURE_DEPENDS ${native}/*.cpp ${native}/*.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${digested})
-set(digest ${GREENROOM_EMULATE_AVX512})
+set(digest ${CMAKE_SYSTEM_PROCESSOR}${GREENROOM_EMULATE_AVX512})
 foreach(source ${CMAKE_CURRENT_LIST_FILE} ${digested})
   file(SHA256 ${source} source_digest)
   string(SHA256 digest "${digest}${source_digest}")

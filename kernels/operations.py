@@ -8,13 +8,18 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from greenroom.messages.model import Precision, Quantization
+
+WeightFormat = Precision | Quantization
+
 
 class PackedMatrix(NamedTuple):
     """A weight of [outputs, inputs], in the layout that its device reads fastest."""
 
-    data: Tensor
+    data: Tensor  # Bytes.
     outputs: int
     inputs: int
+    format: WeightFormat
 
 
 class KVPages(NamedTuple):

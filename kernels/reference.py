@@ -18,6 +18,16 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product + bias
 
 
+def quantize_inputs(x: Tensor) -> Tensor:
+    """What is left of a quantized matmul's inputs: each rotated group of 64 as bytes."""
+    rotation = torch.ones(1, 1, dtype=torch.float64)
+    while len(rotation) < 64:
+        rotation = torch.kron(torch.tensor([[1, 1], [1, -1]]), rotation)
+    groups = torch.nn.functional.pad(x.double(), (0, -x.shape[1] % 64)).reshape(len(x), -1, 64) @ rotation
+    scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return ((groups / scales).round() * scales @ rotation / 64).flatten(1)
+
+
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from greenroom.messages.base import Value
-from greenroom.messages.model import ModelInfo
+from greenroom.messages.model import ModelInfo, Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
@@ -22,6 +22,9 @@ class Options(Value, frozen=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"], Meta(description="Precision of the weights and the KV cache.")
     ] = "auto"
+    quantization: Annotated[
+        Quantization | None, Meta(description="Quantize the weights while loading. The KV cache keeps its dtype.")
+    ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=16)] | None,
         Meta(description="Tokens in one prompt and its answer. Default: the model's context length."),

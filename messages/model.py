@@ -7,6 +7,7 @@ from greenroom.messages.base import Value
 PAGE_TOKENS = 16
 
 Precision = Literal["bfloat16", "float32"]
+Quantization = Literal["int8", "int4"]
 
 
 def pages_for(tokens: int) -> int:
@@ -33,3 +34,4 @@ class ModelInfo(Value, frozen=True):
     kernel_path: str  # Such as "avx2".
     kernel_build: str  # Changes whenever the arithmetic or the packed layout may have.
     weights_digest: str
+    quantization: Quantization | None = None

@@ -11,9 +11,18 @@ from greenroom.models.weights import Matrix, Vector, Weights
 class Linear:
     """One projection, or several of the same input, stacked so that they are a single matmul."""
 
-    def __init__(self, weights: Weights, outputs_by_name: dict[str, int], inputs: int, *, bias: bool = False) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        outputs_by_name: dict[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        sensitive: bool = False,
+    ) -> None:
         self.widths = list(outputs_by_name.values())
-        self.matrix = Matrix(weights, {f"{name}.weight": size for name, size in outputs_by_name.items()}, inputs)
+        matrices = {f"{name}.weight": size for name, size in outputs_by_name.items()}
+        self.matrix = Matrix(weights, matrices, inputs, sensitive=sensitive)
         self.bias = Vector(weights, {f"{name}.bias": size for name, size in outputs_by_name.items()}) if bias else None
 
     def __call__(self, ops: Operations, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:
@@ -24,11 +33,17 @@ class Linear:
         return self(ops, x).split_with_sizes(self.widths, dim=1)
 
 
-class Embedding(Linear):
-    """Packed like any projection, so that a model with tied embeddings can use it as its head too."""
+class Vocabulary(Linear):
+    """A vector for each token. It serves as the embedding, as the head, or as both if they are tied."""
+
+    def __init__(self, weights: Weights, name: str, tokens: int, width: int) -> None:
+        super().__init__(weights, {name: tokens}, width, sensitive=True)
 
     def look_up(self, ops: Operations) -> Tensor:
         return ops.embed(self.matrix.packed)
+
+    def sample(self, ops: Operations, x: Tensor) -> None:
+        ops.sample(x, self.matrix.packed)
 
 
 class RmsNorm:
@@ -50,7 +65,7 @@ class Attention:
             raise ModelError(f"{heads} attention heads can't be shared evenly among {group.kv_heads} KV heads")
         query_width, kv_width = heads * group.head_dim, group.kv_heads * group.head_dim
         projections = {f"{name}.q_proj": query_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Linear(weights, projections, width, bias=bias)
+        self.qkv = Linear(weights, projections, width, bias=bias, sensitive=True)
         self.output = Linear(weights, {f"{name}.o_proj": width}, query_width, bias=bias)
         self.layer = layer
         self.group = group

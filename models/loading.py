@@ -13,7 +13,7 @@ import msgspec
 
 from greenroom.kernels.cpu.memory import HUGE_PAGE_BYTES, SharedMemory, private_memory, whole_huge_pages
 from greenroom.kernels.cpu.paths import KERNEL_BUILD
-from greenroom.messages.model import ModelInfo, Precision
+from greenroom.messages.model import ModelInfo, Precision, Quantization
 from greenroom.models import registry
 from greenroom.models.config import Config, parse_config, read_config
 from greenroom.models.errors import ModelError
@@ -44,13 +44,15 @@ class _Piece(NamedTuple):
 class Checkpoint:
     """A folder whose config and headers have been checked. Every fault in it is a `ModelError`."""
 
-    def __init__(self, folder: Path, dtype: Literal["auto", "bfloat16", "float32"]) -> None:
+    def __init__(
+        self, folder: Path, dtype: Literal["auto", "bfloat16", "float32"], quantization: Quantization | None = None
+    ) -> None:
         self._config_json = read_config(folder)
         config = parse_config(self._config_json, Config)
         architecture = registry.find_architecture(config)
         shards = Shards(folder)
         precision = _lossless_precision(shards) if dtype == "auto" else dtype
-        model, self._weights, cache = registry.build(self._config_json, precision)
+        model, self._weights, cache = registry.build(self._config_json, precision, quantization)
         self._sources = list(self._find_sources(shards))
         self.info = ModelInfo(
             architecture=architecture,
@@ -63,6 +65,7 @@ class Checkpoint:
             kernel_path=kernel_path(),
             kernel_build=KERNEL_BUILD,
             weights_digest=self._digest(),
+            quantization=quantization,
         )
 
     def load(self, weights_fd: int, threads: int, on_progress: Callable[[float], None]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from greenroom.kernels.operations import Operations
-from greenroom.messages.model import Precision
+from greenroom.messages.model import Precision, Quantization
 from greenroom.models.cache import Cache
 from greenroom.models.config import Config, parse_config
 from greenroom.models.errors import ModelError
@@ -44,11 +44,11 @@ def find_architecture(config: Config) -> str:
     raise ModelError(f"the architecture {named} is not supported; the supported ones are {', '.join(FAMILIES)}")
 
 
-def build(config_json: bytes, precision: Precision) -> Blueprint:
+def build(config_json: bytes, precision: Precision, quantization: Quantization | None) -> Blueprint:
     config = parse_config(config_json, Config)
     family = FAMILIES[find_architecture(config)]
     if config.quantization_config is not None:
         raise ModelError("quantized checkpoints are not supported, and config.json has a quantization_config")
     dtype = {"bfloat16": torch.bfloat16, "float32": torch.float32}[precision]
-    weights, cache = Weights(dtype), Cache(dtype)
+    weights, cache = Weights(quantization or precision), Cache(dtype)
     return Blueprint(family(config_json, weights, cache), weights, cache)

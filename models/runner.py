@@ -38,7 +38,7 @@ class Runner:
                 f"the arena was packed for kernel build {info.kernel_build} on {info.kernel_path}, "
                 f"but this process runs build {KERNEL_BUILD} on {path}"
             )
-        model, weights, cache = registry.build(manifest.config_json, info.dtype)
+        model, weights, cache = registry.build(manifest.config_json, info.dtype, info.quantization)
         if (weights.table(), cache.page_bytes) != (manifest.table, info.page_bytes):
             raise ModelError("the arena was laid out by another version of this model's code")
         if not 0 < kv_pages * info.page_bytes <= os.fstat(kv_fd).st_size:

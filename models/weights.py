@@ -6,8 +6,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from greenroom.kernels.cpu.packing import pack_rows, packed_elements, widen_vector
-from greenroom.kernels.operations import PackedMatrix
+from greenroom.kernels.cpu.packing import pack_rows, packed_bytes, widen_vector
+from greenroom.kernels.operations import PackedMatrix, WeightFormat
 
 ALIGNMENT_BYTES = 64
 
@@ -23,8 +23,8 @@ class Weights:
 
     memory: Tensor
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, format: WeightFormat) -> None:
+        self.format = format
         self.declared: list[Weight] = []
         self.size_bytes = 0
 
@@ -57,14 +57,17 @@ class Weight(ABC):
 
 
 class Matrix(Weight):
-    def __init__(self, weights: Weights, outputs_by_name: dict[str, int], inputs: int) -> None:
+    """One that is `sensitive` costs so much accuracy at 4 bits, for its size, that it never has fewer than 8."""
+
+    def __init__(self, weights: Weights, outputs_by_name: dict[str, int], inputs: int, *, sensitive: bool) -> None:
         self._shape = sum(outputs_by_name.values()), inputs
+        self._format: WeightFormat = "int8" if sensitive and weights.format == "int4" else weights.format
         sources: dict[str, tuple[int, ...]] = {name: (outputs, inputs) for name, outputs in outputs_by_name.items()}
-        super().__init__(weights, sources, packed_elements(*self._shape, weights.dtype), weights.dtype)
+        super().__init__(weights, sources, packed_bytes(*self._shape, self._format), torch.uint8)
 
     @property
     def packed(self) -> PackedMatrix:
-        return PackedMatrix(self.data, *self._shape)
+        return PackedMatrix(self.data, *self._shape, self._format)
 
     def fill(self, rows: Tensor, first_row: int) -> None:
         pack_rows(rows, self.packed, first_row)

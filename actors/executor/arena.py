@@ -21,7 +21,7 @@ from greenroom.models.runner import Runner
 def load(setup: Setup, on_progress: Callable[[float], None]) -> Plan:
     """Size everything, then pack the weights into the arena. This happens once in a server's life."""
     folder = Path(setup.folder)
-    checkpoint = Checkpoint(folder, setup.options.dtype)
+    checkpoint = Checkpoint(folder, setup.options.dtype, setup.options.quantization)
     plan = make_plan(
         setup.options, folder, checkpoint.info, tokenizer_digest(folder), available_bytes(), usable_cores()
     )
@@ -31,7 +31,7 @@ def load(setup: Setup, on_progress: Callable[[float], None]) -> Plan:
 
 def load_again(setup: Setup, plan: Plan) -> Setup:
     """Make an arena like that of a server which is gone."""
-    checkpoint = Checkpoint(Path(plan.folder), plan.model.dtype)
+    checkpoint = Checkpoint(Path(plan.folder), plan.model.dtype, plan.model.quantization)
     for name in ("weights_digest", "kernel_build", "kernel_path"):
         recorded, found = getattr(plan.model, name), getattr(checkpoint.info, name)
         if recorded != found:

@@ -31,7 +31,7 @@ def make_plan(
         step_tokens=step_tokens,
         step_sequences=min(options.max_num_seqs, step_tokens),  # Every stream gets a token in every step.
         threads=threads,
-        fingerprint=f"gr-{model.kernel_path}-{model.dtype}-{digest}",
+        fingerprint="-".join(filter(None, ["gr", model.kernel_path, model.dtype, model.quantization, digest])),
     )
 
 

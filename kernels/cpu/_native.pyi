@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 BUILD: str
 HUGE_PAGE_BYTES: int
-PADDED_OUTPUTS: int
 PAGE_TOKENS: int
 SLICE_ROWS: int
 
@@ -16,6 +15,8 @@ class Precision(enum.Enum):
     BFLOAT16 = 0
     FLOAT16 = 1
     FLOAT32 = 2
+    INT8 = 3
+    INT4 = 4
 
 class Rows(enum.Enum):
     TOKENS = 0
@@ -113,5 +114,6 @@ class Probe:
     def multiply_add(self) -> float: ...
 
 def runnable_paths() -> list[str]: ...
+def matrix_bytes(precision: Precision, outputs: int, inputs: int, /) -> int: ...
 def pack_matrix(address: int, precision: Precision, outputs: int, target: Matrix, first_output: int, /) -> None: ...
 def widen_vector(address: int, precision: Precision, count: int, target_address: int, /) -> None: ...

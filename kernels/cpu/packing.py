@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.cpu import _native
-from greenroom.kernels.operations import PackedMatrix
+from greenroom.kernels.operations import PackedMatrix, WeightFormat
 
 PRECISIONS = {
     torch.bfloat16: _native.Precision.BFLOAT16,
@@ -19,18 +19,16 @@ def require(condition: bool, message: str) -> None:
         raise ValueError(message)
 
 
-def packed_elements(outputs: int, inputs: int, dtype: torch.dtype) -> int:
+def packed_bytes(outputs: int, inputs: int, format: WeightFormat) -> int:
     """The size of a packed matrix, with its padding."""
-    line_inputs = 4 // dtype.itemsize
-    return (outputs + -outputs % _native.PADDED_OUTPUTS) * (inputs + -inputs % line_inputs)
+    return _native.matrix_bytes(_native.Precision[format.upper()], outputs, inputs)
 
 
 def native_matrix(matrix: PackedMatrix) -> _native.Matrix:
-    data, outputs, inputs = matrix
-    require(data.dtype in STORED_DTYPES and data.is_contiguous(), "a packed matrix is contiguous bfloat16 or float32")
+    data, outputs, inputs, format = matrix
     require(min(outputs, inputs) > 0, "a packed matrix can't be empty")
-    require(data.numel() == packed_elements(outputs, inputs, data.dtype), "a packed matrix's size must fit its shape")
-    return _native.Matrix(data.data_ptr(), PRECISIONS[data.dtype], outputs, inputs)
+    require(data.is_contiguous() and data.nbytes == packed_bytes(*matrix[1:]), "a packed matrix must fit its shape")
+    return _native.Matrix(data.data_ptr(), _native.Precision[format.upper()], outputs, inputs)
 
 
 def pack_rows(rows: Tensor, target: PackedMatrix, first_output: int = 0) -> None:

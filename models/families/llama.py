@@ -5,7 +5,7 @@ from torch import Tensor
 from greenroom.kernels.operations import Operations
 from greenroom.models.cache import Cache, FullGroup
 from greenroom.models.config import Count, Positive, SmallCount, parse_config
-from greenroom.models.layers import Attention, Embedding, GatedMlp, Linear, RmsNorm
+from greenroom.models.layers import Attention, GatedMlp, RmsNorm, Vocabulary
 from greenroom.models.rope import RopeConfig, rope_frequencies
 from greenroom.models.weights import Weights
 
@@ -65,14 +65,14 @@ class Llama:
         self.vocab_size = config.vocab_size
         self.context_tokens = config.max_position_embeddings
         self.frequencies = rope_frequencies(config, group.head_dim)
-        self.embedding = Embedding(weights, {"model.embed_tokens": self.vocab_size}, width)
+        self.embedding = Vocabulary(weights, "model.embed_tokens", self.vocab_size, width)
         self.blocks = [Block(config, weights, group, layer) for layer in range(config.num_hidden_layers)]
         self.norm = RmsNorm(weights, "model.norm", width, config.rms_norm_eps)
         tied = config.tie_word_embeddings
-        self.head = self.embedding if tied else Linear(weights, {"lm_head": self.vocab_size}, width)
+        self.head = self.embedding if tied else Vocabulary(weights, "lm_head", self.vocab_size, width)
 
     def __call__(self, ops: Operations) -> None:
         hidden, angles = self.embedding.look_up(ops), ops.rope_angles(self.frequencies)
         for block in self.blocks:
             hidden = block(ops, hidden, angles, last=block is self.blocks[-1])
-        ops.sample(self.norm(ops, hidden), self.head.matrix.packed)
+        self.head.sample(ops, self.norm(ops, hidden))

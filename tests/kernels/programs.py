@@ -2,7 +2,7 @@
 
 import torch
 
-from greenroom.kernels.cpu.packing import pack_rows, packed_elements
+from greenroom.kernels.cpu.packing import pack_rows, packed_bytes
 from greenroom.kernels.cpu.program import Program
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import Chunk, StepLimits
@@ -12,8 +12,9 @@ def program(path, rows, threads=2):
     return Program(path, StepLimits(tokens=rows, positions=1 << 20), threads, memoryview(bytearray(8)))
 
 
-def packed(weight):
-    matrix = PackedMatrix(torch.zeros(packed_elements(*weight.shape, weight.dtype), dtype=weight.dtype), *weight.shape)
+def packed(weight, format=None):
+    shape = *weight.shape, format or str(weight.dtype).removeprefix("torch.")
+    matrix = PackedMatrix(torch.zeros(packed_bytes(*shape), dtype=torch.uint8), *shape)
     pack_rows(weight.contiguous(), matrix)
     return matrix
 

@@ -13,6 +13,11 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=["bfloat16", "float32", "int8", "int4"])
+def format(request):
+    return request.param
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_matmul_matches_the_reference(path, dtype, shape):
     weight, bias = torch.randn(shape).to(dtype), torch.randn(shape[0])
@@ -25,16 +30,16 @@ def test_matmul_matches_the_reference(path, dtype, shape):
     assert same_bits(added, plain + bias + residual)
 
 
-def test_a_row_has_the_same_bits_in_a_batch_of_any_size_on_any_threads(path, dtype):
-    weight, x = packed(torch.randn(139, 179).to(dtype)), torch.randn(421, 179)
+def test_a_row_has_the_same_bits_in_a_batch_of_any_size_on_any_threads(path, format):
+    weight, x = packed(torch.randn(139, 179), format), torch.randn(421, 179)
     whole = computed(path, len(x), lambda ops: ops.matmul(x, weight), threads=1)
     for rows in [*range(1, 28), 64, 193, 400]:
         part = computed(path, rows, lambda ops, rows=rows: ops.matmul(x[rows // 20 :], weight), threads=1 + rows % 3)
         assert same_bits(part, whole[rows // 20 :][:rows])
 
 
-def test_a_row_of_nan_spoils_no_other(path, dtype):
-    weight, x = packed(torch.randn(40, 77).to(dtype)), torch.randn(9, 77)
+def test_a_row_of_nan_spoils_no_other(path, format):
+    weight, x = packed(torch.randn(40, 77), format), torch.randn(9, 77)
     clean = computed(path, 9, lambda ops: ops.matmul(x, weight))
     x[4, 76] = torch.nan
     spoiled = computed(path, 9, lambda ops: ops.matmul(x, weight))
@@ -42,10 +47,10 @@ def test_a_row_of_nan_spoils_no_other(path, dtype):
     assert same_bits(spoiled[[0, 1, 2, 3, 5, 6, 7, 8]], clean[[0, 1, 2, 3, 5, 6, 7, 8]])
 
 
-def test_matmul_touches_only_its_own_rows_and_columns(path, dtype):
+def test_matmul_touches_only_its_own_rows_and_columns(path, format):
     wide_x, wide_out = torch.full((9, 50), torch.nan), torch.ones(9, 40)
     wide_x[:7, 5:40] = torch.randn(7, 35)
-    weight = packed(torch.randn(21, 35).to(dtype))
+    weight = packed(torch.randn(21, 35), format)
     out = computed(path, 7, lambda ops: ops.matmul(wide_x[:, 5:40], weight, add_to=wide_out[:, 3:24]))
     assert out.isfinite().all()
     wide_out[:7, 3:24] = 1

@@ -9,8 +9,8 @@ from greenroom.models.runner import Runner
 
 
 class Arena:
-    def __init__(self, folder: Path, dtype: str = "auto", pages: int = 256) -> None:
-        checkpoint = Checkpoint(folder, dtype)
+    def __init__(self, folder: Path, dtype: str = "auto", pages: int = 256, quantization: str | None = None) -> None:
+        checkpoint = Checkpoint(folder, dtype, quantization)
         self.info, self.pages = checkpoint.info, pages
         self.progress = memoryview(bytearray(8))
         self.weights_fd, self.kv_fd = os.memfd_create("weights", os.MFD_ALLOW_SEALING), os.memfd_create("kv")

@@ -51,9 +51,9 @@ def theirs(folder, dtype, tokens):
         return model(torch.tensor([tokens])).logits[0, :-1].double().log_softmax(-1)
 
 
-def ours(folder, dtype, tokens):
+def ours(folder, dtype, tokens, quantization=None):
     """For each position, the ids and logprobs of the token that follows it and of the 20 likeliest."""
-    with Arena(folder, dtype) as arena:
+    with Arena(folder, dtype, quantization=quantization) as arena:
         chunk = Chunk(tokens, 0, [range(pages_for(len(tokens)))], None, targets=tokens[1:], target_top=20)
         (pick,) = arena.runner().run([chunk])
     pairs = [[(token, score.chosen), *score.top] for token, score in zip(tokens[1:], pick.scores, strict=True)]
@@ -109,3 +109,16 @@ def test_a_real_model_in_float32_is_within_a_thousandth(each_path, real):
 
 def test_a_real_model_in_bfloat16_is_no_further_than_transformers_own(each_path, real):
     assert_bfloat16_is_no_further_than_theirs(*real)
+
+
+# The bounds are the divergences of llama.cpp's Q8_0 and Q4_0 on this model, from scripts/measure-quantization.
+@pytest.mark.parametrize(("quantization", "bound"), [("int8", 0.0043), ("int4", 0.23)])
+def test_a_quantized_real_model_stays_near_float32(each_path, real, quantization, bound):
+    folder, tokens = real
+    ids, logprobs = ours(folder, "auto", tokens, quantization)
+    exact = theirs(folder, "float32", tokens).gather(1, ids)
+    # The 20 likeliest tokens, and all the others as one.
+    p, q = (
+        torch.cat([x, (1 - x.sum(1, True)).clamp_min(1e-6)], 1) for x in (exact[:, 1:].exp(), logprobs[:, 1:].exp())
+    )
+    assert (p * (p / q).log()).sum(1).mean() < bound

@@ -132,3 +132,10 @@ def test_progress_rises_to_one(folder):
         Checkpoint(folder, "auto").load(arena.fileno(), 2, shares.append)
     assert shares == sorted(shares)
     assert 0 < shares[0] < shares[-1] == 1
+
+
+def test_memory_falls_with_quantization(tmp_path):
+    tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=1024, head_dim=64, num_hidden_layers=4)
+    full, int8, int4 = (Checkpoint(tmp_path, "auto", name).info.weight_bytes for name in (None, "int8", "int4"))
+    assert int8 < 0.54 * full
+    assert int4 < 0.35 * full

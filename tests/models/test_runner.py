@@ -15,7 +15,7 @@ from tests.models.arena import Arena
 
 VOCAB = TINY_CONFIG["vocab_size"]
 GREEDY = Sampling(temperature=0, top_logprobs=5)
-FORMATS = [{"dtype": "bfloat16"}, {"dtype": "float32"}]
+FORMATS = [{"dtype": "bfloat16"}, {"dtype": "float32"}, {"quantization": "int8"}, {"quantization": "int4"}]
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +57,14 @@ def generate(runner, requests, pages, next_size, new_tokens=4):
 def test_picks_are_the_same_alone_or_in_any_batch_chunking_pages_and_threads(arena):
     rng = random.Random(1)
     samplings = [GREEDY, Sampling(seed=7, top_logprobs=3), Sampling(top_p=0.8, presence_penalty=1, top_logprobs=0)]
-    lengths = [1, 15, 16, 17, 127, 128, 129, 300] + [rng.randrange(1, 90) for _ in range(24)]
+    lengths = [1, 15, 16, 17, 127, 128, 129, 257, 530] + [rng.randrange(1, 90) for _ in range(24)]
     requests = [(random_tokens(length, i), samplings[i % 3]) for i, length in enumerate(lengths)]
     runner = arena.runner(threads=1)
-    alone = [generate(runner, [request], range(512), lambda: 512)[0] for request in requests]
+    alone = [generate(runner, [request], range(512), lambda: 256)[0] for request in requests]
     assert all(pick.token >= 0 for picks in alone for pick in picks)
     for threads, largest in [(1, 1), (2, 9), (3, 60), (2, 300)]:
         arena.fill_kv_with_nan()
-        runner, pages = arena.runner(threads=threads, max_step_tokens=2048), rng.sample(range(512), 512)
+        runner, pages = arena.runner(threads=threads, max_step_tokens=4096), rng.sample(range(512), 512)
         assert generate(runner, requests, pages, lambda largest=largest: rng.randint(1, largest)) == alone
 
 

@@ -6,7 +6,7 @@
 
 namespace greenroom {
 
-enum class Precision { kBFloat16, kFloat16, kFloat32 };
+enum class Precision { kBFloat16, kFloat16, kFloat32, kInt8, kInt4 };
 
 struct BFloat16 {
   uint16_t bits;
@@ -22,7 +22,7 @@ struct BFloat16 {
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
-// Calls work.operator()<T>() with the type that weights or KV of this precision are stored in.
+// Calls work.operator()<T>() with the type that floating-point weights or KV are stored in.
 template <class Work>
 void with_stored_type(Precision precision, Work work) {
   precision == Precision::kBFloat16 ? work.template operator()<BFloat16>() : work.template operator()<float>();
@@ -45,6 +45,39 @@ template <class T>
 constexpr int64_t packed_index(int64_t output, int64_t input, int64_t inputs) {
   const int64_t line = output / kPanelOutputs * ceil_div(inputs, kLineInputs<T>) + input / kLineInputs<T>;
   return line * kLineElements<T> + output % kPanelOutputs * kLineInputs<T> + input % kLineInputs<T>;
+}
+
+constexpr int kGroupInputs = 64;
+constexpr int kGroupWords = kGroupInputs / 4;
+
+// A quantized panel is a run of these blocks, each for one group of inputs. They hold the weights after Group::rotate
+// and over 64, each as its output's scale times a small signed integer, plus its output's offset.
+template <int kBits>
+struct Quantized {
+  static constexpr int kLines = kGroupWords * kBits / 8;
+  static constexpr uint32_t kZero = kBits == 4 ? 8 : 0;  // Nibbles are stored unsigned, and bytes signed.
+
+  uint32_t lines[kLines][kPanelOutputs];  // Word w of Group::to_bytes is part w / kLines of line w % kLines.
+  uint32_t header[kPanelOutputs];         // The scale and then the offset, in bfloat16.
+
+  template <class Word>
+  static Word bytes_of(Word word, int part) {
+    return kBits == 4 ? word >> 4 * part & 0x0f0f0f0f : word;
+  }
+
+  float weight(int output, int input) const {
+    const int word = input % kGroupWords;
+    const int8_t level = (bytes_of(lines[word % kLines][output], word / kLines) >> input / kGroupWords * 8) - kZero;
+    return std::bit_cast<float>(header[output] << 16) * level + std::bit_cast<float>(header[output] & 0xffff0000);
+  }
+};
+
+// Calls work.operator()<T>() with the type that a matrix of this precision is an array of.
+template <class Work>
+void with_matrix_type(Precision precision, Work work) {
+  if (precision == Precision::kInt8) return work.template operator()<Quantized<8>>();
+  if (precision == Precision::kInt4) return work.template operator()<Quantized<4>>();
+  with_stored_type(precision, work);
 }
 
 struct Matrix {

@@ -50,14 +50,16 @@ void bind_operation(nb::class_<Program>& program, const char* name) {
 
 void bind_layouts(nb::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("PADDED_OUTPUTS") = kMaxTilePanels * kPanelOutputs;
   nb::enum_<Precision>(module, "Precision")
       .value("BFLOAT16", Precision::kBFloat16)
       .value("FLOAT16", Precision::kFloat16)
-      .value("FLOAT32", Precision::kFloat32);
+      .value("FLOAT32", Precision::kFloat32)
+      .value("INT8", Precision::kInt8)
+      .value("INT4", Precision::kInt4);
   bind_struct<Matrix, Address, Precision, int, int>(module, "Matrix");
   bind_struct<Activations, Address, int64_t, int>(module, "Activations");
   bind_struct<KVPages, Address, Precision, int64_t, int, int, int>(module, "KVPages");
+  module.def("matrix_bytes", &matrix_bytes);
   module.def("pack_matrix", [](Address source, Precision precision, int outputs, Matrix target, int first_output) {
     pack_matrix(from_python(source), precision, outputs, target, first_output);
   }, WithoutGil());

@@ -4,8 +4,12 @@
 #include <cstring>
 #include <type_traits>
 
+#include "vector/group.h"
+
 namespace greenroom {
 namespace {
+
+using namespace KERNEL_PATH;
 
 struct Float16 {
   uint16_t bits;
@@ -22,7 +26,7 @@ void with_source(const void* source, Precision precision, Work work) {
   switch (precision) {
     case Precision::kBFloat16: return work(static_cast<const BFloat16*>(source));
     case Precision::kFloat16: return work(static_cast<const Float16*>(source));
-    case Precision::kFloat32: return work(static_cast<const float*>(source));
+    default: return work(static_cast<const float*>(source));
   }
 }
 
@@ -46,17 +50,80 @@ void pack_within_panel(const Source* source, int outputs, int64_t inputs, T* tar
   for (int i = 0; i < outputs; i++) convert(source + i * inputs + input, inputs - input, target + i * kInputs);
 }
 
+// Rounds rotated weights to levels, and returns the header that turns those back into weights.
+template <int kBits>
+uint32_t quantize(Group& group) {
+  constexpr float kLowest = -(1 << (kBits - 1)), kHighest = -kLowest - 1;
+  const float high = group.peak(1), low = -group.peak(-1);
+  float scale = std::max((high - low) / (kHighest - kLowest + 0.5f), 1e-30f), offset = (high + low + scale) / 2;
+  const auto levels_of = [&](Floats weights) {
+    const Floats levels = max(broadcast(kLowest), (weights - offset) * (1 / scale));
+    return (levels < kHighest ? levels : broadcast(kHighest)) + Group::kRounder - Group::kRounder;
+  };
+  // With few levels, it pays to fit the scale and offset to them by least squares, and to round again.
+  for (int fit = 0; fit < (kBits == 4 ? 2 : 0); fit++) {
+    Floats level_sums = {}, weight_sums = {}, squares = {}, products = {};
+    for (const Floats& weights : group.parts) {
+      const Floats levels = levels_of(weights);
+      level_sums += levels, weight_sums += weights, squares += levels * levels, products += levels * weights;
+    }
+    const float mean_level = sum_of(level_sums) / kGroupInputs, mean_weight = sum_of(weight_sums) / kGroupInputs;
+    const float variance = sum_of(squares) / kGroupInputs - mean_level * mean_level;
+    if (!(variance > 0)) break;
+    scale = std::max((sum_of(products) / kGroupInputs - mean_level * mean_weight) / variance, 1e-30f);
+    offset = mean_weight - scale * mean_level;
+  }
+  scale = float(BFloat16(scale)), offset = float(BFloat16(offset));
+  for (Floats& part : group.parts) part = levels_of(part) + float{Quantized<kBits>::kZero};
+  return BFloat16(scale / kGroupInputs).bits | uint32_t{BFloat16(offset / kGroupInputs).bits} << 16;
+}
+
+template <int kBits, class Source>
+void pack_rows(const Source* rows, int outputs, int64_t inputs, Quantized<kBits>* matrix, int first_output) {
+  constexpr int kLines = Quantized<kBits>::kLines;
+  for (int output = first_output; output < first_output + outputs; output++, rows += inputs) {
+    Quantized<kBits>* block = matrix + output / kPanelOutputs * ceil_div(inputs, kGroupInputs);
+    for (int64_t input = 0; input < inputs; input += kGroupInputs, block++) {
+      float weights[kGroupInputs] = {};
+      convert(rows + input, std::min<int64_t>(kGroupInputs, inputs - input), weights);
+      Group group(weights, kGroupInputs);
+      group.rotate();
+      block->header[output % kPanelOutputs] = quantize<kBits>(group);
+      uint32_t words[kGroupWords];
+      group.to_bytes(words);
+      for (int word = kLines; word < kGroupWords; word++) words[word - kLines] |= words[word] << 4;
+      for (int line = 0; line < kLines; line++) block->lines[line][output % kPanelOutputs] = words[line];
+    }
+  }
+}
+
+template <class T, class Source>
+void pack_rows(const Source* rows, int outputs, int64_t inputs, T* matrix, int first_output) {
+  for (int done = 0, count; done < outputs; done += count) {
+    const int output = first_output + done;
+    count = std::min(outputs - done, kPanelOutputs - output % kPanelOutputs);
+    pack_within_panel(rows + done * inputs, count, inputs, matrix + packed_index<T>(output, 0, inputs));
+  }
+}
+
 }  // namespace
+
+int64_t matrix_bytes(Precision precision, int outputs, int inputs) {
+  int64_t panel_bytes = 0;
+  with_matrix_type(precision, [&]<class T>() {
+    if constexpr (sizeof(T) > kLineBytes) {
+      panel_bytes = ceil_div(inputs, kGroupInputs) * sizeof(T);
+    } else {
+      panel_bytes = ceil_div(inputs, kLineInputs<T>) * kLineBytes;
+    }
+  });
+  return round_up(ceil_div(outputs, kPanelOutputs), kMaxTilePanels) * panel_bytes;
+}
 
 void pack_matrix(const void* source, Precision precision, int outputs, const Matrix& target, int first_output) {
   with_source(source, precision, [&](const auto* rows) {
-    with_stored_type(target.precision, [&]<class T>() {
-      for (int done = 0, count; done < outputs; done += count) {
-        const int output = first_output + done;
-        count = std::min(outputs - done, kPanelOutputs - output % kPanelOutputs);
-        T* first_word = static_cast<T*>(target.data) + packed_index<T>(output, 0, target.inputs);
-        pack_within_panel(rows + int64_t{done} * target.inputs, count, target.inputs, first_word);
-      }
+    with_matrix_type(target.precision, [&]<class T>() {
+      pack_rows(rows, outputs, target.inputs, static_cast<T*>(target.data), first_output);
     });
   });
 }

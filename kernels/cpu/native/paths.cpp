@@ -1,11 +1,14 @@
 #include "paths.h"
 
+#include <sys/auxv.h>
+
 #include <stdexcept>
 
 namespace greenroom {
 
 namespace portable { KernelPath describe(); }
 namespace avx2 { KernelPath describe(); }
+namespace neon { KernelPath describe(); }
 namespace avx512 { KernelPath describe(); }
 
 std::vector<KernelPath> runnable_paths() {
@@ -17,10 +20,12 @@ std::vector<KernelPath> runnable_paths() {
 #else
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                          __builtin_cpu_supports("avx512bf16");
+                          __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
 #endif
   if (has_avx512) paths.push_back(avx512::describe());
   if (has_avx2) paths.push_back(avx2::describe());
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back(neon::describe());
 #endif
   paths.push_back(portable::describe());
   return paths;

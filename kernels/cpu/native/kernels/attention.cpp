@@ -43,24 +43,24 @@ class HeadAttention {
         first_position_(step.tokens[run.first_row].position),
         page_table_(step.tokens[run.first_row].chunk->page_tables[op.cache.group].data()),
         last_page_((first_position_ + run.rows - 1) / kPageTokens),
-        blocks_(run.rows * group_size_, kMaxTileRows),
-        span_floats_(blocks_.rows * share_floats_),
+        batches_(run.rows * group_size_, kMaxTileRows),
+        span_floats_(batches_.rows * share_floats_),
         merged_(scratch),
         latest_(scratch + span_floats_),
         staged_(reinterpret_cast<Factor<T>*>(scratch + 2 * span_floats_)) {
-    for (int block = 0; block < blocks_.count; block++) {
-      const int first = blocks_.first(block);
+    for (int batch = 0; batch < batches_.count; batch++) {
+      const int first = batches_.first(batch);
       const auto query_at = [&](int i) { return slice_of(op_.queries, first + i); };
-      stage<T>(blocks_.size(block), head_dim_, query_at, staged_ + first * head_dim_);
+      stage<T>(batches_.size(batch), head_dim_, query_at, staged_ + first * head_dim_);
     }
   }
 
   // Writes each query's share of the span that starts at this position.
   void attend_span(int span, float* shares) {
-    for (int block = 0; block < blocks_.count; block++) {
-      const int first = blocks_.first(block);
-      with_constant<kMaxTileRows>(blocks_.size(block), [&]<int kQueries>() {
-        attend_block<kQueries>(first, span, shares + first * share_floats_);
+    for (int batch = 0; batch < batches_.count; batch++) {
+      const int first = batches_.first(batch);
+      with_constant<kMaxTileRows>(batches_.size(batch), [&]<int kQueries>() {
+        attend_batch<kQueries>(first, span, shares + first * share_floats_);
       });
     }
   }
@@ -72,11 +72,11 @@ class HeadAttention {
     for (int span = kSpanTokens; span <= last_page_ * kPageTokens; span += kSpanTokens) {
       float* const shares = prepared ? prepared + int64_t{span} / kSpanTokens * span_floats_ : latest_;
       if (!prepared) attend_span(span, shares);
-      for (int query = 0; query < blocks_.rows; query++) {
+      for (int query = 0; query < batches_.rows; query++) {
         if (visible_tokens(query, span) > 0) merge(merged + query * share_floats_, shares + query * share_floats_);
       }
     }
-    for (int query = 0; query < blocks_.rows; query++) write_out(merged + query * share_floats_, query);
+    for (int query = 0; query < batches_.rows; query++) write_out(merged + query * share_floats_, query);
   }
 
  private:
@@ -103,7 +103,7 @@ class HeadAttention {
   }
 
   template <int kQueries>
-  void attend_block(int first, int span, float* shares) {
+  void attend_batch(int first, int span, float* shares) {
     int visible[kQueries];
     for (int i = 0; i < kQueries; i++) visible[i] = visible_tokens(first + i, span);
     score<kQueries>(first, span, visible[kQueries - 1]);
@@ -223,7 +223,7 @@ class HeadAttention {
   const int head_, head_dim_, padded_dim_, share_floats_, group_size_, first_row_, first_position_;
   const int* const page_table_;
   const int last_page_;
-  const RowBlocks blocks_;
+  const RowBatches batches_;
   const int span_floats_;
   float *const merged_, *const latest_;
   Factor<T>* const staged_;

@@ -1,12 +1,12 @@
 // out = x times a packed matrix. A thread takes a few panels at a time, and runs a band of rows past them.
+#include "formats.h"
 #include "kernels.h"
-#include "tile.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
 
-constexpr int kBandBlocks = 32;       // Keeps a band's inputs in cache while all the panels go by.
-constexpr int kLookAheadBytes = 768;  // For a single block, which does little but wait for memory.
+constexpr int kBandRows = 192;        // Keeps a band's inputs in cache while all the panels go by.
+constexpr int kLookAheadBytes = 768;  // For a single batch, which does little but wait for memory.
 
 // Weights to ask memory for while a tile is computed: `stride_bytes` further for each line, in each panel.
 struct Prefetch {
@@ -16,73 +16,74 @@ struct Prefetch {
 
 template <class T>
 class Multiplier {
- public:
-  // Where the path multiplies bfloat16 pairs, inputs are rounded to bfloat16 as well.
-  using Input = std::conditional_t<kHasPairDot, T, float>;
+  using F = Format<T>;
+  static constexpr int kTileRows = rows_that_fit(kMinTilePanels, F::kSums);
 
+ public:
   Multiplier(const Matmul& op, int rows, Pool& pool)
       : op_(op),
-        blocks_(rows, kMaxTileRows),
-        lines_(ceil_div(op.weight.inputs, kLineInputs<T>)),
-        staged_(pool.scratch<Input>(rows * lines_ * kLineInputs<T>)) {}
+        batches_(rows, kTileRows),
+        blocks_(ceil_div(op.weight.inputs, F::kInputs)),
+        lines_(blocks_ * F::kBlockLines),
+        staged_(pool.scratch<typename F::Staged>(rows * blocks_)) {}
 
   void run(Pool& pool) const {
-    pool.for_each(blocks_.count, [&](int block, int) {
-      const auto row_at = [&](int row) { return op_.x[blocks_.first(block) + row]; };
-      stage<T>(blocks_.size(block), op_.x.width, row_at, inputs_of(block));
+    pool.for_each(batches_.count, [&](int batch, int) {
+      const auto row_at = [&](int row) { return op_.x[batches_.first(batch) + row]; };
+      F::stage_rows(batches_.size(batch), op_.x.width, row_at, inputs_of(batch));
     });
-    const int panels = panels_that_fit(ceil_div(blocks_.rows, blocks_.count));
-    if (panels > 2) return run_tiles<panels_that_fit(1)>(pool);
+    const int panels = panels_that_fit(ceil_div(batches_.rows, batches_.count), F::kSums);
+    if (panels > 2) return run_tiles<panels_that_fit(1, F::kSums)>(pool);
     panels == 2 ? run_tiles<2>(pool) : run_tiles<kMinTilePanels>(pool);
   }
 
  private:
-  Input* inputs_of(int block) const { return staged_ + blocks_.first(block) * lines_ * kLineInputs<T>; }
+  typename F::Staged* inputs_of(int batch) const { return staged_ + batches_.first(batch) * blocks_; }
 
-  const T* panel_at(int panel) const {
-    return static_cast<const T*>(op_.weight.data) + panel * lines_ * kLineElements<T>;
-  }
+  const char* panel_at(int panel) const { return static_cast<const char*>(op_.weight.data) + panel * lines_ * kLineBytes; }
 
   template <int kPanels>
   void run_tiles(Pool& pool) const {
+    constexpr int kBandBatches = kBandRows / kTileRows;
     const int columns = ceil_div(op_.weight.outputs, kPanels * kPanelOutputs);
-    pool.for_each(ceil_div(blocks_.count, kBandBlocks) * columns, [&](int tile, int) {
-      const int panel = tile % columns * kPanels, first_block = tile / columns * kBandBlocks;
-      const int blocks = std::min(kBandBlocks, blocks_.count - first_block);
-      for (int i = 0; i < blocks; i++) {
-        with_constant<rows_that_fit(kPanels)>(blocks_.size(first_block + i), [&]<int kRows>() {
-          multiply<kRows, kPanels>(first_block + i, panel, plan_prefetch(panel, kPanels, i, blocks));
+    pool.for_each(ceil_div(batches_.count, kBandBatches) * columns, [&](int tile, int) {
+      const int panel = tile % columns * kPanels, first_batch = tile / columns * kBandBatches;
+      const int batches = std::min(kBandBatches, batches_.count - first_batch);
+      for (int i = 0; i < batches; i++) {
+        with_constant<rows_that_fit(kPanels, F::kSums)>(batches_.size(first_batch + i), [&]<int kRows>() {
+          multiply<kRows, kPanels>(first_batch + i, panel, plan_prefetch(panel, kPanels, i, batches));
         });
       }
     });
   }
 
-  // Several blocks each fetch a part of the next tile's weights, so that memory works as evenly as the core does.
-  Prefetch plan_prefetch(int panel, int panels, int block, int blocks) const {
-    if (blocks == 1) return {reinterpret_cast<const char*>(panel_at(panel)) + kLookAheadBytes, kLineBytes};
-    const int64_t stride_bytes = ceil_div(kLineBytes, blocks);
-    return {reinterpret_cast<const char*>(panel_at(panel + panels)) + block * lines_ * stride_bytes, stride_bytes};
+  // Several batches each fetch a part of the next tile's weights, so that memory works as evenly as the core does.
+  Prefetch plan_prefetch(int panel, int panels, int batch, int batches) const {
+    if (batches == 1) return {panel_at(panel) + kLookAheadBytes, kLineBytes};
+    const int64_t stride_bytes = ceil_div(kLineBytes, batches);
+    return {panel_at(panel + panels) + batch * lines_ * stride_bytes, stride_bytes};
   }
 
   template <int kRows, int kPanels>
-  [[gnu::noinline]] void multiply(int block, int first_panel, Prefetch prefetch) const {
-    const int64_t lines = lines_;
+  [[gnu::noinline]] void multiply(int batch, int first_panel, Prefetch prefetch) const {
+    const int64_t blocks = blocks_, panel_bytes = lines_ * kLineBytes;
     const T* panels[kPanels];
-    UNROLLED for (int p = 0; p < kPanels; p++) panels[p] = panel_at(first_panel + p);
-    const Input* inputs = inputs_of(block);
+    UNROLLED for (int p = 0; p < kPanels; p++) panels[p] = reinterpret_cast<const T*>(panel_at(first_panel + p));
+    const typename F::Staged* inputs = inputs_of(batch);
 
     Floats sums[kRows][kPanels * kPanelVectors] = {};
-    for (int64_t line = 0; line < lines; line++) {
-      UNROLLED for (int p = 0; p < kPanels; p++) __builtin_prefetch(prefetch.next + p * lines * kLineBytes);
-      prefetch.next += prefetch.stride_bytes;
-      add_line(sums, panels, line, inputs + line * kRows * kLineInputs<T>);
+    for (int64_t block = 0; block < blocks; block++) {
+      F::add_block(sums, panels, block, inputs + block * kRows, [&]() INLINED {
+        UNROLLED for (int p = 0; p < kPanels; p++) __builtin_prefetch(prefetch.next + p * panel_bytes);
+        prefetch.next += prefetch.stride_bytes;
+      });
     }
 
     float results[kRows][kPanels * kPanelOutputs];
     UNROLLED for (int row = 0; row < kRows; row++) {
       UNROLLED for (int v = 0; v < kPanels * kPanelVectors; v++) store(results[row] + v * kLanes, sums[row][v]);
     }
-    write_out(results[0], blocks_.first(block), kRows, first_panel * kPanelOutputs, kPanels * kPanelOutputs);
+    write_out(results[0], batches_.first(batch), kRows, first_panel * kPanelOutputs, kPanels * kPanelOutputs);
   }
 
   void write_out(const float* results, int first_row, int rows, int first_output, int outputs) const {
@@ -99,16 +100,16 @@ class Multiplier {
   }
 
   const Matmul& op_;
-  const RowBlocks blocks_;
-  const int64_t lines_;
-  Input* const staged_;
+  const RowBatches batches_;
+  const int64_t blocks_, lines_;  // In a panel.
+  typename F::Staged* const staged_;
 };
 
 }  // namespace
 
 void multiply(const Matmul& op, int rows, Pool& pool) {
   if (rows == 0) return;
-  with_stored_type(op.weight.precision, [&]<class T>() { Multiplier<T>(op, rows, pool).run(pool); });
+  with_matrix_type(op.weight.precision, [&]<class T>() { Multiplier<T>(op, rows, pool).run(pool); });
 }
 
 void run(const Matmul& op, Step& step, Pool& pool) { multiply(op, step.count(op.rows), pool); }

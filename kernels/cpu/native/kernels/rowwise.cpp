@@ -1,16 +1,15 @@
 // The operations that make each row from one row.
 #include <cmath>
 
+#include "formats.h"
 #include "kernels.h"
 
 namespace greenroom::KERNEL_PATH {
 
 void run(const Embed& op, Step& step, Pool& pool) {
-  with_stored_type(op.table.precision, [&]<class T>() {
-    const T* table = static_cast<const T*>(op.table.data);
-    const int width = op.out.width;
+  with_matrix_type(op.table.precision, [&]<class T>() {
     for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
-      for (int i = 0; i < width; i++) op.out[row][i] = float(table[packed_index<T>(step.tokens[row].id, i, width)]);
+      Format<T>::read_row(static_cast<const T*>(op.table.data), step.tokens[row].id, op.out.width, op.out[row]);
     });
   });
 }

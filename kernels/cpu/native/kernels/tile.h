@@ -28,14 +28,14 @@ constexpr int panels_that_fit(int rows, int sums = kAccumulators) {
   return panels;
 }
 
-// Cuts rows into the fewest blocks that fit a tile, all of nearly one size, since a thin last block would be slow.
-struct RowBlocks {
+// Cuts rows into the fewest batches that fit a tile, all of nearly one size, since a thin last batch would be slow.
+struct RowBatches {
   int rows, count;
 
-  RowBlocks(int rows, int tile_rows) : rows(rows), count(ceil_div(rows, tile_rows)) {}
+  RowBatches(int rows, int tile_rows) : rows(rows), count(ceil_div(rows, tile_rows)) {}
 
-  int first(int block) const { return int64_t{block} * rows / count; }
-  int size(int block) const { return first(block + 1) - first(block); }
+  int first(int batch) const { return int64_t{batch} * rows / count; }
+  int size(int batch) const { return first(batch + 1) - first(batch); }
 };
 
 // Calls work.operator()<count>(), for a count from 1 to kMax.

@@ -10,8 +10,10 @@ namespace greenroom::avx2 {
 constexpr char kPathName[] = "avx2";
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
+constexpr int kIntegerAccumulators = 10;
 constexpr int kMinTilePanels = 1;
 constexpr bool kHasPairDot = false;
+constexpr bool kWidensBytes = true;  // vpmaddubsw would overflow, and the ways around that are slower than vpmaddwd.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -30,6 +32,23 @@ inline Words upper_halves(Words pairs) {
   static constexpr Words kMask = Words{} + 0xffff0000;
   asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kMask));
   return pairs;
+}
+
+// Nibbles' sums stay in 16 bits, since a group's total fits. Widened bytes' sums are 256 times too large.
+template <int kBits>
+inline Words byte_dot(Words sum, Words weights, Words inputs) {
+  const __m256i w = (__m256i)weights, x = (__m256i)inputs;
+  if constexpr (kBits == 4) {
+    asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16(w, x)));
+  } else {
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(w, x)));
+  }
+  return sum;
+}
+
+template <int kBits>
+inline Words finish_byte_dot(Words sum) {
+  return (Words)(kBits == 4 ? _mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) : _mm256_srai_epi32((__m256i)sum, 8));
 }
 
 }  // namespace greenroom::avx2

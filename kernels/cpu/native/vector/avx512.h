@@ -1,4 +1,4 @@
-// AVX-512 with BF16: thirty-two registers of sixteen lanes, and a dot product of bfloat16 pairs.
+// AVX-512 with BF16 and VNNI: thirty-two registers of sixteen lanes, and dot products of bfloat16 pairs and of bytes.
 #pragma once
 
 #include <immintrin.h>
@@ -12,8 +12,10 @@ namespace greenroom::avx512 {
 constexpr char kPathName[] = "avx512";
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
+constexpr int kIntegerAccumulators = 16;
 constexpr int kMinTilePanels = 2;  // With one, there would be a load for every multiply-add.
 constexpr bool kHasPairDot = true;
+constexpr bool kWidensBytes = false;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -24,7 +26,11 @@ inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd
 
 inline Floats pair_dot(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 
-#else  // Stand-ins for the only two intrinsics, so that a machine without them can test the rest of this path.
+inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {
+  return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+
+#else  // Stand-ins for the only three intrinsics, so that a machine without them can test the rest of this path.
 
 [[gnu::noinline]] inline Floats multiply_add(Floats a, Floats b, Floats sum) {
   for (int lane = 0; lane < kLanes; lane++) sum[lane] = std::fma(a[lane], b[lane], sum[lane]);
@@ -38,10 +44,25 @@ inline Floats pair_dot(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(s
   return flushed((Words)multiply_add(flushed(a << 16), flushed(b << 16), flushed((Words)sum)));
 }
 
+[[gnu::noinline]] inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {
+  for (int lane = 0; lane < kLanes; lane++) {
+    for (int bit = 0; bit < 32; bit += 8) sum[lane] += uint8_t(unsigned_bytes[lane] >> bit) * int8_t(signed_bytes[lane] >> bit);
+  }
+  return sum;
+}
+
 #endif
 
 inline Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
 
 inline Words upper_halves(Words pairs) { return pairs & 0xffff0000; }
+
+template <int kBits>
+inline Words byte_dot(Words sum, Words weights, Words inputs) {
+  return quad_dot(sum, kBits == 4 ? weights : weights ^ 0x80808080, inputs);
+}
+
+template <int kBits>
+inline Words finish_byte_dot(Words sum) { return sum; }
 
 }  // namespace greenroom::avx512

@@ -8,8 +8,10 @@ namespace greenroom::portable {
 constexpr char kPathName[] = "portable";
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 12;
+constexpr int kIntegerAccumulators = 8;
 constexpr int kMinTilePanels = 1;
 constexpr bool kHasPairDot = false;
+constexpr bool kWidensBytes = false;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -27,5 +29,18 @@ inline Floats multiply_add(Floats a, Floats b, Floats sum) {
 inline Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
 
 inline Words upper_halves(Words pairs) { return pairs & 0xffff0000; }
+
+// In 16-bit lanes, which hold the sum of two products, and which every vector unit multiplies quickly.
+template <int kBits>
+inline Words byte_dot(Words sum, Words weights, Words inputs) {
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+  const auto odd_bytes = [](Words bytes) { return (Shorts)bytes >> 8; };
+  const Words pairs = (Words)(odd_bytes(weights) * odd_bytes(inputs) + odd_bytes(weights << 8) * odd_bytes(inputs << 8));
+  return sum + (Words)(((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16));
+}
+
+template <int kBits>
+inline Words finish_byte_dot(Words sum) { return sum; }
 
 }  // namespace greenroom::portable

@@ -1,5 +1,8 @@
 // The vector layer. A path's header gives the width, how many registers may hold sums, and the instructions that
 // plain C++ can't ask for. The rest is built here, on the compiler's vector types.
+//
+// byte_dot adds to each word of a sum the products of four weights and four inputs, all bytes. A path may keep that sum
+// in any form that finish_byte_dot turns into an int32, and may add a constant to all the weights.
 #pragma once
 
 #include <cstring>

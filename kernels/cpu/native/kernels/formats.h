@@ -1,0 +1,145 @@
+// What the matmul and the embedding need to know of each weight format. A panel is a run of blocks, each of which
+// covers kInputs inputs, and a row of inputs is staged as one `Staged` for each block.
+#pragma once
+
+#include <algorithm>
+
+#include "tile.h"
+#include "vector/group.h"
+
+namespace greenroom::KERNEL_PATH {
+
+// Floating-point weights, whose block is one line.
+template <class T>
+struct Format {
+  static constexpr int kInputs = kLineInputs<T>, kBlockLines = 1, kSums = kAccumulators;
+
+  struct Staged {
+    Factor<T> inputs[kInputs];
+  };
+
+  template <class Row>
+  static void stage_rows(int rows, int width, Row row_at, Staged* staged) {
+    stage<T>(rows, width, row_at, staged->inputs);
+  }
+
+  // Calls fetch() for each line that it reads of a panel.
+  template <int kRows, int kVectors, int kPanels, class Fetch>
+  INLINED static void add_block(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t block,
+                                const Staged* staged, Fetch fetch) {
+    fetch();
+    add_line(sums, panels, block, reinterpret_cast<const Factor<T>*>(staged));
+  }
+
+  static void read_row(const T* matrix, int output, int inputs, float* out) {
+    for (int i = 0; i < inputs; i++) out[i] = float(matrix[packed_index<T>(output, i, inputs)]);
+  }
+};
+
+// Integer weights. Inputs become bytes too, with a scale for each group of each row, so rows stay independent.
+template <int kBits>
+struct Format<Quantized<kBits>> {
+  using Block = Quantized<kBits>;
+  static constexpr int kInputs = kGroupInputs, kBlockLines = sizeof(Block) / kLineBytes, kSums = kIntegerAccumulators;
+
+  // A word of weights is multiplied in parts, if it holds nibbles or if its even and odd bytes are widened.
+  static constexpr bool kWidened = kBits == 8 && kWidensBytes;
+  static constexpr int kParts = kWidened ? 2 : 8 / kBits;
+
+  struct alignas(16) Staged {
+    uint32_t words[kParts * Block::kLines];
+    float scale, total;
+    uint32_t start;  // Takes back what a dot product gains from weights that are stored or multiplied as unsigned.
+  };
+
+  template <class Row>
+  static void stage_rows(int rows, int width, Row row_at, Staged* staged) {
+    for (int input = 0; input < width; input += kInputs) {
+      for (int row = 0; row < rows; row++) stage_group(row_at(row) + input, width - input, *staged++);
+    }
+  }
+
+  template <int kRows, int kVectors, int kPanels, class Fetch>
+  INLINED static void add_block(Floats (&sums)[kRows][kVectors], const Block* const (&panels)[kPanels], int64_t block,
+                                const Staged* staged, Fetch fetch) {
+    Words dots[kRows][kVectors];
+    UNROLLED for (int row = 0; row < kRows; row++) {
+      UNROLLED for (Words& dot : dots[row]) dot = Words{} + staged[row].start;
+    }
+    _Pragma("GCC unroll 1") for (int line = 0; line < Block::kLines; line++) {
+      fetch();
+      UNROLLED for (int v = 0; v < kVectors; v += 2) {
+        const uint32_t* words = panels[v / kPanelVectors][block].lines[line] + v % kPanelVectors * kLanes;
+        const uint32_t* next = panels[(v + 1) / kPanelVectors][block].lines[line] + (v + 1) % kPanelVectors * kLanes;
+        UNROLLED for (int part = 0; part < kParts; part++) {
+          const Words first = part_of(load<Words>(words), part), second = part_of(load<Words>(next), part);
+          UNROLLED for (int row = 0; row < kRows; row++) {
+            const Words inputs = Words{} + staged[row].words[part * Block::kLines + line];
+            dots[row][v] = byte_dot<kBits>(dots[row][v], first, inputs);
+            dots[row][v + 1] = byte_dot<kBits>(dots[row][v + 1], second, inputs);
+          }
+          asm volatile("" ::: "memory");  // As in add_outer_product.
+        }
+      }
+    }
+    fetch();
+    UNROLLED for (int v = 0; v < kVectors; v++) {
+      const Words header = load<Words>(panels[v / kPanelVectors][block].header + v % kPanelVectors * kLanes);
+      const Floats scales = widen(header, 0), offsets = widen(header, 1);
+      UNROLLED for (int row = 0; row < kRows; row++) {
+        const Floats dot = __builtin_convertvector((Ints)finish_byte_dot<kBits>(dots[row][v]), Floats);
+        sums[row][v] = multiply_add(dot * staged[row].scale, scales, sums[row][v]);
+        sums[row][v] = multiply_add(broadcast(staged[row].total), offsets, sums[row][v]);
+      }
+    }
+    asm volatile("" ::"r"(sums) : "memory");  // Keeps these sums in memory, and the registers for the integer ones.
+  }
+
+  static void read_row(const Block* matrix, int output, int inputs, float* out) {
+    const Block* block = matrix + output / kPanelOutputs * ceil_div(inputs, kInputs);
+    for (int input = 0; input < inputs; input += kInputs, block++) {
+      float weights[kInputs];
+      for (int i = 0; i < kInputs; i++) weights[i] = block->weight(output % kPanelOutputs, i);
+      Group group(weights, kInputs);
+      group.rotate();
+      std::memcpy(out + input, group.parts, std::min(kInputs, inputs - input) * sizeof(float));
+    }
+  }
+
+ private:
+  using Ints = int32_t __attribute__((vector_size(sizeof(Words))));
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
+  using Bytes = int8_t __attribute__((vector_size(sizeof(Words))));
+
+  // A widened weight stays in the upper byte, which saves a shift.
+  INLINED static Words part_of(Words weights, int part) {
+    if constexpr (kWidened) return part == 0 ? (Words)((Shorts)weights << 8) : weights & 0xff00ff00;
+    return Block::bytes_of(weights, part);
+  }
+
+  static void stage_group(const float* inputs, int count, Staged& staged) {
+    Group group(inputs, count);
+    group.rotate();
+    // A NaN has spread to every input by now, and std::max passes its first argument's on.
+    const float peak = std::max(std::max(group.peak(1), group.peak(-1)), 1e-30f);
+    staged.scale = peak / 127;
+    staged.total = kInputs * inputs[0];  // Every other input is added as often as it is subtracted.
+    for (Floats& part : group.parts) part *= 127 / peak;
+    group.to_bytes(staged.words);
+
+    Words start = {};
+    if constexpr (kWidened) {
+      for (int i = 0; i < kGroupWords; i += kLanes) {
+        const Shorts bytes = load<Shorts>(staged.words + i), parts[] = {bytes << 8 >> 8, bytes >> 8};
+        for (int part = 0; part < 2; part++) std::memcpy(staged.words + part * kGroupWords + i, parts + part, sizeof bytes);
+      }
+    } else {
+      for (const uint32_t word : staged.words) {
+        start = byte_dot<kBits>(start, Words{} + Block::kZero * 0x01010101, (Words)-(Bytes)(Words{} + word));
+      }
+    }
+    staged.start = start[0];
+  }
+};
+
+}  // namespace greenroom::KERNEL_PATH
