@@ -4,6 +4,7 @@ from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
 from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, CacheGroup, ModelInfo
 from greenroom.messages.sampling import Logprobs
+from greenroom.models.dialects import Dialect
 from greenroom.models.grammar import GrammarError
 from greenroom.models.runner import Pick
 from greenroom.models.vocabulary import Vocabulary
@@ -31,6 +32,7 @@ def toy_plan(*, pages=64, context_tokens=128, step_tokens=32, seats=8, groups=1)
 class ToyEncoder:
     eos_id = EOS
     longest_token_characters = 8
+    dialect = Dialect.detect("", {})
 
     def encode(self, text, *, add_special_tokens):
         if text == CRASHES_TOKENIZER:

@@ -13,6 +13,7 @@ from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
 from greenroom.actors.runtime.logs import describe
 from greenroom.actors.tokenizer.jobs import Encoder, JobMaker, Unrunnable
+from greenroom.actors.tokenizer.vetting import vet
 from greenroom.messages.backstage import Prepared
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
@@ -21,7 +22,7 @@ from greenroom.messages.requests import Encoded, Failed, Request
 from greenroom.messages.steps import Grammar
 from greenroom.messages.wire import CoreMessage
 from greenroom.models.generation import GenerationDefaults, load_generation_defaults
-from greenroom.models.grammar import GrammarError, load_grammars
+from greenroom.models.grammar import GrammarError
 from greenroom.models.tokenizer import ChatError, load_text_encoder
 from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
@@ -58,7 +59,7 @@ class Tokenizer(Core[TokenizerState]):
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        return cls(plan, board, JobMaker(plan, *_load(setup)), partial(_check_grammar, plan))
+        return cls(plan, board, JobMaker(plan, *_load(setup)), partial(vet, plan))
 
     def front(self, setup: Setup, submit: Submit) -> Front:
         return self.backstage.attach(submit)
@@ -69,9 +70,6 @@ class Tokenizer(Core[TokenizerState]):
                 self._encode(message)
             case Prepared():
                 self._conclude(message.ticket, self.state.vettings.pop(message.ticket))
-
-    def settle(self) -> None:
-        self.board.work_on(self.backstage.suspects())
 
     def queue_depth(self) -> int:
         return len(self.state.vettings)
@@ -120,7 +118,3 @@ def _load(setup: Setup) -> tuple[Encoder, Vocabulary, GenerationDefaults]:
     defaults = load_generation_defaults(folder)
     encoder = load_text_encoder(folder, options.chat_template, options.tool_call_parser, options.reasoning_parser)
     return encoder, load_vocabulary(folder), defaults
-
-
-def _check_grammar(plan: Plan, grammar: Grammar) -> None:
-    load_grammars(Path(plan.folder), plan.model.vocab_size, grammar.eos_ids).check(grammar.source)

@@ -102,7 +102,9 @@ class JobMaker:
     def _structure(self, request: Request, text: str, settings: Settings) -> tuple[Reading | None, str | None]:
         if isinstance(request.prompt, Chat):
             return self._encoder.dialect.plan(text, request.prompt.toolset, settings.constraint)
-        return None, None if settings.constraint is None else grammar_for(settings.constraint)
+        if settings.constraint is None:
+            return None, None
+        return None, grammar_for(settings.constraint, self._encoder.dialect.special_tokens)
 
     def _stopping(self, settings: Settings, prompt_tokens: int, *, must_end: bool) -> Stopping:
         room_tokens = self._context_tokens - prompt_tokens

@@ -75,6 +75,7 @@ BAD = [
             ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
             ("structured_outputs", {"structural_tag": "{"}, "tag"),
             ("guided_regex", "(ab", "regex"),
+            ("guided_regex", ".?" * 5000, "constraint"),
             ("guided_choice", [], "choice"),
             ("guided_grammar", "start: gone", "gone"),
             ("guided_json", "{", "JSON"),
