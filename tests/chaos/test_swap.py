@@ -110,7 +110,7 @@ def test_a_swap_runs_the_code_that_is_there_now_and_a_restart_keeps_it(server, t
     def rank_in_use():
         with server.client().completions.create(model=server.model, **ENDLESS) as stream:
             next(stream)
-            return server.state("scheduler")["waiting"][0]["rank"]
+            return wait_until(lambda: server.state("scheduler")["running"])[0]["rank"]
 
     write_policy(1)
     assert server.cli("swap", "scheduler", "policy:Policy", cwd=tmp_path).returncode == 0
