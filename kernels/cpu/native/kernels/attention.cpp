@@ -10,7 +10,7 @@ namespace greenroom::KERNEL_PATH {
 namespace {
 
 constexpr int kSpanTokens = 256;
-constexpr int kLookAheadPages = 2;
+constexpr int kLookAheadPages = 3;
 constexpr int kPairLanes = 2 * kLanes;  // One load of bfloat16 values fills two vectors.
 
 // A query's share of some spans is its weighted sum of values, followed by this.
@@ -95,13 +95,6 @@ class HeadAttention {
   const T* keys_of(int page) const { return op_.cache.keys<T>(page_table_[std::min(page, last_page_)], head_); }
   const T* values_of(int page) const { return op_.cache.values<T>(page_table_[std::min(page, last_page_)], head_); }
 
-  // A span's keys are read, then its values, then the next span's keys. This is the half page at `index` in that order.
-  const T* upcoming(int span, int index) const {
-    const int first = span / kPageTokens, pages = std::min(kSpanTokens / kPageTokens, last_page_ + 1 - first);
-    return index >= pages && index < 2 * pages ? values_of(first + index - pages)
-                                               : keys_of(first + (index < pages ? index : index - pages));
-  }
-
   template <int kQueries>
   void attend_batch(int first, int span, float* shares) {
     int visible[kQueries];
@@ -123,12 +116,15 @@ class HeadAttention {
       const T *keys[kPages], *ahead[kPages];
       UNROLLED for (int p = 0; p < kPages; p++) {
         keys[p] = keys_of(page + p);
-        ahead[p] = upcoming(span, token / kPageTokens + p + std::max(kPages, kLookAheadPages));
+        ahead[p] = values_of(page + p + kLookAheadPages);
       }
 
       Floats sums[kQueries][kPages * kPanelVectors] = {};
       for (int64_t line = 0; line < lines; line++) {
-        UNROLLED for (int p = 0; p < kPages; p++) __builtin_prefetch(ahead[p] + line * kLineElements<T>);
+        UNROLLED for (int p = 0; p < kPages; p++) {  // Values and then keys, in the order in which they lie.
+          __builtin_prefetch(ahead[p] + 2 * line * kLineElements<T>);
+          __builtin_prefetch(ahead[p] + (2 * line + 1) * kLineElements<T>);
+        }
         add_line(sums, keys, line, queries + line * kQueries * kLineInputs<T>);
       }
       UNROLLED for (int i = 0; i < kQueries; i++) {
@@ -188,10 +184,7 @@ class HeadAttention {
     for (uint64_t token = begin; token < uint64_t(end);) {
       const T* values = values_of((span + token) / kPageTokens) + token % kPageTokens * head_dim + dim;
       const uint64_t page_end = std::min<uint64_t>(end, (token / kPageTokens + 1) * kPageTokens);
-      // Each pass over some of the dimensions asks for as large a part of what comes next.
-      const T* ahead = upcoming(span, ceil_div(end, kPageTokens) + token / kPageTokens + kLookAheadPages) + dim * kPageTokens;
-      for (; token < page_end; token++, values += head_dim, ahead += kVectors * kLanes) {
-        UNROLLED for (int i = 0; i < kVectors * kLanes; i += kLineElements<T>) __builtin_prefetch(ahead + i);
+      for (; token < page_end; token++, values += head_dim) {
         add_outer_product(
             sums, [&](int i) INLINED { return weights[i][token]; },
             [&](int v) INLINED { return value_vector(values, v); });
@@ -243,8 +236,9 @@ struct Split {
     for (int index = 0; index < int(step.runs.size()); index++) {
       const Step::Run run = step.runs[index];
       const int64_t spans = spans_of(step, run);
+      if (threads == 1 || spans == 1 || 8 * threads * run.rows * spans < work) continue;
       // A chunk has only one run that isn't full, which bounds the memory for shares by a part of the cache's.
-      if (threads == 1 || spans == 1 || run.rows == Step::kMaxRunRows || 8 * threads * run.rows * spans < work) continue;
+      if (run.rows == Step::kMaxRunRows) continue;
       offsets[index] = head_floats;
       for (int span = 0; span < spans; span++) {
         tiles.push_back({index, span * kSpanTokens, head_floats});

@@ -66,15 +66,17 @@ struct Format<Quantized<kBits>> {
     UNROLLED for (int row = 0; row < kRows; row++) {
       UNROLLED for (Words& dot : dots[row]) dot = Words{} + staged[row].start;
     }
+    // Unrolled, this loop makes GCC spill the sums.
     _Pragma("GCC unroll 1") for (int line = 0; line < Block::kLines; line++) {
       fetch();
+      const auto words = [&](int v) INLINED {
+        return load<Words>(panels[v / kPanelVectors][block].lines[line] + v % kPanelVectors * kLanes);
+      };
       UNROLLED for (int v = 0; v < kVectors; v += 2) {
-        const uint32_t* words = panels[v / kPanelVectors][block].lines[line] + v % kPanelVectors * kLanes;
-        const uint32_t* next = panels[(v + 1) / kPanelVectors][block].lines[line] + (v + 1) % kPanelVectors * kLanes;
         UNROLLED for (int part = 0; part < kParts; part++) {
-          const Words first = part_of(load<Words>(words), part), second = part_of(load<Words>(next), part);
+          const Words first = part_of(words(v), part), second = part_of(words(v + 1), part);
           UNROLLED for (int row = 0; row < kRows; row++) {
-            const Words inputs = Words{} + staged[row].words[part * Block::kLines + line];
+            const Words inputs = broadcast_word(staged[row].words + part * Block::kLines + line);
             dots[row][v] = byte_dot<kBits>(dots[row][v], first, inputs);
             dots[row][v + 1] = byte_dot<kBits>(dots[row][v + 1], second, inputs);
           }
@@ -130,8 +132,9 @@ struct Format<Quantized<kBits>> {
     Words start = {};
     if constexpr (kWidened) {
       for (int i = 0; i < kGroupWords; i += kLanes) {
-        const Shorts bytes = load<Shorts>(staged.words + i), parts[] = {bytes << 8 >> 8, bytes >> 8};
-        for (int part = 0; part < 2; part++) std::memcpy(staged.words + part * kGroupWords + i, parts + part, sizeof bytes);
+        const Shorts bytes = load<Shorts>(staged.words + i), even = bytes << 8 >> 8, odd = bytes >> 8;
+        std::memcpy(staged.words + i, &even, sizeof even);
+        std::memcpy(staged.words + kGroupWords + i, &odd, sizeof odd);
       }
     } else {
       for (const uint32_t word : staged.words) {

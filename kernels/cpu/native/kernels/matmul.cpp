@@ -6,7 +6,7 @@ namespace greenroom::KERNEL_PATH {
 namespace {
 
 constexpr int kBandRows = 192;        // Keeps a band's inputs in cache while all the panels go by.
-constexpr int kLookAheadBytes = 768;  // For a single batch, which does little but wait for memory.
+constexpr int kLookAheadBytes = 640;  // For a single batch, which does little but wait for memory.
 
 // Weights to ask memory for while a tile is computed: `stride_bytes` further for each line, in each panel.
 struct Prefetch {
@@ -40,58 +40,65 @@ class Multiplier {
  private:
   typename F::Staged* inputs_of(int batch) const { return staged_ + batches_.first(batch) * blocks_; }
 
-  const char* panel_at(int panel) const { return static_cast<const char*>(op_.weight.data) + panel * lines_ * kLineBytes; }
+  const char* panel_at(int panel) const {
+    return static_cast<const char*>(op_.weight.data) + panel * lines_ * kLineBytes;
+  }
+
+  // A tile's panels lie far apart, so that each is followed in memory by its counterpart in the next tile.
+  int columns_of(int panels) const { return ceil_div(op_.weight.outputs, panels * kPanelOutputs); }
 
   template <int kPanels>
   void run_tiles(Pool& pool) const {
     constexpr int kBandBatches = kBandRows / kTileRows;
-    const int columns = ceil_div(op_.weight.outputs, kPanels * kPanelOutputs);
+    const int columns = columns_of(kPanels);
     pool.for_each(ceil_div(batches_.count, kBandBatches) * columns, [&](int tile, int) {
-      const int panel = tile % columns * kPanels, first_batch = tile / columns * kBandBatches;
+      const int panel = tile % columns, first_batch = tile / columns * kBandBatches;
       const int batches = std::min(kBandBatches, batches_.count - first_batch);
       for (int i = 0; i < batches; i++) {
         with_constant<rows_that_fit(kPanels, F::kSums)>(batches_.size(first_batch + i), [&]<int kRows>() {
-          multiply<kRows, kPanels>(first_batch + i, panel, plan_prefetch(panel, kPanels, i, batches));
+          multiply<kRows, kPanels>(first_batch + i, panel, plan_prefetch(panel, i, batches));
         });
       }
     });
   }
 
   // Several batches each fetch a part of the next tile's weights, so that memory works as evenly as the core does.
-  Prefetch plan_prefetch(int panel, int panels, int batch, int batches) const {
+  Prefetch plan_prefetch(int panel, int batch, int batches) const {
     if (batches == 1) return {panel_at(panel) + kLookAheadBytes, kLineBytes};
     const int64_t stride_bytes = ceil_div(kLineBytes, batches);
-    return {panel_at(panel + panels) + batch * lines_ * stride_bytes, stride_bytes};
+    return {panel_at(panel + 1) + batch * lines_ * stride_bytes, stride_bytes};
   }
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] void multiply(int batch, int first_panel, Prefetch prefetch) const {
-    const int64_t blocks = blocks_, panel_bytes = lines_ * kLineBytes;
+    const int64_t blocks = blocks_, columns = columns_of(kPanels), gap_bytes = columns * lines_ * kLineBytes;
     const T* panels[kPanels];
-    UNROLLED for (int p = 0; p < kPanels; p++) panels[p] = reinterpret_cast<const T*>(panel_at(first_panel + p));
+    UNROLLED for (int p = 0; p < kPanels; p++) panels[p] = reinterpret_cast<const T*>(panel_at(first_panel + p * columns));
     const typename F::Staged* inputs = inputs_of(batch);
 
     Floats sums[kRows][kPanels * kPanelVectors] = {};
     for (int64_t block = 0; block < blocks; block++) {
       F::add_block(sums, panels, block, inputs + block * kRows, [&]() INLINED {
-        UNROLLED for (int p = 0; p < kPanels; p++) __builtin_prefetch(prefetch.next + p * panel_bytes);
+        UNROLLED for (int p = 0; p < kPanels; p++) __builtin_prefetch(prefetch.next + p * gap_bytes);
         prefetch.next += prefetch.stride_bytes;
       });
     }
 
-    float results[kRows][kPanels * kPanelOutputs];
-    UNROLLED for (int row = 0; row < kRows; row++) {
-      UNROLLED for (int v = 0; v < kPanels * kPanelVectors; v++) store(results[row] + v * kLanes, sums[row][v]);
+    UNROLLED for (int p = 0; p < kPanels; p++) {
+      Floats results[kRows][kPanelVectors];
+      UNROLLED for (int row = 0; row < kRows; row++) {
+        UNROLLED for (int v = 0; v < kPanelVectors; v++) results[row][v] = sums[row][p * kPanelVectors + v];
+      }
+      write_out(results, batches_.first(batch), kRows, (first_panel + p * columns) * kPanelOutputs);
     }
-    write_out(results[0], batches_.first(batch), kRows, first_panel * kPanelOutputs, kPanels * kPanelOutputs);
   }
 
-  void write_out(const float* results, int first_row, int rows, int first_output, int outputs) const {
-    const int wanted = std::min(outputs, op_.weight.outputs - first_output);
+  void write_out(const Floats (*results)[kPanelVectors], int first_row, int rows, int first_output) const {
+    const int wanted = std::min(kPanelOutputs, op_.weight.outputs - first_output);
     for (int row = 0; row < rows; row++) {
       float* out = op_.out[first_row + row] + first_output;
       for (int i = 0; i < wanted; i += kLanes) {
-        Floats result = load(results + row * outputs + i);
+        Floats result = results[row][i / kLanes];
         if (op_.bias) result += load_up_to(wanted - i, op_.bias + first_output + i);
         if (op_.accumulate) result += load_up_to(wanted - i, out + i);
         store_up_to(wanted - i, out + i, result);

@@ -65,11 +65,12 @@ template <class T, class Input, int kRows, int kVectors, int kPanels>
 INLINED inline void add_line(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t line,
                              const Input* inputs) {
   const auto words = [&](int v) INLINED {
-    return load<Words>(panels[v / kPanelVectors] + line * kLineElements<T> + v % kPanelVectors * kLanes * kLineInputs<T>);
+    const T* first_word = panels[v / kPanelVectors] + line * kLineElements<T>;
+    return load<Words>(first_word + v % kPanelVectors * kLanes * kLineInputs<T>);
   };
   if constexpr (std::is_same_v<Input, BFloat16>) {
     UNROLLED for (int row = 0; row < kRows; row++) {
-      const Words pair = Words{} + load<uint32_t>(inputs + 2 * row);
+      const Words pair = broadcast_word(inputs + 2 * row);
       UNROLLED for (int v = 0; v < kVectors; v++) sums[row][v] = pair_dot(words(v), pair, sums[row][v]);
     }
   } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -79,7 +80,8 @@ INLINED inline void add_line(Floats (&sums)[kRows][kVectors], const T* const (&p
           [&](int v) INLINED { return widen(words(v), half); });
     }
   } else {
-    add_outer_product(sums, [&](int row) INLINED { return inputs[row]; }, [&](int v) INLINED { return (Floats)words(v); });
+    add_outer_product(
+        sums, [&](int row) INLINED { return inputs[row]; }, [&](int v) INLINED { return (Floats)words(v); });
   }
 }
 

@@ -46,7 +46,9 @@ inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {
 
 [[gnu::noinline]] inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {
   for (int lane = 0; lane < kLanes; lane++) {
-    for (int bit = 0; bit < 32; bit += 8) sum[lane] += uint8_t(unsigned_bytes[lane] >> bit) * int8_t(signed_bytes[lane] >> bit);
+    for (int bit = 0; bit < 32; bit += 8) {
+      sum[lane] += uint8_t(unsigned_bytes[lane] >> bit) * int8_t(signed_bytes[lane] >> bit);
+    }
   }
   return sum;
 }

@@ -40,7 +40,9 @@ struct Group {
   void to_bytes(uint32_t* words) const {
     for (int v = 0; v < kVectors / 4; v++) {
       Words bytes = {};
-      for (int byte = 0; byte < 4; byte++) bytes |= ((Words)(parts[byte * kVectors / 4 + v] + kRounder) & 0xff) << 8 * byte;
+      for (int byte = 0; byte < 4; byte++) {
+        bytes |= ((Words)(parts[byte * kVectors / 4 + v] + kRounder) & 0xff) << 8 * byte;
+      }
       std::memcpy(words + v * kLanes, &bytes, sizeof bytes);
     }
   }

@@ -36,8 +36,8 @@ inline Words byte_dot(Words sum, Words weights, Words inputs) {
   using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
   using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
   const auto odd_bytes = [](Words bytes) { return (Shorts)bytes >> 8; };
-  const Words pairs = (Words)(odd_bytes(weights) * odd_bytes(inputs) + odd_bytes(weights << 8) * odd_bytes(inputs << 8));
-  return sum + (Words)(((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16));
+  const Shorts pairs = odd_bytes(weights) * odd_bytes(inputs) + odd_bytes(weights << 8) * odd_bytes(inputs << 8);
+  return sum + (Words)(((Ints)pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16));
 }
 
 template <int kBits>

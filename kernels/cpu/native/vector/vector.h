@@ -28,6 +28,17 @@ inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof ve
 
 inline Floats broadcast(float value) { return value - Floats{}; }
 
+// On AMD's cores the float broadcast is a plain load, while the integer one takes a turn from the arithmetic.
+inline Words broadcast_word(const void* from) {
+#if defined(__AVX2__) && !defined(EMULATE_AVX512)
+  Words words;
+  asm("vbroadcastss %1, %0" : "=v"(words) : "m"(*static_cast<const char(*)[4]>(from)));
+  return words;
+#else
+  return Words{} + load<uint32_t>(from);
+#endif
+}
+
 // These two touch at most `count` floats, so that a loop's tail can run the same code as its body.
 inline Floats load_up_to(int count, const float* from, float filler = 0) {
   if (count >= kLanes) [[likely]] return load(from);
