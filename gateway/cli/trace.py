@@ -105,7 +105,7 @@ def _events(turns: Iterable[Turn]) -> Iterator[dict[str, Any]]:
         for phase, request_id in _request_edges(turn) if turn.actor is Actor.GATEWAY else ():
             if phase == "b":
                 spans[request_id] = thread
-            if phase == "b" or spans.pop(request_id, None):
+            if phase == "b" or spans.pop(request_id, None) is not None:
                 yield _span_edge(place, phase, request_id)
     for request_id, thread in spans.items():  # Its gateway died, or the journal ends.
         yield _span_edge(last_places[thread], "e", request_id)
