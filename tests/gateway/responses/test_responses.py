@@ -122,13 +122,17 @@ def test_codexs_functions_stay_callable_and_come_back_under_their_namespace(real
     assert (called.type, called.name, called.namespace) == ("function_call", *expected)
 
 
-def test_a_custom_tool_gets_plain_text(real_server):
-    tools = [{"type": "custom", "name": "shell", "description": "Runs a shell command."}]
-    choice = {"type": "custom", "name": "shell"}
-    (called,) = streamed(real_server, "Run the command: ls", tools=tools, tool_choice=choice).output
-    assert (called.type, called.name, called.status) == ("custom_tool_call", "shell", "completed")
-    assert "ls" in called.input
-    assert "{" not in called.input
+def test_a_custom_tool_gets_the_string_that_a_function_of_one_string_would(real_server):
+    def call_of(**kind):
+        tool = {"name": "shell", "description": "Runs a shell command.", **kind}
+        choice = {"type": tool["type"], "name": "shell"}
+        (called,) = streamed(real_server, "Run the command: ls", tools=[tool], tool_choice=choice).output
+        return called
+
+    one_string = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    custom, function = call_of(type="custom"), call_of(type="function", parameters=one_string, strict=True)
+    assert (custom.type, custom.name, custom.status) == ("custom_tool_call", "shell", "completed")
+    assert custom.input == json.loads(function.arguments)["input"] != ""
 
 
 def test_a_history_of_codexs_calls_is_the_chat_that_it_means(tiny_server):
