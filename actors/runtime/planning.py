@@ -1,9 +1,9 @@
 """From the operator's options, the model and the machine, to the sizes that a cast runs with."""
 
 from hashlib import blake2b
+from importlib.metadata import version
 from pathlib import Path
 
-from greenroom import __version__
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
@@ -19,7 +19,7 @@ def make_plan(
         raise StartError(f"--max-model-len {context_tokens} is past the model's context of {model.context_tokens}")
     threads = options.threads or cores
     step_tokens = options.max_num_batched_tokens or min(max(64 * threads, 128), 2048)
-    shapers = (__version__, model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
+    shapers = (version("greenroom"), model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
     formats = (options.chat_template, options.tool_call_parser, options.reasoning_parser)
     digest = blake2b(repr((shapers, formats)).encode(), digest_size=6).hexdigest()
     return Plan(
