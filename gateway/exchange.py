@@ -108,6 +108,8 @@ class Exchange:
         else:
             prompt_tokens = len(slot.answer.jobs[slot.choice].prompt_ids)
             self.metrics.first_token(now_s - slot.opened_s, prompt_tokens, delta.cached_tokens)
+            if not slot.request.choice:
+                self._admission.tokens.spend(slot.request.tenant, -delta.cached_tokens)
         slot.last_token_s = now_s
         self._admission.tokens.spend(slot.request.tenant, 1)
 

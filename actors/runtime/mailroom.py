@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from greenroom.actors.runtime.core import Send
 from greenroom.messages.cast import Actor, Member, Roster
+from greenroom.messages.steps import Step
 from greenroom.messages.wire import CoreMessage, Envelope, Post, Probe, Receipt
 
 
@@ -49,13 +50,12 @@ class Mailroom:
         """Send one envelope to each peer that a turn has something for."""
         bundles: dict[tuple[str, int], list[CoreMessage]] = {}
         for to, message, epoch in sends:
-            bundles.setdefault((to, epoch or self._newest.get(to, 0)), []).append(message)
+            peer = to, epoch or self._newest.get(to, 0)
+            bundles.setdefault(peer, []).append(message)
+            if isinstance(message, Step):  # Two in one turn would be answered together, and so planned together again.
+                self._post(peer, bundles.pop(peer))
         for peer, messages in bundles.items():
-            if edge := self._edges.get(peer):
-                edge.posted += 1
-                post = Post(self._actor, self.epoch, self._roster_version, edge.posted, tuple(messages))
-                edge.unacknowledged.append(post)
-                self._transmit(edge.peer, post)
+            self._post(peer, messages)
 
     def open(self, envelope: Envelope) -> tuple[CoreMessage, ...]:
         """Returns the messages, if any, that the core should now handle."""
@@ -87,6 +87,13 @@ class Mailroom:
         for edge in waiting:
             self._transmit(edge.peer, Probe(self._actor, self.epoch, self._roster_version, edge.posted))
         return bool(waiting)
+
+    def _post(self, peer: tuple[str, int], messages: list[CoreMessage]) -> None:
+        if edge := self._edges.get(peer):
+            edge.posted += 1
+            post = Post(self._actor, self.epoch, self._roster_version, edge.posted, tuple(messages))
+            edge.unacknowledged.append(post)
+            self._transmit(edge.peer, post)
 
     def _acknowledge(self, edge: _Edge, *, missing: bool) -> None:
         self._transmit(edge.peer, Receipt(self._actor, self.epoch, self._roster_version, edge.received, missing))

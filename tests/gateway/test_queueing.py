@@ -78,3 +78,11 @@ def test_a_request_that_outlasts_its_timeout_ends_with_an_error(server):
 def test_the_operators_timeout_caps_a_clients(tiny_model):
     with serve(tiny_model, "--request-timeout", 0.001) as server:
         assert call(server, PATH, {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "timeout": 99}).status == 504
+
+
+def test_a_limit_on_tokens_counts_those_that_were_computed(tiny_model):
+    with serve(tiny_model, "--rate-limit-tokens", 2000) as server:
+        prompts = [[9] * 1500] * 4 + [[10] * 2000, [11] * 2000, [12] * 2000]
+        statuses = [call(server, PATH, {"prompt": prompt, "max_tokens": 1}).status for prompt in prompts]
+        assert statuses[:5] == [200] * 5
+        assert statuses[-1] == 429

@@ -6,6 +6,7 @@ from greenroom.actors.runtime.core import Send
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.messages.cast import Actor, Member, Roster
 from greenroom.messages.requests import Cancel
+from greenroom.messages.steps import Leave, Step
 
 GATEWAY, SCHEDULER = Member(Actor.GATEWAY, 1, "gateway"), Member(Actor.SCHEDULER, 1, "scheduler")
 NEW_GATEWAY = Member(Actor.GATEWAY, 2, "new gateway")
@@ -34,6 +35,13 @@ def test_all_that_a_turn_has_for_one_peer_goes_in_one_envelope():
     gateway.post(Actor.SCHEDULER, "a", "b")
     (envelope,) = gateway.take()
     assert scheduler.open([envelope, envelope]) == ["a", "b"]
+
+
+def test_a_step_ends_its_envelope_so_that_its_tokens_do_not_wait_for_the_next():
+    scheduler = End(SCHEDULER, Roster(1, (SCHEDULER, Member(Actor.EXECUTOR, 1, "executor"))))
+    first, second = (Leave("a"), Step(1, ())), (Step(2, ()),)
+    scheduler.mailroom.post(Send(Actor.EXECUTOR, message) for message in first + second)
+    assert [envelope.messages for envelope in scheduler.take()] == [first, second]
 
 
 def test_a_lost_last_post_is_noticed_by_a_probe_and_then_the_edge_falls_silent():
