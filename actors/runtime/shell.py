@@ -41,17 +41,13 @@ class Shell:
     async def run(self) -> None:
         """Stand by until cued, then act until the supervisor goes or the front has drained."""
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._listen_to_peers)
+            tasks.start_soon(self._transport.listen, lambda data: self._open(decode_envelope(data)))
             tasks.start_soon(self._probe_quiet_edges)
             tasks.start_soon(self._serve_clients, tasks.cancel_scope)
             self._link.send(Ready(self._address))
             while message := await self._link.receive():
                 self._obey(message)
             tasks.cancel_scope.cancel()
-
-    async def _listen_to_peers(self) -> None:
-        async for data in self._transport.arrivals():
-            self._open(decode_envelope(data))
 
     async def _probe_quiet_edges(self) -> None:
         while True:

@@ -4,13 +4,14 @@ Each incarnation binds an address of its own, so nothing queued for a dead actor
 reconnection is waited for.
 """
 
-from collections.abc import AsyncIterator, Iterable
+import asyncio
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import cast
 
-import anyio
-import anyio.lowlevel
 import zmq
 
+_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 _TAP_QUEUE_MESSAGES = 10_000
 _REPLY_LINGER_MS = 10_000
 
@@ -43,17 +44,33 @@ class Transport:
         for address in self._outlets.keys() - set(addresses):
             self._outlets.pop(address).close()
 
-    async def arrivals(self) -> AsyncIterator[bytes]:
-        # zmq.asyncio isn't used: a busy receive there never yields, and a cancelled one can lose a message.
-        signal_fd = self._inbox.fileno()
-        while True:
+    async def listen(self, take: Callable[[bytes], None]) -> None:
+        """Hands over each arrival until cancelled, or until `take` raises.
+
+        This is a bare callback because an actor wakes with cold caches, on a core that it takes from the kernels, and
+        pays for every line of code that it runs. zmq.asyncio has worse faults: a busy receive there never yields, and
+        a cancelled one can lose a message.
+        """
+        loop, signal_fd = asyncio.get_running_loop(), self._inbox.fileno()
+        ended: asyncio.Future[None] = loop.create_future()
+        recv, getsockopt = self._inbox.recv, self._inbox.get
+
+        def take_one() -> None:
+            if ended.done() or not cast(int, getsockopt(_EVENTS)) & _POLLIN:
+                return
             try:
-                data = self._inbox.recv(zmq.NOBLOCK)
-            except zmq.Again:
-                await anyio.wait_readable(signal_fd)
-            else:
-                yield data
-                await anyio.lowlevel.checkpoint()
+                take(recv())
+            except Exception as error:
+                ended.set_exception(error)
+            if cast(int, getsockopt(_EVENTS)) & _POLLIN:  # The descriptor won't tell of these again.
+                loop.call_soon(take_one)
+
+        loop.add_reader(signal_fd, take_one)
+        loop.call_soon(take_one)
+        try:
+            await ended
+        finally:
+            loop.remove_reader(signal_fd)
 
     def _outlet(self, address: str, queue_messages: int) -> zmq.Socket[bytes]:
         if address not in self._outlets:
