@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 
 from greenroom.messages.prompts import Call, Chat, Turn
 from greenroom.models.dialects import Dialect
@@ -57,7 +57,8 @@ class TextEncoder:
         )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
-        ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        # This one leaves out the offsets, which would take half of the time.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -81,7 +82,7 @@ class TextEncoder:
                 continue_final_message=chat.continue_final_message,
                 **{**arguments, "request_time": {code: now.strftime(code) for code in _TIME_CODES}},
             )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+        except Exception as error:  # A template is a program, and the client wrote its input.
             raise ChatError(f"The chat template refused these messages: {error}") from error
 
     def _apply(self, messages: list[dict[str, Any]], **arguments: Any) -> str:

@@ -30,11 +30,10 @@ log = structlog.get_logger()
 
 
 class Vetting(msgspec.Struct):
-    """An answer that waits to hear whether its grammar compiles."""
+    """Answers that wait to hear whether their grammar compiles. It is tried once, however many they are."""
 
-    encoded: Encoded
     grammar: Grammar
-    gateway: int
+    waiting: list[tuple[Encoded, int]] = []  # Each with its gateway.
 
 
 class TokenizerState(msgspec.Struct):
@@ -72,7 +71,7 @@ class Tokenizer(Core[TokenizerState]):
                 self._conclude(message.ticket, self.state.vettings.pop(message.ticket))
 
     def queue_depth(self) -> int:
-        return len(self.state.vettings)
+        return sum(len(vetting.waiting) for vetting in self.state.vettings.values())
 
     def _encode(self, request: Request) -> None:
         try:
@@ -81,19 +80,28 @@ class Tokenizer(Core[TokenizerState]):
             self._answer(_failure(request.id, error), request.gateway)
             return
         if grammar := encoded.job and encoded.job.rules.grammar:
-            self.state.tickets += 1
-            self.state.vettings[self.state.tickets] = Vetting(encoded, grammar, request.gateway)
-            self.backstage.start(request.id, self.state.tickets, partial(self._check_grammar, grammar))
+            self._vetting(request.id, grammar).waiting.append((encoded, request.gateway))
         else:
             self._answer(encoded, request.gateway)
+
+    def _vetting(self, request_id: str, grammar: Grammar) -> Vetting:
+        for vetting in self.state.vettings.values():
+            if vetting.grammar == grammar:
+                return vetting
+        self.state.tickets += 1
+        self.state.vettings[self.state.tickets] = vetting = Vetting(grammar)
+        self.backstage.start(request_id, self.state.tickets, partial(self._check_grammar, grammar))
+        return vetting
 
     def _conclude(self, ticket: int, vetting: Vetting) -> None:
         try:
             self.backstage.finish(ticket, partial(self._check_grammar, vetting.grammar))
         except Exception as error:
-            self._answer(_failure(vetting.encoded.id, error), vetting.gateway)
+            for encoded, gateway in vetting.waiting:
+                self._answer(_failure(encoded.id, error), gateway)
         else:
-            self._answer(vetting.encoded, vetting.gateway)
+            for encoded, gateway in vetting.waiting:
+                self._answer(encoded, gateway)
 
     def _answer(self, answer: Encoded | Failed, gateway: int) -> None:
         self.state.encoded += isinstance(answer, Encoded)

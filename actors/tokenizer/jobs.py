@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
+import msgspec
+from msgspec.structs import replace
+
 from greenroom.messages.config import Plan
 from greenroom.messages.prompts import Chat, Settings, Text, TokenIds
 from greenroom.messages.requests import Encoded, Job, Request, Spelling, Stopping
@@ -11,13 +14,15 @@ from greenroom.messages.steps import Grammar, Rules
 from greenroom.messages.structure import Reading
 from greenroom.models.dialects import Dialect
 from greenroom.models.generation import GenerationDefaults
-from greenroom.models.grammar import grammar_for
+from greenroom.models.grammar import GrammarError, grammar_for
+from greenroom.models.tokenizer import ChatError
 from greenroom.models.vocabulary import Vocabulary
 
 Number = TypeVar("Number", int, float)
 
-# Tokenizing takes about a second a megabyte, and must stay well short of looking like a hang.
-MAX_PROMPT_CHARACTERS = 2_000_000
+# Tokenizing takes about a second a megabyte. It and the template must stay well short of looking like a hang.
+MAX_PROMPT_BYTES = 2_000_000
+MAX_TURNS = 20_000
 
 
 class Encoder(Protocol):
@@ -47,8 +52,25 @@ class JobMaker:
         self._eos_ids = tuple(sorted({token for token in (*defaults.eos_ids, encoder.eos_id) if token is not None}))
         # Clients look for these words to tell that they should shorten their history.
         self._context_limit = f"This model's maximum context length is {plan.context_tokens} tokens"
+        self._last: tuple[bytes, Encoded | Exception] | None = None
 
     def encode(self, request: Request) -> Encoded:
+        """The choices of one prompt come in a row, and the first does the work for all."""
+        asked = msgspec.msgpack.encode((request.prompt, request.settings, request.created_s))  # == ignores key order.
+        if self._last is None or self._last[0] != asked:
+            try:
+                self._last = asked, self._encode(request)
+            except (Unrunnable, ChatError, GrammarError) as refusal:
+                self._last = asked, refusal
+        made = self._last[1]
+        if isinstance(made, Exception):
+            raise made.with_traceback(None)
+        job = made.job and replace(
+            made.job, sampling=replace(made.job.sampling, seed=request.seed, choice=request.choice)
+        )
+        return Encoded(request.id, job, made.spelling)
+
+    def _encode(self, request: Request) -> Encoded:
         settings = request.settings
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         text, ids = self._tokenize(request, param)
@@ -59,7 +81,7 @@ class JobMaker:
         grammar = None if source is None else Grammar(source, self._eos_ids)
         job = Job(
             prompt_ids=kept,
-            sampling=self._sampling(request, settings),
+            sampling=self._sampling(settings),
             stopping=self._stopping(settings, len(kept), must_end=grammar is not None),
             cache_salt=settings.cache_salt,
             priority=settings.priority,
@@ -73,15 +95,20 @@ class JobMaker:
     def _tokenize(self, request: Request, param: str) -> tuple[str | None, tuple[int, ...]]:
         prompt = request.prompt
         if isinstance(prompt, TokenIds):
+            self._check_length(len(prompt.ids), "tokens", MAX_PROMPT_BYTES, param)
             self._check_ids(prompt.ids, param)
+            if request.settings is None:
+                self._check_length(
+                    sum(map(len, map(self._vocabulary.piece, prompt.ids))), "bytes", MAX_PROMPT_BYTES, param
+                )
             return None, prompt.ids
+        if isinstance(prompt, Chat):
+            self._check_length(len(prompt.turns), "messages", MAX_TURNS, param)
         text = prompt.text if isinstance(prompt, Text) else self._encoder.render(prompt, request.created_s)
-        limit = MAX_PROMPT_CHARACTERS
+        self._check_length(len(text.encode()), "bytes", MAX_PROMPT_BYTES, param)
         if request.settings and request.settings.truncate_prompt_tokens is None:
-            limit = min(limit, self._context_tokens * self._encoder.longest_token_characters)
-        if len(text) > limit:
-            reason = f"the prompt is too long: it has {len(text)} characters, and the most is {limit}"
-            raise Unrunnable(f"{self._context_limit}, and {reason}.", param)
+            most = self._context_tokens * self._encoder.longest_token_characters
+            self._check_length(len(text), "characters", most, param)
         ids = tuple(self._encoder.encode(text, add_special_tokens=prompt.add_special_tokens)) if text else ()
         self._check_ids(ids, param)
         return text, ids
@@ -126,12 +153,10 @@ class JobMaker:
             min_tokens=settings.min_tokens,
         )
 
-    def _sampling(self, request: Request, asked: Settings) -> Sampling:
+    def _sampling(self, asked: Settings) -> Sampling:
         defaults = self._defaults
         self._check_ids((token for token, _ in asked.logit_bias), "logit_bias")
         return Sampling(
-            seed=request.seed,
-            choice=request.choice,
             temperature=_first(asked.temperature, defaults.temperature, otherwise=1.0),
             top_k=min(max(0, _first(asked.top_k, defaults.top_k, otherwise=0)), self._vocab_size),
             top_p=_first(asked.top_p, defaults.top_p, otherwise=1.0),
@@ -150,6 +175,11 @@ class JobMaker:
         bad_words = {tuple(self._encoder.encode(text, add_special_tokens=False)) for text in spellings}
         self._check_ids((token for word in bad_words for token in word), "bad_words")
         return Rules(grammar, settings.allowed_token_ids, tuple(sorted(bad_words - {()})), settings.min_tokens)
+
+    def _check_length(self, length: int, unit: str, most: int, param: str) -> None:
+        if length > most:
+            reason = f"the prompt is too long: it has {length} {unit}, and the most is {most}"
+            raise Unrunnable(f"{self._context_limit}, and {reason}.", param)
 
     def _check_ids(self, ids: Iterable[int], param: str) -> None:
         for token in ids:

@@ -92,3 +92,23 @@ async def test_the_executor_steps_on_while_a_grammar_compiles_or_a_mask_is_slow(
     said(executor, Slow("slow"))
     assert step(executor, Run("slow", 2, 1), Run("plain", 3, 1)) == {"slow": "paused", "plain": "token"}
     gate.open.set()
+
+
+async def test_choices_that_share_a_grammar_take_one_thread_and_leave_the_rest_to_others(news):
+    gate, tried = Gate(), []
+
+    def check(grammar):
+        tried.append(grammar)
+        if "slow" in grammar.source:
+            gate.mask(grammar)
+
+    def request(name, regex):
+        return Request(name, TokenIds((1,)), Settings(constraint=Constraint("regex", regex)))
+
+    tokenizer = Tokenizer(PLAN, Board(), JobMaker(PLAN, ToyEncoder(), VOCABULARY, GenerationDefaults()), check)
+    heard, choices = news(tokenizer), [f"choice {number}" for number in range(20)]
+    assert said(tokenizer, *(request(name, "slow") for name in choices), request("other", "quick")) == []
+    assert [answer.id for answer in said(tokenizer, await heard.get())] == ["other"]
+    gate.open.set()
+    assert [answer.id for answer in said(tokenizer, await heard.get())] == choices
+    assert len(tried) == 2

@@ -101,3 +101,27 @@ def test_truncation_keeps_the_end_of_the_prompt(smol):
     prompt = TokenIds(tuple(range(1000)))
     assert job(smol, prompt, truncate_prompt_tokens=3).prompt_ids == (997, 998, 999)
     assert job(smol, prompt, truncate_prompt_tokens=-1, max_tokens=12).prompt_ids == tuple(range(500, 1000))
+
+
+def test_the_choices_of_one_prompt_are_tokenized_once_even_if_it_is_refused(tiny_model, monkeypatch):
+    jobs, texts, encode = maker(tiny_model), [], TextEncoder.encode
+    monkeypatch.setattr(
+        TextEncoder, "encode", lambda self, text, **how: texts.append(text) or encode(self, text, **how)
+    )
+    made = [jobs.encode(Request(f"r{n}", Text("Hi"), Settings(), seed=7 + n, choice=n)) for n in range(2)]
+    assert [(one.id, one.job.sampling.seed, one.job.sampling.choice) for one in made] == [("r0", 7, 0), ("r1", 8, 1)]
+    for _ in range(2):
+        with pytest.raises(Unrunnable, match="600 tokens"):
+            job(jobs, Text("#" * 600))
+    assert texts == ["Hi", "#" * 600]
+
+
+def test_chats_that_python_finds_equal_are_each_rendered(tiny_model):
+    jobs = maker(tiny_model, "{{ messages[0].content }}{{ x }}")
+    assert [rendered(jobs, replace(HI, template_arguments={"x": x})) for x in (1, True)] == ["Hi1", "HiTrue"]
+
+
+@pytest.mark.parametrize("expression", ["1 // x", "10.0 ** (999 + x)"])
+def test_any_error_that_a_conversation_causes_in_the_template_is_a_refusal(tiny_model, expression):
+    with pytest.raises(ChatError, match="refused"):
+        job(maker(tiny_model, "{{ " + expression + " }}"), replace(HI, template_arguments={"x": 0}))
