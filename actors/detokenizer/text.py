@@ -10,6 +10,7 @@ class TextStream(msgspec.Struct):
     include_stop: bool = False
     undecoded: bytes = b""  # The start of a character.
     held: str = ""  # The start of a stop string.
+    begun: dict[str, int] = {}  # How many characters of each stop string the text ends with.
 
     def push(self, data: bytes, *, final: bool = False, may_stop: bool = True) -> tuple[str, str | None]:
         """Returns the text to send, and the stop string that ends it, if one does."""
@@ -27,11 +28,10 @@ class TextStream(msgspec.Struct):
         return text[:certain], None
 
     def _certain_length(self, text: str) -> int:
-        certain = len(text)
-        for stop in self.stops:
-            start = text.find(stop[0], max(0, len(text) - len(stop) + 1), certain)
+        """A place where a stop string turned out not to start is never tried again."""
+        for stop in set(self.stops):
+            start = text.find(stop[0], max(len(self.held) - self.begun.get(stop, 0), len(text) - len(stop) + 1))
             while start >= 0 and not stop.startswith(text[start:]):
-                start = text.find(stop[0], start + 1, certain)
-            if start >= 0:
-                certain = start
-        return certain
+                start = text.find(stop[0], start + 1)
+            self.begun[stop] = len(text) - start if start >= 0 else 0
+        return len(text) - max(self.begun.values(), default=0)

@@ -17,6 +17,9 @@ class Steering:
         self._make_guide = make_guide
         self._guide: Guide | None = None
         self._allowed = None if terms.rules.allowed_ids is None else _bitmask(terms.rules.allowed_ids)
+        self._bad_words: dict[int | None, list[tuple[int, ...]]] = {}  # By the token before their last, if any.
+        for word in terms.rules.bad_words:
+            self._bad_words.setdefault(word[-2] if len(word) > 1 else None, []).append(word)
         self._counts: dict[int, int] = {}
         self._counted = 0
         sampling = terms.sampling
@@ -37,9 +40,10 @@ class Steering:
 
     def banned(self, tokens: list[int], allowed: bytes | None) -> list[int]:
         produced, stop_ids = len(tokens) - self._terms.prompt_tokens, self._terms.stop_ids
-        banned = [
+        banned = [word[0] for word in self._bad_words.get(None, ())]
+        banned += [
             last
-            for *lead, last in self._rules.bad_words
+            for *lead, last in self._bad_words.get(tokens[-1], ())
             if len(lead) <= produced and tokens[len(tokens) - len(lead) :] == lead
         ]
         # An answer that has completed its grammar must be let end, however short it is.

@@ -67,6 +67,11 @@ def test_no_stop_string_ends_an_answer_within_min_tokens(smol):
     assert "".join(texts(transcribe(smol, [CAT] * 6, strings=("at",), min_tokens=2))) == " cat cat c"
 
 
+def test_no_more_is_held_than_the_longest_start_of_a_stop_string():
+    added = transcribe(Vocabulary([b"a", b"b", b"x"]), [0, 1, 0, 1, 0, 0, 2], strings=("abac", "baax"), min_tokens=7)
+    assert texts(added) == ["", "", "", "ab", "", "a", "baax"]
+
+
 @pytest.mark.parametrize(("skip_special", "text"), [(True, " cat cat"), (False, " cat<|im_start|> cat")])
 def test_special_tokens_are_shown_only_if_asked_for(smol, skip_special, text):
     assert "".join(texts(transcribe(smol, [CAT, 1, CAT], skip_special=skip_special))) == text
