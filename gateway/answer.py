@@ -6,6 +6,9 @@ from collections.abc import AsyncIterator
 from greenroom.gateway.errors import ApiError
 from greenroom.messages.requests import Delta, Encoded, Failed, Job, Spelling
 
+# Of the prompts, and again of the output not yet read. They take memory, and time in which no other stream is served.
+MAX_LOGPROBS = 1_000_000
+
 
 class Answer:
     """One client's requests are its choices. If one fails, all do."""
@@ -20,24 +23,26 @@ class Answer:
         self.failure: Failed | None = None
         self._unaccepted = choices
         self._unread: list[tuple[int, Delta]] = []  # No more than max_tokens for each choice, however slow the reader.
+        self._prompt_logprobs = self._unread_logprobs = 0
         self._changed = asyncio.Event()
 
     def take(self, choice: int, message: Encoded | Delta | Failed) -> None:
-        match message:
-            case Delta():
+        """Nothing may follow a failure."""
+        match self._within_limits(message):
+            case Delta() as message:
                 self._unread.append((choice, message))
                 self.output_tokens += 1
                 self.cached_tokens[choice] += message.cached_tokens
                 self.unfinished -= message.finish_reason is not None
-            case Encoded():
+            case Encoded() as message:
                 self._unaccepted -= 1
                 self.unfinished -= message.job is None
                 if message.job:
                     self.jobs[choice] = message.job
                 if message.spelling:
                     self.spellings[choice] = message.spelling
-            case Failed():
-                self.failure = self.failure or message
+            case Failed() as message:
+                self.failure = message
         self._changed.set()
 
     async def accepted(self) -> None:
@@ -49,18 +54,33 @@ class Answer:
         """All that has come since the last read, each with its choice."""
         while self._unread or self.unfinished:
             if self._unread:
-                unread, self._unread = self._unread, []
+                unread, self._unread, self._unread_logprobs = self._unread, [], 0
                 yield unread
             else:
                 await self._change()
 
     async def whole(self) -> list[list[Delta]]:
         """Each choice's deltas, once all have ended."""
+        while self.unfinished:
+            await self._change()
         deltas: list[list[Delta]] = [[] for _ in range(self.choices)]
-        async for arrived in self.deltas():
-            for choice, delta in arrived:
-                deltas[choice].append(delta)
+        for choice, delta in self._unread:
+            deltas[choice].append(delta)
         return deltas
+
+    def _within_limits(self, message: Encoded | Delta | Failed) -> Encoded | Delta | Failed:
+        """The message, or the failure that takes its place."""
+        if isinstance(message, Delta) and message.scoring:
+            self._unread_logprobs += 1 + len(message.scoring.top)
+            if self._unread_logprobs > MAX_LOGPROBS:
+                reason = f"More than {MAX_LOGPROBS} logprobs are waiting to be sent. Stream them, and keep reading."
+                return Failed(message.id, "invalid", reason, "logprobs")
+        elif isinstance(message, Encoded) and message.job and (top := message.job.prompt_logprobs) is not None:
+            self._prompt_logprobs += (1 + top) * len(message.job.prompt_ids)
+            if self._prompt_logprobs > MAX_LOGPROBS:
+                reason = f"A request may ask for {MAX_LOGPROBS} logprobs of its prompts, over all its choices."
+                return Failed(message.id, "invalid", reason, "prompt_logprobs")
+        return message
 
     async def _change(self) -> None:
         if self.failure:

@@ -74,7 +74,7 @@ class Exchange:
 
     def deliver(self, message: CoreMessage) -> None:
         match message:
-            case Delta() | Encoded() | Failed() if slot := self._slots.get(message.id):
+            case Delta() | Encoded() | Failed() if (slot := self._slots.get(message.id)) and not slot.answer.failure:
                 slot.answer.take(slot.choice, message)
                 if isinstance(message, Delta):
                     self._count(slot, message)

@@ -16,6 +16,7 @@ ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 MAX_BODY_BYTES = 16 << 20
 MAX_JSON_DEPTH = 100
+MAX_JSON_BRACKETS = 500_000  # Millions of arrays or objects take seconds to build, and every stream would wait.
 
 _ERROR_TYPES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
@@ -40,6 +41,8 @@ async def read_json(request: web.Request) -> dict[str, Any]:
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
+    if data.count(b"[") + data.count(b"{") > MAX_JSON_BRACKETS:
+        raise ApiError(f"The body has more than {MAX_JSON_BRACKETS} opening brackets and braces.")
     try:
         document = _decode(data.removeprefix(b"\xef\xbb\xbf"))
         _check_depth(document)

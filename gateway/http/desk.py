@@ -20,6 +20,8 @@ from greenroom.messages.config import Plan
 from greenroom.messages.prompts import Prompt, Settings
 from greenroom.messages.requests import Request, Spelling
 
+MAX_COPIED_BYTES = 16 << 20
+
 
 class Desk:
     def __init__(self, plan: Plan, exchange: Exchange, timeout_s: float | None) -> None:
@@ -53,6 +55,7 @@ class Desk:
         counted: bool = True,
     ) -> AsyncIterator[Answer]:
         """The block is entered once the model has accepted every prompt. Each request's id starts with the reply's."""
+        _check_copies(prompts, settings, n)
         stem = reply_id + (f"-r{secrets.token_hex(4)}" if ticket.seen else "")  # The first connection may be open.
         shared = Request(
             "", prompts[0], settings, ticket.seed, 0, ticket.created_s, time.time_ns(), tenant=http[TENANT]
@@ -70,3 +73,13 @@ class Desk:
         ticket = resume.Ticket.issue(b"", 0, self.plan.fingerprint)
         async with self.answer(http, ticket, f"tokens-{ticket.nonce}", [prompt], None) as answer:
             return answer.spellings[0]
+
+
+def _check_copies(prompts: Sequence[Prompt], settings: Settings | None, n: int) -> None:
+    """Each choice takes its own copy of its prompt and the settings through every actor."""
+    if (choices := len(prompts) * n) == 1:
+        return
+    size = len(msgspec.msgpack.encode(prompts)) * (n - 1) + len(msgspec.msgpack.encode(settings)) * (choices - 1)
+    if size > MAX_COPIED_BYTES:
+        reason = f"The request is too large for {choices} choices: their copies of it would take {size} bytes"
+        raise ApiError(f"{reason}, and the most is {MAX_COPIED_BYTES}.", "n" if n > 1 else "prompt")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ _SHUTTING_DOWN = "The server is shutting down."
 _LINGER_S = 2.0  # A client may be about to reuse an idle connection. It gets its answer, and is told to reconnect.
 _LAST_WORDS_S = 0.5
 _POLL_S = 0.02
+_SPARE_DESCRIPTORS = 256  # For refusing clients, and for reaching an actor's replacement.
 
 
 class HttpFront:
@@ -40,7 +42,7 @@ class HttpFront:
         self._deadline_s: float | None = None  # Set when the whole server is going, and not just this gateway.
         self._app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         self._app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
-        self._app.on_response_prepare.append(self._close_if_draining)
+        self._app.on_response_prepare.append(self._close_if_unwelcome)
         self._app.on_response_prepare.append(access.add_cors_headers)
 
     def add(self, routes: Sequence[web.RouteDef], error_shape: ErrorShape = error_document) -> None:
@@ -105,8 +107,8 @@ class HttpFront:
         await self._exchange.take_census()
         return web.Response(body=self._exchange.metrics.page(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
-        if self._draining.is_set() and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+    async def _close_if_unwelcome(self, request: web.Request, response: web.StreamResponse) -> None:
+        if (self._draining.is_set() or _is_one_too_many(request)) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
             response.force_close()
             response.headers["Connection"] = "close"
 
@@ -129,6 +131,9 @@ class HttpFront:
             if self._access.is_preflight(request):
                 return web.Response(status=HTTPStatus.NO_CONTENT)
             if request.path != "/health":
+                if _is_one_too_many(request):
+                    reason = "The server is overloaded: it has too many open connections."
+                    raise ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")
                 request[TENANT] = self._access.tenant(request)
             return await handler(request)
         except ApiError as error:
@@ -142,3 +147,10 @@ class HttpFront:
         except Exception as error:
             log.error("a handler failed", error=describe(error))
             return error_response(ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR), shape)
+
+
+def _is_one_too_many(request: web.Request) -> bool:
+    """A connection gets the lowest free descriptor, so its number tells how many were in use."""
+    connection = request.get_extra_info("socket")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
+    return connection is not None and connection.fileno() >= most

@@ -1,5 +1,6 @@
 """An Answer in OpenAI's shape, whole or as a stream."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -36,8 +37,10 @@ class Reply:
         }
 
     async def whole(self) -> web.Response:
-        deltas = await self._answer.whole()
-        choices = [self._choice(index, self._writers[index].whole(own), own) for index, own in enumerate(deltas)]
+        choices = []
+        for index, deltas in enumerate(await self._answer.whole()):
+            choices.append(self._choice(index, self._writers[index].whole(deltas), deltas))
+            await asyncio.sleep(0)  # Many long choices take seconds, and other streams shouldn't wait for them all.
         return json_response({**self._document(choices), "usage": self._total_usage()})
 
     async def stream(self, request: web.Request) -> web.StreamResponse:

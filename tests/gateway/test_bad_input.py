@@ -1,11 +1,13 @@
 """The bystander: while each bad request is refused, a stream goes on as it would alone, and no actor restarts."""
 
+import resource
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from threading import Event
 
 import pytest
 
-from tests.calls import call, complete
+from tests.calls import begin, call, complete
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -41,6 +43,14 @@ BAD = [
     (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
     (COMPLETIONS, {"prompt": [5] * 2048}, "maximum context length"),
     (COMPLETIONS, {"prompt": "word " * 1_000_000}, "too long"),
+    (COMPLETIONS, {"prompt": "Hi", "unknown": [[]] * 500_000}, "brackets"),
+    (COMPLETIONS, {"prompt": "word " * 100_000, "n": 128}, "copies"),
+    (COMPLETIONS, {"prompt": ["Hi"] * 128, "bad_words": ["x" * 256] * 1024}, "copies"),
+    (COMPLETIONS, {"prompt": [5] * 2000, "n": 24, "prompt_logprobs": 20, "stream": True}, "logprobs of its prompts"),
+    (CHAT, {"messages": HI["messages"] * 20_001, "truncate_prompt_tokens": 9}, "20001 messages"),
+    ("/tokenize", {"prompt": "🙂" * 500_001}, "2000004 bytes"),
+    ("/detokenize", {"tokens": [5] * 2_000_001}, "2000001 tokens"),
+    ("/detokenize", {"tokens": [0] * 200_000}, "2600000 bytes"),
     (COMPLETIONS, {"prompt": ["Hi"] * 65, "n": 2}, "128 choices"),
     *[
         (COMPLETIONS, {"prompt": "Hi", name: value}, word or name)
@@ -145,3 +155,15 @@ def test_other_refusals_have_their_own_status(bystander):
 def test_unknown_fields_and_nulls_are_ignored(tiny_server):
     nulls = dict.fromkeys(("stop", "n", "logit_bias", "response_format", "stream_options", "suffix"))
     assert complete(tiny_server, prompt="Hi", colour="blue", **nulls) == complete(tiny_server, prompt="Hi")
+
+
+def test_connections_are_refused_before_descriptors_run_out(tiny_server):
+    gateway = tiny_server.pids()["gateway"]
+    limits = resource.prlimit(gateway, resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        stack.callback(resource.prlimit, gateway, resource.RLIMIT_NOFILE, limits)
+        resource.prlimit(gateway, resource.RLIMIT_NOFILE, (400, limits[1]))
+        replies = [stack.enter_context(closing(begin(tiny_server, "/v1/models"))).getresponse() for _ in range(450)]
+        assert (replies[0].status, replies[-1].status) == (200, 503)
+        assert b"too many open connections" in replies[-1].read()
+        assert tiny_server.health() == 200
