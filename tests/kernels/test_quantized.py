@@ -53,7 +53,6 @@ def test_inputs_lose_no_more_than_bytes_imply_even_beside_an_outlier(path, forma
     x[:, 5::64] *= 50
     matrix = packed(weight, format)
     out, exact = computed(path, 29, lambda ops: ops.matmul(x, matrix)), reference.matmul(x, unpacked(path, matrix))
-    # Weights in the padding are zero only to within their own error, which the inputs' error then meets.
     assert (out - exact).norm() / exact.norm() < 0.004
 
 

@@ -73,7 +73,9 @@ class Multiplier {
   [[gnu::noinline]] void multiply(int batch, int first_panel, Prefetch prefetch) const {
     const int64_t blocks = blocks_, columns = columns_of(kPanels), gap_bytes = columns * lines_ * kLineBytes;
     const T* panels[kPanels];
-    UNROLLED for (int p = 0; p < kPanels; p++) panels[p] = reinterpret_cast<const T*>(panel_at(first_panel + p * columns));
+    UNROLLED for (int p = 0; p < kPanels; p++) {
+      panels[p] = reinterpret_cast<const T*>(panel_at(first_panel + p * columns));
+    }
     const typename F::Staged* inputs = inputs_of(batch);
 
     Floats sums[kRows][kPanels * kPanelVectors] = {};

@@ -48,7 +48,8 @@ inline Words byte_dot(Words sum, Words weights, Words inputs) {
 
 template <int kBits>
 inline Words finish_byte_dot(Words sum) {
-  return (Words)(kBits == 4 ? _mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) : _mm256_srai_epi32((__m256i)sum, 8));
+  if constexpr (kBits == 4) return (Words)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
+  return (Words)_mm256_srai_epi32((__m256i)sum, 8);
 }
 
 }  // namespace greenroom::avx2

@@ -28,7 +28,7 @@ inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof ve
 
 inline Floats broadcast(float value) { return value - Floats{}; }
 
-// On AMD's cores the float broadcast is a plain load, while the integer one takes a turn from the arithmetic.
+// The compiler would choose the integer broadcast, with which the integer kernels are slower on Zen 3.
 inline Words broadcast_word(const void* from) {
 #if defined(__AVX2__) && !defined(EMULATE_AVX512)
   Words words;
