@@ -2,21 +2,25 @@
 
 import os
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 
 from greenroom.models.errors import ModelError
 
 _MAX_TEMPLATE_BYTES = 1 << 17
 
+Share = Annotated[float, Meta(ge=0, le=1)]
+
 
 class GenerationDefaults(msgspec.Struct, frozen=True):
     eos_token_id: int | tuple[int, ...] | None = None
-    temperature: float | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
     top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
 
     @property
     def eos_ids(self) -> tuple[int, ...]:

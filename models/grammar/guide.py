@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -15,6 +15,7 @@ from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 # All of these count work and not time, so a grammar fails at the same token on every attempt or never.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
+_KEPT_GRAMMARS = 8
 _COMPILE_STACK_BYTES = 128 << 20  # Address space. Only the pages that are touched cost memory.
 _STACK_SIZE_LOCK = threading.Lock()
 
@@ -51,6 +52,7 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
         self._mask_bytes = (vocab_size + 7) // 8
         self._tokenizer = None
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(_Compiled)
         if eos_ids := tuple(token for token in eos_ids if token < vocab_size):
             tokens = TokenizerWrapper(_Tokens(vocabulary, vocab_size, eos_ids))
             self._tokenizer = LLTokenizer(tokens, eos_token=list(eos_ids))
@@ -61,7 +63,7 @@ class Grammars:
     def guide(self, grammar: str) -> Guide:
         if self._tokenizer is None:
             raise GrammarError("This model has no end-of-sequence token, so a constrained answer could not end.")
-        matcher = _compile(self._tokenizer, grammar)
+        matcher = self._compiled(self._tokenizer, grammar).copy()
         if matcher.is_error():
             raise GrammarError(_explain(matcher.get_error()))
         return Guide(matcher, self._mask_bytes)
@@ -70,6 +72,18 @@ class Grammars:
 @cache
 def load_grammars(folder: Path, vocab_size: int, eos_ids: tuple[int, ...]) -> Grammars:
     return Grammars(load_vocabulary(folder), vocab_size, eos_ids)
+
+
+class _Compiled:
+    """Compiled once, however many choices or turns ask for it together."""
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
+        self._matcher = cache(lambda: _compile(tokenizer, grammar))
+        self._lock = threading.Lock()
+
+    def copy(self) -> LLMatcher:
+        with self._lock:
+            return self._matcher().deep_copy()  # It shares nothing, so no answer's limits depend on another's work.
 
 
 class _Tokens:

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from greenroom.messages.structure import Constraint
-from greenroom.models.grammar import GrammarError, grammar_for, load_grammars
+from greenroom.models.grammar import GrammarError, grammar_for, guide, load_grammars
 from greenroom.models.vocabulary import load_vocabulary
 from tests.checkpoints import real_checkpoint
 from tests.models.walks import Toy, allowed, allows
@@ -200,3 +200,12 @@ def test_a_model_that_prefers_whitespace_still_ends_at_the_closing_brace():
     jsonschema.validate(json.loads(text), FLAG)
     assert text.endswith("}")
     assert (allowed(mask), len(mask)) == ([0, 2], 49152 // 8)
+
+
+def test_guides_of_one_grammar_compile_it_once_and_go_their_own_ways(monkeypatch):
+    compiles, compile_ = [], guide._compile
+    monkeypatch.setattr(guide, "_compile", lambda *arguments: compiles.append(1) or compile_(*arguments))
+    first, second = (TOY.grammars.guide(grammar("regex", "a1|b2")) for _ in range(2))
+    assert allowed(first.mask([ord("a")])) == [ord("1")]
+    assert allowed(second.mask([ord("b")])) == [ord("2")]
+    assert len(compiles) == 1

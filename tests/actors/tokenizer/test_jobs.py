@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from greenroom.actors.tokenizer.jobs import JobMaker, Unrunnable
 from greenroom.messages.prompts import Chat, Settings, Text, TokenIds, Turn
 from greenroom.messages.requests import Request
+from greenroom.models.errors import ModelError
 from greenroom.models.generation import load_generation_defaults
 from greenroom.models.tokenizer import ChatError, TextEncoder
 from greenroom.models.vocabulary import load_vocabulary
@@ -125,3 +126,9 @@ def test_chats_that_python_finds_equal_are_each_rendered(tiny_model):
 def test_any_error_that_a_conversation_causes_in_the_template_is_a_refusal(tiny_model, expression):
     with pytest.raises(ChatError, match="refused"):
         job(maker(tiny_model, "{{ " + expression + " }}"), replace(HI, template_arguments={"x": 0}))
+
+
+def test_a_default_that_is_out_of_range_is_refused_by_name(copy):
+    (copy / "generation_config.json").write_text('{"top_p": 95}')
+    with pytest.raises(ModelError, match="top_p"):
+        maker(copy)
