@@ -10,7 +10,7 @@ namespace greenroom::KERNEL_PATH {
 namespace {
 
 constexpr int kSpanTokens = 256;
-constexpr int kLookAheadPages = 3;
+constexpr int kLookAheadPages = 2;
 constexpr int kPairLanes = 2 * kLanes;  // One load of bfloat16 values fills two vectors.
 
 // A query's share of some spans is its weighted sum of values, followed by this.
