@@ -88,11 +88,16 @@ class Sampled(Message, frozen=True):
     scores: tuple[Scores, ...] = ()
 
 
+class CacheHit(Value, frozen=True):
+    id: str
+    tokens: int
+
+
 class Tokens(Message, frozen=True):
     """Scheduler to detokenizer: those of a step's samples that extend a sequence."""
 
     samples: tuple[Sample, ...]
-    cached_tokens: dict[str, int]  # For the sequences that have just started from a cached prefix.
+    hits: tuple[CacheHit, ...] = ()  # For the sequences that have just started from a cached prefix.
 
 
 class Resume(Message, frozen=True):

@@ -53,8 +53,9 @@ class Detokenizer(Core[DetokenizerState]):
     def receive(self, message: CoreMessage) -> None:
         match message:
             case Tokens():
+                cached_tokens = {hit.id: hit.tokens for hit in message.hits}
                 for sample in message.samples:
-                    self._guarded(self._decode, sample, message.cached_tokens.get(sample.id, 0))
+                    self._guarded(self._decode, sample, cached_tokens.get(sample.id, 0))
             case Begin():
                 self._guarded(self._begin, message)
             case Scores() if stream := self.state.streams.get(message.id):  # A preempted prompt is scored again.

@@ -50,7 +50,7 @@ class Mailroom:
         """Send one envelope to each peer that a turn has something for."""
         bundles: dict[tuple[str, int], list[CoreMessage]] = {}
         for to, message, epoch in sends:
-            peer = to, epoch or self._newest.get(to, 0)
+            peer: tuple[str, int] = to, epoch or self._newest.get(to, 0)
             bundles.setdefault(peer, []).append(message)
             if isinstance(message, Step):  # Two in one turn would be answered together, and so planned together again.
                 self._post(peer, bundles.pop(peer))

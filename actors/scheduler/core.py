@@ -20,7 +20,7 @@ from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS, pages_for
 from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Want
 from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence
-from greenroom.messages.steps import Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
+from greenroom.messages.steps import CacheHit, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
@@ -174,7 +174,7 @@ class Scheduler(Core[SchedulerState]):
         if start == old_pages * PAGE_TOKENS:
             self._make_room_for(track)
         # A prompt can wait for the next lease. A stream would miss a step.
-        reserve = sum(t.pages_due for t in self.state.running if t.first_step and t.gap <= 1) if count > 1 else 0
+        reserve = sum(other.is_at_page_end for other in self.state.running) if count > 1 else 0
         new_pages = self.state.account.grow(track, pages_for(start + count) - old_pages, reserve)
         count = min(count, track.pages * PAGE_TOKENS - start)
         if count and not track.first_step:
@@ -215,7 +215,7 @@ class Scheduler(Core[SchedulerState]):
                 self.send(Actor.DETOKENIZER, scores)
         samples = {sample.id: sample for sample in sampled.samples}
         tokens: list[Sample] = []
-        cached_tokens: dict[str, int] = {}
+        hits: list[CacheHit] = []
         for run in step.runs:
             track = self._tracks.get(run.id)
             if track is None or not 0 < track.first_step <= step.number:
@@ -226,7 +226,8 @@ class Scheduler(Core[SchedulerState]):
                 continue
             tokens.append(sample)
             if track.cached_tokens:
-                cached_tokens[track.id], track.cached_tokens = track.cached_tokens, 0
+                hits.append(CacheHit(track.id, track.cached_tokens))
+                track.cached_tokens = 0
             self._advance(track, run.count)
             track.tokens.append(sample.token)
             track.solo = False
@@ -234,7 +235,7 @@ class Scheduler(Core[SchedulerState]):
                 self.state.forecast.observe(track.produced)
                 self._remove(track)
         if tokens:
-            self.send(Actor.DETOKENIZER, Tokens(tuple(tokens), cached_tokens))
+            self.send(Actor.DETOKENIZER, Tokens(tuple(tokens), tuple(hits)))
 
     def _finish_without_token(self, track: Track, run: Run, sample: Sample | None) -> None:
         if sample is None:

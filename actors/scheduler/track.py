@@ -96,6 +96,11 @@ class Track(msgspec.Struct, eq=False):
         """The leading pages of each table that the KV manager knows as this sequence's. The rest are leased."""
         return self.computed // PAGE_TOKENS
 
+    @property
+    def is_at_page_end(self) -> bool:
+        """Whether it is a stream that will need a page in this step or the next."""
+        return self.gap == 1 and self.pages_due > 0 and self.planned + 2 > self.pages * PAGE_TOKENS
+
     def page_range(self, start: int, stop: int) -> Pages:
         return tuple([tuple(table[start:stop]) for table in self.tables])
 

@@ -35,7 +35,9 @@ def about(message: dict[str, Any], request_id: str) -> dict[str, Any] | None:
     if not concerns(message):
         return None
     return {
-        name: [item for item in value if concerns(item)] if isinstance(value, list) and concerns(value) else value
+        name: [item for item in value if concerns(item)]
+        if isinstance(value, list) and any(request_ids(value))
+        else value
         for name, value in message.items()
     }
 

@@ -120,3 +120,15 @@ def test_a_census_counts_seats_queue_and_pages():
         bench.ask(name, prompt_tokens=20)
     bench.tell(Census(1))
     assert bench.all(Load) == [Load(running=1, waiting=2, used_pages=2)]
+
+
+def test_a_crowd_of_streams_does_not_keep_a_prompt_from_its_pages():
+    bench = Bench(pages=4000, step_tokens=512, seats=321)
+    for number in range(320):
+        bench.ask(f"stream {number}", prompt_tokens=1 + number % 16, max_tokens=100)
+    for _ in range(20):
+        bench.finish_step()
+    bench.ask("late", prompt_tokens=17)
+    for _ in range(3):
+        bench.finish_step()
+    assert "late" in [sample.id for tokens in bench.all(Tokens) for sample in tokens.samples]

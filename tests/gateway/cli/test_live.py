@@ -84,7 +84,7 @@ def test_tap_shows_a_request_going_round_the_ring_and_no_raw_control_character(t
             "scheduler -> kv_manager Match",
             "scheduler -> executor Step",
             "executor -> scheduler Sampled",
-            "scheduler -> detokenizer Token",
+            "scheduler -> detokenizer Tokens",
             "detokenizer -> gateway Delta",
         }
         wait_until(lambda: ring <= {" ".join(line.split()[1:5]) for line in lines()}, lines)
