@@ -126,7 +126,7 @@ def test_a_crowd_of_streams_does_not_keep_a_prompt_from_its_pages():
     bench = Bench(pages=4000, step_tokens=512, seats=321)
     for number in range(320):
         bench.ask(f"stream {number}", prompt_tokens=1 + number % 16, max_tokens=100)
-    for _ in range(20):
+    for _ in range(10):
         bench.finish_step()
     bench.ask("late", prompt_tokens=17)
     for _ in range(3):
