@@ -8,8 +8,9 @@ from greenroom.actors.scheduler import Scheduler
 from greenroom.messages.cast import Actor, Cue
 from greenroom.messages.config import Options
 from greenroom.messages.control import Setup
-from greenroom.messages.requests import Cancel, Token
+from greenroom.messages.requests import Cancel
 from greenroom.messages.sampling import Logprobs
+from greenroom.messages.steps import Sample, Tokens
 from tests.toys import toy_plan
 
 SHARE_BYTES = 200_000
@@ -101,7 +102,7 @@ def test_a_disk_that_fails_stops_the_recording_and_not_the_actor(tmp_path):
 
 def test_outputs_are_compared_to_the_bit_and_to_the_last_message():
     def sent(logprob):
-        return "detokenizer", Token("a", 0, 0, Logprobs(logprob)), 0
+        return "detokenizer", Tokens((Sample("a", 0, Logprobs(logprob)),)), 0
 
     assert first_difference([sent(float("nan"))], [sent(float("nan"))]) is None
     assert first_difference([sent(0.0)], [sent(-0.0)])
