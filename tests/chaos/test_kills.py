@@ -1,5 +1,6 @@
 """Signals to real processes, under load."""
 
+import asyncio
 import os
 import random
 from contextlib import suppress
@@ -9,7 +10,8 @@ from signal import SIGKILL, SIGSEGV, SIGSTOP, SIGTERM
 import psutil
 import pytest
 
-from tests.chaos.workload import BODIES, ENDLESS, FLAGS, SEATS, answers, calm_answers, under_load
+from greenroom.gateway.cli.streams import open_session
+from tests.chaos.workload import BODIES, ENDLESS, FLAGS, SEATS, answers, ask, calm_answers, under_load
 from tests.checkpoints import tiny_checkpoint
 from tests.servers import FIVE, serve, wait_until
 
@@ -153,3 +155,23 @@ def test_a_step_that_is_longer_than_the_hang_timeout_is_no_hang(real_model):
 def arena_file(server, name):
     descriptors = Path(f"/proc/{server.pid}/fd").iterdir()
     return next(path for path in descriptors if f"greenroom-{name}" in os.path.realpath(path))
+
+
+@pytest.mark.parametrize("name", ["grammar", "tool call", "several choices"])
+def test_kills_in_the_middle_of_one_answer_change_nothing(real_server, real_model, name):
+    """The model is real, so that the answer takes long enough for each kill to land inside it."""
+    body = BODIES[name] | ({"n": 4} if name == "several choices" else {})
+    (calm,) = calm_answers(real_server, {name: body}).values()
+    with serve(real_model, "--served-model-name", real_server.model) as server:
+        victims, pids = list(FIVE), server.pids()
+
+        def kill_the_next(text):
+            if victims:
+                os.kill(pids[victims.pop()], SIGKILL)
+
+        async def ask_under_fire():
+            async with open_session(server.url) as http:
+                return await ask(http, body, kill_the_next)
+
+        assert asyncio.run(ask_under_fire()) == calm
+        assert not victims
