@@ -115,6 +115,13 @@ class Scoring(Value, frozen=True):
     rank: int
     top: tuple[Scored, ...] = ()
 
+    def ranked(self, most_top: int | None = None) -> list[tuple[int, Scored]]:
+        """The chosen token first, then the others among the likeliest, each with its rank."""
+        others = [
+            (rank, entry) for rank, entry in enumerate(self.top[:most_top], 1) if entry.token != self.chosen.token
+        ]
+        return [(self.rank, self.chosen), *others]
+
 
 class Delta(Message, frozen=True):
     """Detokenizer to gateway, and on to the protocol: one token, and the text that it makes certain."""

@@ -147,8 +147,7 @@ def _joined(pieces: Sequence[Piece], kind: type[Content | Thought]) -> str:
 
 def _logprobs(scoring: Scoring) -> dict[int, Logprob]:
     """The token that stands at the position comes first."""
-    others = [(rank, entry) for rank, entry in enumerate(scoring.top, 1) if entry.token != scoring.chosen.token]
     return {
         entry.token: Logprob(logprob=entry.logprob, rank=rank, decoded_token=spell(entry.data))
-        for rank, entry in ((scoring.rank, scoring.chosen), *others)
+        for rank, entry in scoring.ranked()
     }

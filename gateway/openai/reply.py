@@ -110,8 +110,7 @@ class Reply:
 
 def _by_id(scoring: Scoring, top: int) -> dict[int, dict[str, Any]]:
     """vLLM's form. The prompt's own token comes first."""
-    others = [(rank, entry) for rank, entry in enumerate(scoring.top[:top], 1) if entry.token != scoring.chosen.token]
     return {
         entry.token: {"logprob": entry.logprob, "rank": rank, "decoded_token": spell(entry.data)}
-        for rank, entry in ((scoring.rank, scoring.chosen), *others)
+        for rank, entry in scoring.ranked(top)
     }
