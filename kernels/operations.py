@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from greenroom.messages.model import Precision, Quantization
+from greenroom.messages.model import AttentionKind, Precision, Quantization
 
 WeightFormat = Precision | Quantization
 
@@ -28,6 +28,8 @@ class KVPages(NamedTuple):
     data: Tensor  # [page, head, elements]. The order of a head's elements is the device's own.
     group: int  # Which of a chunk's page tables leads to them.
     head_dim: int
+    kind: AttentionKind = "full"
+    window: int = 0
 
 
 class Operations(Protocol):

@@ -102,3 +102,4 @@ class Plan(Value, frozen=True):
     step_sequences: int
     threads: int
     fingerprint: str  # Servers with the same fingerprint give the same answers.
+    state_slots: int = 0

@@ -1,49 +1,130 @@
-"""Where each layer's keys and values lie within a KV page."""
+"""Where each layer's history lies in the cache's memory: within a page, or within a slot of recurrent state."""
+
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from greenroom.kernels.operations import KVPages
-from greenroom.messages.model import PAGE_TOKENS, CacheGroup
+from greenroom.messages.model import PAGE_TOKENS, AttentionKind, CacheGroup, CacheKind
+from greenroom.models.errors import ModelError
+from greenroom.models.grouping import form_groups
+
+_ALIGNMENT_BYTES = 64
+
+
+class _Place(NamedTuple):
+    group: int
+    offset_bytes: int
+
+
+class Room:
+    """What one layer has of every page, or of every slot, of its group."""
+
+    def __init__(self, cache: "Cache", layer: int, kind: CacheKind, elements: int, window: int = 0) -> None:
+        self._cache = cache
+        self.layer = layer
+        self.kind = kind
+        self.window = window
+        self.elements = elements
+        self.dtype = torch.float32 if kind == "recurrent" else cache.dtype
+        self.size_bytes = -(-elements * self.dtype.itemsize // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        cache.rooms.append(self)
+
+    @property
+    def group(self) -> int:
+        """Which of a chunk's tables leads to it."""
+        return self._cache.places[self].group
+
+    @property
+    def data(self) -> Tensor:
+        """[page or slot, elements]."""
+        cache = self._cache
+        pool = cache.slot_pool if self.kind == "recurrent" else cache.page_pool
+        return pool[:, cache.places[self].offset_bytes :].view(self.dtype)[:, : self.elements]
+
+
+class KeysAndValues(Room):
+    def __init__(
+        self, cache: "Cache", layer: int, kv_heads: int, head_dim: int, kind: AttentionKind, window: int
+    ) -> None:
+        super().__init__(cache, layer, kind, kv_heads * 2 * PAGE_TOKENS * head_dim, window)
+        self._reach = kind, window
+        self.kv_heads = kv_heads
+        self.head_dim = head_dim
+
+    @property
+    def pages(self) -> KVPages:
+        data = self.data
+        return KVPages(data.view(len(data), self.kv_heads, -1), self.group, self.head_dim, *self._reach)
 
 
 class Cache:
-    """A model's layers join cache groups here as it is built. They can be used once `memory` is set.
+    """Layers ask for room here as the model is built. They can use it once `memory` and `slots` are set.
 
-    All groups draw on one pool of pages, so a page is as large as the largest group needs.
+    The memory is a pool of pages, which all the attention groups draw on, and then a pool of slots.
     """
 
-    memory: Tensor
+    memory: Tensor  # Bytes.
+    slots = 0
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.groups: list[FullGroup] = []
+        self.rooms: list[Room] = []
 
-    @property
-    def page_bytes(self) -> int:
-        return max(group.page_elements for group in self.groups) * self.dtype.itemsize
+    def keys_and_values(
+        self, layer: int, kv_heads: int, head_dim: int, kind: AttentionKind = "full", window: int = 0
+    ) -> KeysAndValues:
+        if kind != "full" and window < 1:
+            raise ModelError(f"layer {layer} has {kind} attention with a window of {window} tokens")
+        return KeysAndValues(self, layer, kv_heads, head_dim, kind, 0 if kind == "full" else window)
+
+    def latents(self, layer: int, width: int) -> Room:
+        return Room(self, layer, "latent", PAGE_TOKENS * width)
+
+    def state(self, layer: int, elements: int) -> Room:
+        return Room(self, layer, "recurrent", elements)
 
     def describe(self) -> tuple[CacheGroup, ...]:
-        return tuple(CacheGroup(kind="full", layers=tuple(group.layers)) for group in self.groups)
+        return tuple(
+            CacheGroup(rooms[0].kind, tuple(sorted({room.layer for room in rooms})), rooms[0].window)
+            for rooms in self._groups
+        )
 
+    @cached_property
+    def page_bytes(self) -> int:
+        return max((_size_bytes(rooms) for rooms in self._groups if rooms[0].kind != "recurrent"), default=0)
 
-class FullGroup:
-    """Layers that keep the keys and values of every token."""
-
-    def __init__(self, cache: Cache, kv_heads: int, head_dim: int) -> None:
-        self._cache = cache
-        self._index = len(cache.groups)
-        self._head_elements = 2 * PAGE_TOKENS * head_dim
-        self.kv_heads = kv_heads
-        self.head_dim = head_dim
-        self.layers: list[int] = []
-        cache.groups.append(self)
+    @cached_property
+    def slot_bytes(self) -> int:
+        return sum(_size_bytes(rooms) for rooms in self._groups if rooms[0].kind == "recurrent")
 
     @property
-    def page_elements(self) -> int:
-        return len(self.layers) * self.kv_heads * self._head_elements
+    def page_pool(self) -> Tensor:
+        return self.memory[: len(self.memory) - self.slots * self.slot_bytes].view(-1, self.page_bytes)
 
-    def pages_of(self, layer: int) -> KVPages:
-        pages = self._cache.memory.view(-1, self._cache.page_bytes).view(self._cache.dtype)
-        layers = pages[:, : self.page_elements].view(len(pages), -1, self.kv_heads, self._head_elements)
-        return KVPages(layers[:, self.layers.index(layer)], self._index, self.head_dim)
+    @property
+    def slot_pool(self) -> Tensor:
+        return self.memory[len(self.memory) - self.slots * self.slot_bytes :].view(self.slots, self.slot_bytes)
+
+    @cached_property
+    def places(self) -> dict[Room, _Place]:
+        return {
+            room: _Place(group, _size_bytes(rooms[:index]))
+            for group, rooms in enumerate(self._groups)
+            for index, room in enumerate(rooms)
+        }
+
+    @cached_property
+    def _groups(self) -> list[list[Room]]:
+        alike: dict[tuple[CacheKind, int], list[Room]] = {}
+        for room in sorted(self.rooms, key=lambda room: (room.window, room.kind)):
+            alike.setdefault((room.kind, room.window), []).append(room)
+        states = alike.pop(("recurrent", 0), None)
+        paged = form_groups(list(alike.values()))
+        return [*paged, states] if states else paged
+
+
+def _size_bytes(rooms: list[Room]) -> int:
+    return sum(room.size_bytes for room in rooms)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
-from greenroom.models.cache import FullGroup
+from greenroom.models.cache import KeysAndValues
 from greenroom.models.errors import ModelError
 from greenroom.models.weights import Matrix, Vector, Weights
 
@@ -58,22 +58,18 @@ class RmsNorm:
 class Attention:
     """Grouped-query attention with rotary positions. Its caller applies `output`, to the rows that it still needs."""
 
-    def __init__(
-        self, weights: Weights, name: str, *, layer: int, group: FullGroup, width: int, heads: int, bias: bool
-    ) -> None:
-        if heads % group.kv_heads:
-            raise ModelError(f"{heads} attention heads can't be shared evenly among {group.kv_heads} KV heads")
-        query_width, kv_width = heads * group.head_dim, group.kv_heads * group.head_dim
+    def __init__(self, weights: Weights, name: str, *, kv: KeysAndValues, width: int, heads: int, bias: bool) -> None:
+        if heads % kv.kv_heads:
+            raise ModelError(f"{heads} attention heads can't be shared evenly among {kv.kv_heads} KV heads")
+        query_width, kv_width = heads * kv.head_dim, kv.kv_heads * kv.head_dim
         projections = {f"{name}.q_proj": query_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
         self.qkv = Linear(weights, projections, width, bias=bias, sensitive=True)
         self.output = Linear(weights, {f"{name}.o_proj": width}, query_width, bias=bias)
-        self.layer = layer
-        self.group = group
-        group.layers.append(layer)
+        self.kv = kv
 
     def __call__(self, ops: Operations, x: Tensor, angles: Tensor) -> Tensor:
         queries, keys, values = self.qkv.each(ops, x)
-        pages = self.group.pages_of(self.layer)
+        pages = self.kv.pages
         ops.rope_and_store(queries, keys, values, angles, pages)
         return ops.attend(queries, pages, scale=pages.head_dim**-0.5)
 

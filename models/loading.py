@@ -66,6 +66,7 @@ class Checkpoint:
             kernel_build=KERNEL_BUILD,
             weights_digest=self._digest(),
             quantization=quantization,
+            slot_bytes=cache.slot_bytes,
         )
 
     def load(self, weights_fd: int, threads: int, on_progress: Callable[[float], None]) -> None:

@@ -26,6 +26,7 @@ class Runner:
         weights_fd: int,
         kv_fd: int,
         kv_pages: int,
+        state_slots: int = 0,
         max_model_len: int,
         max_step_tokens: int,
         threads: int,
@@ -41,12 +42,14 @@ class Runner:
         model, weights, cache = registry.build(manifest.config_json, info.dtype, info.quantization)
         if (weights.table(), cache.page_bytes) != (manifest.table, info.page_bytes):
             raise ModelError("the arena was laid out by another version of this model's code")
-        if not 0 < kv_pages * info.page_bytes <= os.fstat(kv_fd).st_size:
+        cache_bytes = info.cache_bytes(kv_pages, state_slots)
+        if not 0 < cache_bytes <= os.fstat(kv_fd).st_size:
             raise ValueError(f"the KV memory doesn't hold {kv_pages} pages of {info.page_bytes} bytes")
 
         self._weights = SharedMemory(weights_fd, whole_huge_pages(info.weight_bytes), writable=False)
         weights.memory = self._weights.tensor
-        cache.memory = SharedMemory(kv_fd, kv_pages * info.page_bytes, writable=True).tensor
+        cache.memory = SharedMemory(kv_fd, cache_bytes, writable=True).tensor
+        cache.slots = state_slots
         limits = StepLimits(tokens=max_step_tokens, positions=max_model_len)
         self._program = Program(path, limits, threads, progress)
         model(self._program)

@@ -47,6 +47,7 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
         weights_fd=setup.weights_fd,
         kv_fd=setup.kv_fd,
         kv_pages=plan.kv_pages,
+        state_slots=plan.state_slots,
         max_model_len=plan.context_tokens,
         max_step_tokens=plan.step_tokens,
         threads=plan.threads,
@@ -57,4 +58,4 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
 def _fill(setup: Setup, plan: Plan, checkpoint: Checkpoint, on_progress: Callable[[float], None]) -> None:
     checkpoint.load(setup.weights_fd, plan.threads, on_progress)
     seal(setup.weights_fd)
-    os.ftruncate(setup.kv_fd, plan.kv_pages * plan.model.page_bytes)
+    os.ftruncate(setup.kv_fd, plan.model.cache_bytes(plan.kv_pages, plan.state_slots))

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
-from greenroom.models.cache import Cache, FullGroup
+from greenroom.models.cache import Cache, KeysAndValues
 from greenroom.models.config import Count, Positive, SmallCount, parse_config
 from greenroom.models.layers import Attention, GatedMlp, RmsNorm, Vocabulary
 from greenroom.models.rope import RopeConfig, rope_frequencies
@@ -27,14 +27,13 @@ class LlamaConfig(RopeConfig, frozen=True, kw_only=True):
 
 
 class Block:
-    def __init__(self, config: LlamaConfig, weights: Weights, group: FullGroup, layer: int) -> None:
+    def __init__(self, config: LlamaConfig, weights: Weights, kv: KeysAndValues, layer: int) -> None:
         name, width = f"model.layers.{layer}", config.hidden_size
         self.attention_norm = RmsNorm(weights, f"{name}.input_layernorm", width, config.rms_norm_eps)
         self.attention = Attention(
             weights,
             f"{name}.self_attn",
-            layer=layer,
-            group=group,
+            kv=kv,
             width=width,
             heads=config.num_attention_heads,
             bias=config.attention_bias,
@@ -61,12 +60,15 @@ class Llama:
     def __init__(self, config_json: bytes, weights: Weights, cache: Cache) -> None:
         config = parse_config(config_json, LlamaConfig)
         width, heads = config.hidden_size, config.num_attention_heads
-        group = FullGroup(cache, config.num_key_value_heads or heads, config.head_dim or width // heads)
+        kv_heads, head_dim = config.num_key_value_heads or heads, config.head_dim or width // heads
         self.vocab_size = config.vocab_size
         self.context_tokens = config.max_position_embeddings
-        self.frequencies = rope_frequencies(config, group.head_dim)
+        self.frequencies = rope_frequencies(config, head_dim)
         self.embedding = Vocabulary(weights, "model.embed_tokens", self.vocab_size, width)
-        self.blocks = [Block(config, weights, group, layer) for layer in range(config.num_hidden_layers)]
+        self.blocks = [
+            Block(config, weights, cache.keys_and_values(layer, kv_heads, head_dim), layer)
+            for layer in range(config.num_hidden_layers)
+        ]
         self.norm = RmsNorm(weights, "model.norm", width, config.rms_norm_eps)
         tied = config.tie_word_embeddings
         self.head = self.embedding if tied else Vocabulary(weights, "lm_head", self.vocab_size, width)

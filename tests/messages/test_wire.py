@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "8d60f7f06a2e9741"}
+DIGESTS = {1: "07c5d8fa3b5497d9"}
 
 
 def without_prose(schema):
