@@ -60,4 +60,4 @@ class Runner:
 
     def warm_up(self) -> None:
         """Spares the first step its page faults on the weights."""
-        self._weights.fill_page_tables()
+        self._weights.warm_up()

@@ -1,6 +1,8 @@
 """Shared memory as tensors."""
 
 import mmap
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -17,13 +19,19 @@ class SharedMemory:
         self._mapping = _native.Mapping(fd, size_bytes, writable)
         self.tensor: Tensor = torch.from_numpy(self._mapping.array())
 
+    def commit(self, threads: int, on_progress: Callable[[float], None]) -> None:
+        huge_pages = range(0, len(self.tensor), HUGE_PAGE_BYTES)
+        with ThreadPoolExecutor(threads) as pool:
+            for done, _ in enumerate(pool.map(self.allocate_huge_page, huge_pages), 1):
+                on_progress(done / len(huge_pages))
+
+    def warm_up(self) -> None:
+        self._mapping.populate()
+
     def allocate_huge_page(self, offset_bytes: int) -> None:
         """Best effort, for a range that is still empty, where it saves both the small pages' faults and their copy."""
         self._mapping.array()[offset_bytes] = 0  # The kernel won't collapse a range with no page in it.
         self._mapping.collapse(offset_bytes, HUGE_PAGE_BYTES)
-
-    def fill_page_tables(self) -> None:
-        self._mapping.populate()
 
     def close(self) -> None:
         """Unmaps the memory at once. No view of it may be used afterwards."""

@@ -1,0 +1,65 @@
+"""All that models and the executor know of the hardware."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from greenroom.kernels.operations import Operations, PackedMatrix, WeightFormat
+from greenroom.kernels.step import Chunk, Pick, StepLimits
+from greenroom.messages.model import Precision
+
+GRANULE_BYTES = 2 << 20  # A huge page, on the host and on a GPU alike.
+
+Picks = list[Pick | None]  # One for each chunk. It is None unless the chunk has `sampling` or `targets`.
+
+
+def whole_granules(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % GRANULE_BYTES
+
+
+class Program(Operations, Protocol):
+    """A model is called on it once, and it replays those operations for each step."""
+
+    def prepare(self) -> None:
+        """Does all that a first step would wait for, such as compiling. It writes nothing to the cache."""
+
+    def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
+        """Starts a step, and returns what waits for its picks. Steps run in order, and two may be under way.
+
+        Raises `ValueError` for a bad chunk, before anything has run. The chunks aren't read after it returns.
+        """
+
+
+class Memory(Protocol):
+    tensor: Tensor  # Bytes.
+
+    def commit(self, threads: int, on_progress: Callable[[float], None]) -> None:
+        """Makes all of a new memory zero, and ready to be filled."""
+
+    def warm_up(self) -> None:
+        """Spares the first step its page faults."""
+
+    def close(self) -> None:
+        """Finishes all writes and unmaps the memory. No view of it may be used afterwards."""
+
+
+class Device(Protocol):
+    path: str  # Which kernels run on which chip, such as "avx2".
+    build: str  # Changes whenever the arithmetic or the packed layout may have.
+    precisions: tuple[Precision, ...]  # Those that its weights and its cache can have, the smallest first.
+
+    def packed_bytes(self, outputs: int, inputs: int, format: WeightFormat) -> int:
+        """The size of a packed matrix, with its padding."""
+
+    def pack_rows(self, rows: Tensor, target: PackedMatrix, first_output: int) -> None:
+        """Packs some contiguous rows of a plain matrix, which are on the host. Several threads may call it at once."""
+
+    def widen_vector(self, source: Tensor, target: Tensor) -> None:
+        """Copies a contiguous vector from the host, as float32."""
+
+    def map(self, fd: int, size_bytes: int, *, writable: bool) -> Memory:
+        """The start of the memory that a descriptor owns."""
+
+    def program(self, limits: StepLimits, threads: int, progress: memoryview) -> Program:
+        """`progress` is 8 bytes of a counter that rises while a step is computed, however long the step is."""
