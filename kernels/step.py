@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from greenroom.messages.model import pages_for
+from greenroom.messages.model import PAGE_TOKENS, pages_for
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS, Logprobs, Sampling
 
 INT32_MAX = 2**31 - 1
@@ -13,6 +13,9 @@ INT32_MAX = 2**31 - 1
 # What a pick holds in place of a token.
 NOT_FINITE = -1
 ALL_RULED_OUT = -2
+# What a chunk may hold as its only token: that which its seat's last chunk picked, and the host has yet to hear of.
+PICKED = -3
+NO_SEAT = -1
 
 
 class Chunk(NamedTuple):
@@ -27,6 +30,8 @@ class Chunk(NamedTuple):
     counts: Mapping[int, int] | None = None  # For penalties: how often each token seen so far is in the output.
     targets: Sequence[int] = ()  # Known tokens to score. Each follows the token at the same index.
     target_top: int = 0  # How many of the likeliest tokens each score lists.
+    seat: int = NO_SEAT  # Where a GPU keeps the sequence's tables and its last pick from one step to the next.
+    continues: bool = False  # The seat's last chunk ended at `start`, so only the pages from there on are news.
 
     @property
     def sampled_rows(self) -> int:
@@ -49,6 +54,7 @@ class StepLimits:
     vocab_size: int = INT32_MAX
     pages: int = INT32_MAX
     cache_groups: int = 0
+    seats: int = 0
 
     def check(self, chunks: Sequence[Chunk]) -> None:
         if (tokens := sum(len(chunk.tokens) for chunk in chunks)) > self.tokens:
@@ -60,13 +66,16 @@ class StepLimits:
         end = chunk.start + len(chunk.tokens)
         if not 0 <= chunk.start < end <= self.positions:
             raise ValueError(f"positions {chunk.start} to {end} are empty or outside 0 to {self.positions}")
-        _check_range("token id", chunk.tokens, self.vocab_size)
+        if not (NO_SEAT + chunk.continues <= chunk.seat < self.seats):
+            raise ValueError(f"seat {chunk.seat} is outside 0 to {self.seats - 1}")
+        if not (chunk.continues and len(chunk.tokens) == 1 and chunk.tokens[0] == PICKED):
+            _check_range("token id", chunk.tokens, self.vocab_size)
         if len(chunk.pages) != self.cache_groups:
             raise ValueError(f"a chunk needs {self.cache_groups} page tables, not {len(chunk.pages)}")
         for table in chunk.pages:
             if len(table) < pages_for(end):
                 raise ValueError(f"{end} tokens need {pages_for(end)} pages, not {len(table)}")
-            _check_range("page", table, self.pages)
+            _check_range("page", table[chunk.start // PAGE_TOKENS :] if chunk.continues else table, self.pages)
         if len(chunk.targets) > len(chunk.tokens) or not 0 <= chunk.target_top <= MAX_TOP_LOGPROBS:
             raise ValueError(f"a chunk has at most a target for each token, with at most {MAX_TOP_LOGPROBS} others")
         _check_range("target", chunk.targets, self.vocab_size)
