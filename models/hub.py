@@ -1,6 +1,7 @@
 """From a model's name to a folder that holds its files."""
 
 import json
+from fnmatch import fnmatchcase
 from hashlib import blake2b
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def find_model(model: str, revision: str | None = None) -> Path:
         raise ModelError(f"{model} is a file: give the folder that holds config.json and the weights")
     if model.startswith(("/", ".", "~")):
         raise ModelError(f"there is no folder {model}")
-    return _download(model, revision)
+    return _whole_snapshot(model, revision or "main") or _download(model, revision)
 
 
 def tokenizer_digest(folder: Path) -> str:
@@ -41,6 +42,22 @@ def tokenizer_digest(folder: Path) -> str:
         if (folder / name).is_file():
             digest.update(name.encode() + (folder / name).read_bytes())
     return digest.hexdigest()
+
+
+def _whole_snapshot(name: str, revision: str) -> Path | None:
+    """The usual case, read from the hub's cache without its client, whose import would hold up every actor's start."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    try:
+        branch = repository / "refs" / revision
+        commit = branch.read_text() if branch.exists() else revision
+        listing = json.loads((repository / "trees" / f"{commit}.json").read_bytes())["files"]
+        folder = repository / "snapshots" / commit
+        wanted = [file for file in listing if any(fnmatchcase(file, pattern) for pattern in _FILES)]
+        return folder if all((folder / file).exists() for file in wanted) and _looks_complete(folder) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _download(name: str, revision: str | None) -> Path:

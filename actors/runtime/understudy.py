@@ -1,7 +1,4 @@
-"""An actor's understudy: a process that has done the imports and the slow loading, and forks each incarnation.
-
-python -m greenroom.actors.runtime.understudy ACTOR IMPLEMENTATION LINK_FD SUPERVISOR_PID RUN_FOLDER [SEARCH_PATH...]
-"""
+"""An actor's understudy: a process that has done the imports and the slow loading, and forks each incarnation."""
 
 import ctypes
 import faulthandler
@@ -9,7 +6,6 @@ import gc
 import os
 import shutil
 import signal
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -43,9 +39,6 @@ class Understudy:
 
     def run(self, implementation: str) -> NoReturn:
         set_name(f"gr-us-{self._actor}")
-        if self._actor in (Actor.TOKENIZER, Actor.DETOKENIZER):
-            # transformers imports torch if it can, which would cost a second and 150 MB for nothing.
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         # A terminal or an init system signals the whole process group. It is for the supervisor to say what ends.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
@@ -66,6 +59,8 @@ class Understudy:
             return
         configure_logs(setup.options.log_level, self._actor)
         core.preload(setup)
+        gc.freeze()  # The collector has been off since the entrance, and need never look at what the imports made.
+        gc.enable()
         if setup.plan is None and (load := getattr(core, "load", None)):
             self._link.send(Loaded(load(setup, lambda share: self._link.send(Loading(share)))))
         _shrink()
@@ -141,9 +136,3 @@ def _shrink() -> None:
     gc.freeze()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-if __name__ == "__main__":
-    actor, implementation, link_fd, supervisor_pid, run_folder, *search_path = sys.argv[1:]
-    sys.path += search_path
-    Understudy(Actor(actor), Link.inherit(int(link_fd)), int(supervisor_pid), Path(run_folder)).run(implementation)

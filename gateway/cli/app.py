@@ -1,30 +1,45 @@
 """The commands, and the one place where a failure becomes a line and an exit code."""
 
 import sys
+from importlib import import_module
 
 import typer
 
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.journal import JournalError
-from greenroom.gateway.cli import batch, bench, chaos, chat, live, replay, serve, trace
+from greenroom.actors.runtime.imports import import_structlog_alone
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.engine.errors import EngineError
 from greenroom.models.errors import ModelError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_FOR_USERS = (serve.serve, chat.chat, batch.batch, bench.bench)
-_FOR_DEBUGGING = (live.ps, live.swap, live.tap, live.inspect, replay.replay, trace.trace, chaos.chaos)
-for command in (*_FOR_USERS, *_FOR_DEBUGGING):
-    app.command()(command)
-
-
-@app.callback()
-def _about() -> None:
-    """Serve language models with the same tokens under any load, and no stream lost."""
+# Each command's module. Only the one that is asked for is imported, so `serve` doesn't wait for an HTTP client.
+_MODULES = {
+    "serve": "serve",
+    "chat": "chat",
+    "batch": "batch",
+    "bench": "bench",
+    "ps": "live",
+    "swap": "live",
+    "tap": "live",
+    "inspect": "live",
+    "replay": "replay",
+    "trace": "trace",
+    "chaos": "chaos",
+}
 
 
 def main() -> None:
+    import_structlog_alone()
+    from greenroom.actors.runtime.journal import JournalError
+
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_about)
+    for name in _MODULES.keys() & sys.argv[1:2] or _MODULES:
+        app.command()(getattr(import_module(f"greenroom.gateway.cli.{_MODULES[name]}"), name))
     try:
         app(prog_name="greenroom")
     except (CommandError, EngineError, JournalError, ModelError, StartError) as error:
         sys.exit(f"error: {error}")
+
+
+def _about() -> None:
+    """Serve language models with the same tokens under any load, and no stream lost."""

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from greenroom.actors.runtime.imports import keep_torch_out
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.replay import Addressed, Turn, first_difference, turns
 from greenroom.gateway.cli.documents import one_line, unpack
@@ -30,6 +31,7 @@ def replay(
 ) -> None:
     """Run one actor again from its journal, alone, and compare what it sends with what it sent."""
     configure_logs("error", actor)
+    keep_torch_out(actor)
     sys.path.append(str(Path.cwd()))
     received = compared = 0
     for turn in turns(folder, actor, implementation):

@@ -21,8 +21,8 @@ except ModelError as error:
 """
 
 
-def find(hub, *arguments):
-    command = [sys.executable, "-c", FIND, *arguments]
+def find(hub, *arguments, then=""):
+    command = [sys.executable, "-c", FIND + then, *arguments]
     return subprocess.run(command, env=os.environ | hub.environment, capture_output=True, text=True).stdout.strip()
 
 
@@ -51,17 +51,18 @@ def test_only_the_needed_files_are_downloaded_and_then_no_network_is_needed(shar
         folder = Path(find(hub, "some/model"))
     assert set(hub.downloads) == {file.name for file in sharded.iterdir()} - {"pytorch_model.bin"}
     assert all((folder / name).read_bytes() == (sharded / name).read_bytes() for name in hub.downloads)
-    assert find(hub, "some/model") == str(folder)
+    assert find(hub, "some/model", then="print('huggingface_hub.hf_api' in sys.modules)") == f"{folder}\nFalse"
 
 
-def test_an_interrupted_download_is_completed(sharded, tmp_path):
+@pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "generation_config.json"])
+def test_an_interrupted_download_is_completed(sharded, tmp_path, name):
     with mock_hub({"some/model": sharded}, tmp_path) as hub:
-        shard = Path(find(hub, "some/model")) / "model-00002-of-00002.safetensors"
-        shard.resolve().unlink()
-        shard.unlink()
+        missing = Path(find(hub, "some/model")) / name
+        missing.resolve().unlink()
+        missing.unlink()
         hub.downloads.clear()
         find(hub, "some/model")
-    assert hub.downloads == [shard.name]
+    assert hub.downloads == [name]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ Expected = TypeVar("Expected", bound=Message)
 
 LOOK_INTERVAL_S = 0.25
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_UNDERSTUDY = "greenroom.actors.runtime.understudy"
+_UNDERSTUDY = "greenroom.actors.runtime.entrance"
 _START_TIMEOUT_S = 120.0  # For each stage of starting. Loading weights reports as it goes, so its length is free.
 # The kernels' pool is the only one that computes. These would each start a thread for every core of the host.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
