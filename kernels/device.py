@@ -14,6 +14,10 @@ GRANULE_BYTES = 2 << 20  # A huge page, on the host and on a GPU alike.
 Picks = list[Pick | None]  # One for each chunk. It is None unless the chunk has `sampling` or `targets`.
 
 
+class DeviceError(Exception):
+    """The device has failed, and this process can run nothing more on it."""
+
+
 def whole_granules(size_bytes: int) -> int:
     return size_bytes + -size_bytes % GRANULE_BYTES
 
@@ -25,7 +29,7 @@ class Program(Operations, Protocol):
         """Does all that a first step would wait for, such as compiling. It writes nothing to the cache."""
 
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
-        """Starts a step, and returns what waits for its picks. Steps run in order, and two may be under way.
+        """Starts a step, and returns what waits for its picks. Steps run in order, however many are under way.
 
         Raises `ValueError` for a bad chunk, before anything has run. The chunks aren't read after it returns.
         """

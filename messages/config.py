@@ -103,3 +103,9 @@ class Plan(Value, frozen=True):
     threads: int
     fingerprint: str  # Servers with the same fingerprint give the same answers.
     state_slots: int = 0
+    overlaps: bool = False  # The executor launches a step before it waits for the one before.
+
+    @property
+    def seats(self) -> int:
+        """How many sequences the device remembers from one step to the next."""
+        return self.step_sequences if self.overlaps else 0

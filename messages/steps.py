@@ -62,6 +62,10 @@ class Step(Message, frozen=True):
     runs: tuple[Run, ...]
 
 
+class Collect(Message, frozen=True):
+    """Scheduler to an executor that overlaps: no step follows the last one yet, so answer that one now."""
+
+
 class Sample(Value, frozen=True):
     id: str
     token: int = -1

@@ -26,6 +26,7 @@ CoreMessage = (
     | steps.Join
     | steps.Leave
     | steps.Step
+    | steps.Collect
     | steps.Sampled
     | steps.Scores
     | steps.Tokens

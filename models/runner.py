@@ -1,7 +1,7 @@
 """Runs steps over the arena's weights and KV pages."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from greenroom.kernels.cpu.memory import SharedMemory, whole_huge_pages
 from greenroom.kernels.cpu.paths import KERNEL_BUILD
@@ -57,6 +57,10 @@ class Runner:
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
         """One forward pass, with a pick for each chunk that has `sampling` or `targets`. Raises `ValueError`."""
         return self._program.run(chunks)
+
+    def launch(self, chunks: Sequence[Chunk]) -> Callable[[], list[Pick | None]]:
+        picks = self.run(chunks)
+        return lambda: picks
 
     def warm_up(self) -> None:
         """Spares the first step its page faults on the weights."""

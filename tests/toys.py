@@ -50,6 +50,14 @@ class ToyModel:
         self.arena = [[-page] * PAGE_TOKENS for page in range(pages)]
         self.computed_tokens = 0
 
+    def check(self, chunks):
+        if any(RAISES in chunk.tokens for chunk in chunks):
+            raise ValueError("a request that the model can't run")
+
+    def launch(self, chunks):
+        picks = self.run(chunks)
+        return lambda: picks
+
     def run(self, chunks):
         return [self._run(chunk) for chunk in chunks]
 
@@ -57,8 +65,7 @@ class ToyModel:
         self.computed_tokens += len(chunk.tokens)
         if CRASHES in chunk.tokens:
             raise Segfault
-        if RAISES in chunk.tokens:
-            raise ValueError("a request that the model can't run")
+        self.check([chunk])
         groups = [self._attend(chunk, group, table) for group, table in enumerate(chunk.pages)]
         states = list(zip(*groups, strict=True))
         if chunk.sampling is None and not chunk.targets:

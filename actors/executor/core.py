@@ -1,51 +1,48 @@
-"""The executor. It owns all that depends on the token just sampled, so no step waits for the scheduler."""
+"""The executor. It owns all that depends on the token just sampled, so no step waits for the scheduler.
 
-from collections.abc import Callable, Iterator, Sequence
+On a device that works while the host does, a step is answered only once the next is launched, or on a Collect. The
+tokens that it picks reach that next step on the device.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 import msgspec
-import structlog
 
 from greenroom.actors.executor import arena
+from greenroom.actors.executor.lane import Lane
+from greenroom.actors.executor.passes import Model, Pass, Results, launch
 from greenroom.actors.executor.steering import Guide, Steering
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
-from greenroom.actors.runtime.logs import describe
-from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
+from greenroom.kernels.step import NO_SEAT, Chunk
 from greenroom.messages.backstage import Prepared, Slow
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
 from greenroom.messages.config import Plan
-from greenroom.messages.control import Setup
-from greenroom.messages.steps import Grammar, Join, Leave, Resume, Run, Sample, Sampled, Scores, Step, Terms
+from greenroom.messages.control import Setup, Snapshot
+from greenroom.messages.steps import Collect, Grammar, Join, Leave, Resume, Run, Sample, Sampled, Scores, Step
 from greenroom.messages.wire import CoreMessage
 from greenroom.models.grammar import GrammarError, load_grammars
-from greenroom.models.runner import Chunk, Pick
-
-log = structlog.get_logger()
 
 _PROBATION_MASKS = 8  # After a slow mask, so many in a row must be quick before a step waits for one again.
 
 
-class Model(Protocol):
-    def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]: ...
+class Flight(msgspec.Struct):
+    """A step that is launched and not yet answered."""
 
-
-class Lane(msgspec.Struct):
-    tokens: list[int]
-    computed: int
-    tables: list[list[int]]
-    terms: Terms
-    backstage_masks: int = 0  # How many of its next masks are made off the step's thread.
-    ticket: int = 0  # Set while one is.
-    paused: bool = False
+    step: Step
+    departed: list[str] = []  # The sequences that have ended or left since, whose results no longer count.
+    sampled: Sampled | None = None  # Set once the device has finished it.
 
 
 class ExecutorState(msgspec.Struct):
+    free_seats: list[int]
     lanes: dict[str, Lane] = {}
+    flight: Flight | None = None
     tickets: int = 0
 
 
@@ -63,12 +60,13 @@ class Executor(Core[ExecutorState]):
         cold_cache: bool = False,
     ) -> None:
         """With `cold_cache`, as in a replay, pages that are said to be filled are computed before they are used."""
-        super().__init__(plan, board, ExecutorState())
+        super().__init__(plan, board, ExecutorState(list(range(plan.seats))))
         self.backstage = Backstage()
         self._model = model
         self._make_guide = make_guide
         self._cold_cache = cold_cache
         self._steerings: dict[str, Steering] = {}
+        self._results: Callable[[], Results] = list  # Waits for those of the flight.
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
@@ -89,6 +87,8 @@ class Executor(Core[ExecutorState]):
         match message:
             case Step():
                 self._step(message)
+            case Collect():
+                self._collect()
             case Join():
                 self._join(message)
             case Leave():
@@ -108,6 +108,7 @@ class Executor(Core[ExecutorState]):
 
     def recast(self, before: Roster) -> None:
         if self.roster.replaced(before, Actor.SCHEDULER):
+            self.state.flight = None
             for lane_id in list(self.state.lanes):
                 self._forget(lane_id)
 
@@ -120,13 +121,19 @@ class Executor(Core[ExecutorState]):
     def queue_depth(self) -> int:
         return len(self.state.lanes)
 
+    def snapshot(self) -> Snapshot:
+        self._wait_for_flight()
+        return super().snapshot()
+
     def restored(self) -> None:
         self._steerings = {id_: Steering(lane.terms, self._make_guide) for id_, lane in self.state.lanes.items()}
         for lane in self.state.lanes.values():
+            lane.seated = False
             self._recompute(lane)
 
     def _join(self, join: Join) -> None:
         lane = Lane(list(join.tokens), join.computed, [list(table) for table in join.pages], join.terms)
+        lane.seat = self.state.free_seats.pop() if self.state.free_seats else NO_SEAT
         lane.backstage_masks = int(join.terms.rules.grammar is not None)  # The first one compiles the grammar.
         self.state.lanes[join.id], self._steerings[join.id] = lane, Steering(join.terms, self._make_guide)
         self._prepare_mask(join.id, lane)
@@ -137,28 +144,40 @@ class Executor(Core[ExecutorState]):
         if lane := self.state.lanes.pop(lane_id, None):
             self.backstage.drop(lane.ticket)
             del self._steerings[lane_id]
+            if lane.seat != NO_SEAT:
+                self.state.free_seats.append(lane.seat)
+            if self.state.flight:
+                self.state.flight.departed.append(lane_id)
 
     def _prepare_mask(self, lane_id: str, lane: Lane) -> None:
-        if lane.backstage_masks and not lane.ticket:
+        if lane.backstage_masks and not (lane.ticket or lane.awaited):
             self.state.tickets += 1
             lane.ticket = self.state.tickets
             self.backstage.start(lane_id, lane.ticket, partial(self._steerings[lane_id].allowed, tuple(lane.tokens)))
 
     def _step(self, step: Step) -> None:
+        if self.state.flight and any(map(self._needs_its_last_token, step.runs)):
+            self._collect()
+            self.board.work_on(self.suspects(step))
         chunks: dict[str, Chunk] = {}
-        samples: dict[str, Sample] = {}
+        setbacks: Results = []
         for run in filter(self._extend, step.runs):
             try:
                 chunks[run.id] = self._chunk(run)
             except GrammarError as error:
-                samples[run.id] = Sample(run.id, error=str(error), dead_end=True)
-        samples |= {id_: Sample(id_, paused=True) for id_ in chunks if self.state.lanes[id_].paused}
-        results = self._run({id_: chunk for id_, chunk in chunks.items() if chunk.tokens})
-        samples |= {result.id: result for result in results if isinstance(result, Sample)}
-        for sample in samples.values():
-            self._take(sample)
-        scores = tuple(result for result in results if isinstance(result, Scores))
-        self.send(Actor.SCHEDULER, Sampled(step.number, tuple(samples.values()), scores))
+                setbacks.append(Sample(run.id, error=str(error), dead_end=True))
+        setbacks += [Sample(id_, paused=True) for id_ in chunks if self.state.lanes[id_].paused]
+        forward = self._launch({id_: chunk for id_, chunk in chunks.items() if chunk.tokens})
+        earlier = self._wait_for_flight()
+        self.state.flight, self._results = Flight(step), lambda: setbacks + forward.wait()
+        if earlier:
+            self._answer(earlier)
+        if setbacks or forward.failed or not self.plan.overlaps:  # No step may be launched in ignorance of a setback.
+            self._collect()
+
+    def _needs_its_last_token(self, run: Run) -> bool:
+        lane = self.state.lanes.get(run.id)
+        return lane is not None and lane.awaited > 0 and (self._steerings[run.id].reads_tokens or not lane.seated)
 
     def _extend(self, run: Run) -> bool:
         """Add a run's pages. Returns False if it was planned before its sequence turned out to have ended or paused."""
@@ -174,7 +193,9 @@ class Executor(Core[ExecutorState]):
         lane.paused = end == len(lane.tokens) and lane.ticket != 0
         lane.computed = end = end - lane.paused  # The rest still runs, since others may be waiting for its pages.
         sampling = lane.terms.sampling if end == len(lane.tokens) else None
-        chunk = Chunk(lane.tokens[run.start : end], run.start, lane.tables, sampling)
+        chunk = Chunk(
+            lane.tokens[run.start : end], run.start, lane.tables, sampling, seat=lane.seat, continues=lane.seated
+        )
         if (top := lane.terms.prompt_logprobs) is not None and run.start < lane.terms.prompt_tokens:
             chunk = chunk._replace(targets=lane.tokens[run.start + 1 : end + 1], target_top=top)
         steering = self._steerings[run.id]
@@ -184,42 +205,50 @@ class Executor(Core[ExecutorState]):
         banned, counts = steering.banned(lane.tokens, allowed), steering.counts(lane.tokens)
         return chunk._replace(allowed=allowed, banned=banned, counts=counts)
 
-    def _run(self, chunks: dict[str, Chunk]) -> list[Sample | Scores]:
-        try:
-            picks = self._model.run(list(chunks.values())) if chunks else []
-        except Exception as error:
-            if len(chunks) > 1:  # Redoing a chunk writes the same bits, so each can be tried alone.
-                return [result for id_, chunk in chunks.items() for result in self._run({id_: chunk})]
-            (id_,) = chunks
-            log.error("the forward pass failed", request_id=id_, error=describe(error))
-            return [Sample(id_, error=f"The forward pass failed with {type(error).__name__}.")]
-        picked = zip(chunks.items(), picks, strict=True)
-        return [result for (id_, chunk), pick in picked if pick for result in _results(id_, chunk, pick)]
+    def _launch(self, chunks: dict[str, Chunk]) -> Pass:
+        for lane_id, chunk in chunks.items():
+            lane = self.state.lanes[lane_id]
+            lane.seated = lane.seat != NO_SEAT
+            if chunk.sampling:
+                lane.await_token()
+        return launch(self._model, chunks)
+
+    def _collect(self) -> None:
+        flight, self.state.flight = self._wait_for_flight(), None
+        if flight:
+            self._answer(flight)
+
+    def _wait_for_flight(self) -> Flight | None:
+        if (flight := self.state.flight) and not flight.sampled:
+            if self.plan.overlaps:  # It is in this wait that a fault or a hang of the device shows.
+                self.board.work_on(self.suspects(flight.step))
+            results = self._results()
+            samples = {result.id: result for result in results if isinstance(result, Sample)}
+            scores = tuple(result for result in results if isinstance(result, Scores))
+            flight.sampled = Sampled(flight.step.number, tuple(samples.values()), scores)
+        return flight
+
+    def _answer(self, flight: Flight) -> None:
+        assert flight.sampled
+        departed = set(flight.departed)
+        samples = tuple([sample for sample in flight.sampled.samples if sample.id not in departed])
+        scores = tuple([scores for scores in flight.sampled.scores if scores.id not in departed])
+        for sample in samples:
+            self._take(sample)
+        self.send(Actor.SCHEDULER, Sampled(flight.step.number, samples, scores))
 
     def _take(self, sample: Sample) -> None:
         lane = self.state.lanes[sample.id]
         if sample.error or sample.token in lane.terms.stop_ids:
             self._forget(sample.id)
         elif not sample.paused:
-            lane.tokens.append(sample.token)
+            lane.take_token(sample.token)
             self._prepare_mask(sample.id, lane)
 
     def _recompute(self, lane: Lane) -> None:
         for start in range(0, lane.computed, self.plan.step_tokens):
             stop = min(start + self.plan.step_tokens, lane.computed)
-            self._model.run([Chunk(lane.tokens[start:stop], start, lane.tables, None)])
-
-
-def _results(lane_id: str, chunk: Chunk, pick: Pick) -> Iterator[Sample | Scores]:
-    if pick.token == NOT_FINITE:
-        yield Sample(lane_id, error="The model's logits are not finite.")
-    elif pick.token == ALL_RULED_OUT:
-        yield Sample(lane_id, error="The request's constraints, taken together, allow no next token.", dead_end=True)
-    else:
-        if pick.scores:
-            yield Scores(lane_id, chunk.start, tuple(chunk.targets), pick.scores)
-        if chunk.sampling:
-            yield Sample(lane_id, pick.token, pick.logprobs)
+            self._model.launch([Chunk(lane.tokens[start:stop], start, lane.tables, None)])()
 
 
 def _make_guide(plan: Plan, grammar: Grammar) -> Guide:

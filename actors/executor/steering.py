@@ -29,6 +29,8 @@ class Steering:
             0,
         )
         self.idle = terms.rules == Rules() and not self._penalizes  # As for most requests.
+        # Whether it needs the token just picked, and not only how many there are.
+        self.reads_tokens = self._penalizes or bool(terms.rules.grammar or self._bad_words.keys() - {None})
 
     def allowed(self, tokens: Sequence[int]) -> bytes | None:
         """With a grammar this may be slow, but only the first time that it is asked of the same tokens."""

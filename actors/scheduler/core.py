@@ -20,7 +20,7 @@ from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS, pages_for
 from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Want
 from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence
-from greenroom.messages.steps import CacheHit, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
+from greenroom.messages.steps import CacheHit, Collect, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
@@ -37,6 +37,7 @@ class SchedulerState(msgspec.Struct):
     in_flight: list[Step] = []
     solos_first: bool = True  # They get every other step.
     steps: int = 0
+    collected_step: int = 0
     admissions: int = 0
     preemptions: int = 0
     computed_tokens: int = 0
@@ -86,6 +87,9 @@ class Scheduler(Core[SchedulerState]):
             self.state.steps += 1
             self.state.in_flight.append(step := Step(self.state.steps, runs))
             self.send(Actor.EXECUTOR, step)
+        if self.plan.overlaps and len(self.state.in_flight) == 1 and self.state.collected_step < self.state.steps:
+            self.state.collected_step = self.state.steps
+            self.send(Actor.EXECUTOR, Collect())
         self._lease()
 
     def recast(self, before: Roster) -> None:

@@ -5,8 +5,9 @@ from greenroom.models.runner import Pick
 
 
 class InstantModel:
-    def run(self, chunks):
-        return [chunk.sampling and Pick(1000 + chunk.start % 4000, None) for chunk in chunks]
+    def launch(self, chunks):
+        picks = [chunk.sampling and Pick(1000 + chunk.start % 4000, None) for chunk in chunks]
+        return lambda: picks
 
 
 class InstantExecutor(Executor):

@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 
+from msgspec.structs import replace
+
 from greenroom.messages.cast import Actor
 from greenroom.messages.model import pages_for
 from tests import toys
@@ -31,7 +33,7 @@ class Storm:
             seats=rng.choice((1, 3, 8, 8)),
             groups=groups,
         )
-        self.world = World(rng, plan)
+        self.world = World(rng, replace(plan, overlaps=seed % 3 == 1))
         self.clients = Clients(self.world)
         self.poison_odds = rng.choice((0, 0, 0.2))
         self.world.use_wire = seed % 8 == 0

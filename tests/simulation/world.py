@@ -20,6 +20,7 @@ from greenroom.messages.cast import Actor, Cue, Roster
 from greenroom.messages.steps import Step
 from greenroom.messages.wire import Envelope, decode_envelope, encode
 from greenroom.models.generation import GenerationDefaults
+from tests.toy_gpu import ToyGpu
 from tests.toys import VOCABULARY, Segfault, ToyEncoder, ToyGuide, ToyModel, check_toy_grammar
 
 SUPERVISOR = "supervisor"
@@ -148,7 +149,7 @@ class World:
             core._model = ToyModel(self.plan.kv_pages)
         core.restore(process.core.snapshot())
         if process.actor is Actor.EXECUTOR:
-            core._model = self.model
+            core._model = self._device()
         core.backstage, process.core = process.core.backstage, core
 
     def turn(self, process, *messages):
@@ -199,8 +200,11 @@ class World:
             case Actor.KV_MANAGER:
                 return KvManager(self.plan, board)
             case Actor.EXECUTOR:
-                return Executor(self.plan, board, self.model, ToyGuide)
+                return Executor(self.plan, board, self._device(), ToyGuide)
         return Detokenizer(self.plan, board, VOCABULARY)
+
+    def _device(self):
+        return ToyGpu(self.plan, self.model, self.events) if self.plan.overlaps else self.model
 
     def _receive(self, process, item):
         if isinstance(item, Envelope):

@@ -1,0 +1,58 @@
+"""Forward passes, from the chunks of a step to what the scheduler is told of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import structlog
+
+from greenroom.actors.runtime.logs import describe
+from greenroom.kernels.device import DeviceError, Picks
+from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick
+from greenroom.messages.steps import Sample, Scores
+
+log = structlog.get_logger()
+
+Results = list[Sample | Scores]
+
+
+class Model(Protocol):
+    def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]: ...
+
+
+class Pass(NamedTuple):
+    wait: Callable[[], Results]
+    failed: bool = False  # Some chunk didn't run, so no later one of its sequence may.
+
+
+def launch(model: Model, chunks: dict[str, Chunk]) -> Pass:
+    """An exception fails its own request only. A `DeviceError` must end the process, as nothing can run after it."""
+    try:
+        wait = model.launch(list(chunks.values())) if chunks else list
+    except DeviceError:
+        raise
+    except Exception as error:
+        if len(chunks) > 1:  # Redoing a chunk writes the same bits, so each can be tried alone.
+            results = [result for id_, chunk in chunks.items() for result in launch(model, {id_: chunk}).wait()]
+        else:
+            (id_,) = chunks
+            log.error("the forward pass failed", request_id=id_, error=describe(error))
+            results = [Sample(id_, error=f"The forward pass failed with {type(error).__name__}.")]
+        return Pass(lambda: results, failed=True)
+
+    def wait_for_results() -> Results:
+        picked = zip(chunks.items(), wait(), strict=True)
+        return [result for (id_, chunk), pick in picked if pick for result in _results(id_, chunk, pick)]
+
+    return Pass(wait_for_results)
+
+
+def _results(lane_id: str, chunk: Chunk, pick: Pick) -> Iterator[Sample | Scores]:
+    if pick.token == NOT_FINITE:
+        yield Sample(lane_id, error="The model's logits are not finite.")
+    elif pick.token == ALL_RULED_OUT:
+        yield Sample(lane_id, error="The request's constraints, taken together, allow no next token.", dead_end=True)
+    else:
+        if pick.scores:
+            yield Scores(lane_id, chunk.start, tuple(chunk.targets), pick.scores)
+        if chunk.sampling:
+            yield Sample(lane_id, pick.token, pick.logprobs)
