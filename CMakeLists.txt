@@ -13,7 +13,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(native ${CMAKE_CURRENT_SOURCE_DIR}/kernels/cpu/native)
-file(GLOB shared_sources CONFIGURE_DEPENDS ${native}/*.cpp)
+file(GLOB shared_sources CONFIGURE_DEPENDS ${native}/*.cpp ${native}/operations/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${native}/kernels/*.cpp)
 
 # A compiler that is free to fuse a multiply and an add may do so in one tile shape and not in another.

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from greenroom.messages.model import PAGE_TOKENS, pages_for
+from greenroom.messages.model import PAGE_TOKENS, CacheKind, first_visible, pages_for
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS, Logprobs, Sampling
 
 INT32_MAX = 2**31 - 1
@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    pages: Sequence[Sequence[int]]  # A page table for each cache group, from position 0.
+    pages: Sequence[Sequence[int]]  # For each cache group, a page table from position 0, or a source and a target slot.
     sampling: Sampling | None  # How to pick the token that follows the chunk, if one is wanted.
     allowed: bytes | None = None  # Token t may be picked if bit t % 8 of byte t // 8 is there and set.
     banned: Sequence[int] = ()
@@ -32,6 +32,7 @@ class Chunk(NamedTuple):
     target_top: int = 0  # How many of the likeliest tokens each score lists.
     seat: int = NO_SEAT  # Where a GPU keeps the sequence's tables and its last pick from one step to the next.
     continues: bool = False  # The seat's last chunk ended at `start`, so only the pages from there on are news.
+    regime: int = 0  # Which row of RoPE frequencies it uses, where there are several.
 
     @property
     def sampled_rows(self) -> int:
@@ -45,6 +46,24 @@ class Pick(NamedTuple):
     scores: tuple[Logprobs, ...] = ()  # One for each target, unless the token is NOT_FINITE.
 
 
+class _Group(NamedTuple):
+    size: int  # In pages or slots.
+    kind: CacheKind
+    window: int
+
+    def check(self, table: Sequence[int], chunk: Chunk) -> None:
+        end = chunk.start + len(chunk.tokens)
+        if self.kind == "recurrent":
+            if len(table) != 2:
+                raise ValueError(f"recurrent state needs a source and a target slot, not {len(table)} slots")
+            _check_range("slot", table, self.size)
+        elif len(table) < pages_for(end):
+            raise ValueError(f"{end} tokens need {pages_for(end)} pages, not {len(table)}")
+        else:
+            first = chunk.start if chunk.continues else first_visible(self.kind, self.window, chunk.start)
+            _check_range("page", table[first // PAGE_TOKENS : pages_for(end)], self.size)
+
+
 @dataclass
 class StepLimits:
     """What a step must stay within, since the kernels check nothing. Recording an operation narrows them."""
@@ -52,9 +71,20 @@ class StepLimits:
     tokens: int
     positions: int
     vocab_size: int = INT32_MAX
-    pages: int = INT32_MAX
-    cache_groups: int = 0
     seats: int = 0
+    _groups: dict[int, _Group] = field(default_factory=dict)
+
+    @property
+    def cache_groups(self) -> int:
+        return max(self._groups, default=-1) + 1
+
+    def use_group(self, group: int, size: int, kind: CacheKind = "full", window: int = 0) -> None:
+        """Notes that an operation reaches `size` pages, or slots of recurrent state, through a group's table."""
+        known = self._groups.get(group, _Group(size, kind, window))
+        windowed = kind in ("sliding", "chunked")
+        if group < 0 or (known.kind, known.window) != (kind, window) or windowed != (window > 0):
+            raise ValueError(f"cache group {group} can't be {kind} with a window of {window}")
+        self._groups[group] = known._replace(size=min(size, known.size))
 
     def check(self, chunks: Sequence[Chunk]) -> None:
         if (tokens := sum(len(chunk.tokens) for chunk in chunks)) > self.tokens:
@@ -72,10 +102,8 @@ class StepLimits:
             _check_range("token id", chunk.tokens, self.vocab_size)
         if len(chunk.pages) != self.cache_groups:
             raise ValueError(f"a chunk needs {self.cache_groups} page tables, not {len(chunk.pages)}")
-        for table in chunk.pages:
-            if len(table) < pages_for(end):
-                raise ValueError(f"{end} tokens need {pages_for(end)} pages, not {len(table)}")
-            _check_range("page", table[chunk.start // PAGE_TOKENS :] if chunk.continues else table, self.pages)
+        for index, group in self._groups.items():
+            group.check(chunk.pages[index], chunk)
         if len(chunk.targets) > len(chunk.tokens) or not 0 <= chunk.target_top <= MAX_TOP_LOGPROBS:
             raise ValueError(f"a chunk has at most a target for each token, with at most {MAX_TOP_LOGPROBS} others")
         _check_range("target", chunk.targets, self.vocab_size)

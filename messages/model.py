@@ -17,6 +17,13 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def first_visible(kind: CacheKind, window: int, position: int) -> int:
+    """The earliest position that a token attends to."""
+    if kind == "sliding":
+        return max(0, position + 1 - window)
+    return position - position % window if kind == "chunked" else 0
+
+
 class CacheGroup(Value, frozen=True):
     """Layers that keep their history in the same way. A sequence has one table for each group.
 
@@ -30,11 +37,7 @@ class CacheGroup(Value, frozen=True):
 
     def first_page(self, position: int) -> int:
         """The earliest page that a query at this position reads. No later query reads an earlier one."""
-        if self.kind == "sliding":
-            return max(0, position + 1 - self.window) // PAGE_TOKENS
-        if self.kind == "chunked":
-            return (position - position % self.window) // PAGE_TOKENS
-        return 0
+        return first_visible(self.kind, self.window, position) // PAGE_TOKENS
 
 
 class ModelInfo(Value, frozen=True):

@@ -82,4 +82,5 @@ class GatedMlp:
         self.down = Linear(weights, {f"{name}.down_proj": width}, inner, bias=bias)
 
     def __call__(self, ops: Operations, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:
-        return self.down(ops, ops.silu_gate(*self.gate_and_up.each(ops, x)), add_to=add_to)
+        gate, up = self.gate_and_up.each(ops, x)
+        return self.down(ops, ops.activate(gate, "silu", up), add_to=add_to)

@@ -22,6 +22,19 @@ class Rows(enum.Enum):
     TOKENS = 0
     SAMPLES = 1
 
+class Reach(enum.Enum):
+    FULL = 0
+    SLIDING = 1
+    CHUNKED = 2
+
+class Activation(enum.Enum):
+    SILU = 0
+    GELU_TANH = 1
+    GELU = 2
+    RELU = 3
+    RELU2 = 4
+    SIGMOID = 5
+
 class Matrix:
     def __init__(self, address: int, precision: Precision, outputs: int, inputs: int, /) -> None: ...
 
@@ -30,7 +43,16 @@ class Activations:
 
 class KVPages:
     def __init__(
-        self, address: int, precision: Precision, page_stride: int, group: int, heads: int, head_dim: int, /
+        self,
+        address: int,
+        precision: Precision,
+        page_stride: int,
+        group: int,
+        heads: int,
+        head_dim: int,
+        reach: Reach,
+        window: int,
+        /,
     ) -> None: ...
 
 class Mapping:
@@ -76,6 +98,7 @@ class Chunk:
         sampling: Sampling | None,
         targets: Sequence[int],
         target_top: int,
+        regime: int,
         /,
     ) -> None: ...
 
@@ -92,21 +115,48 @@ class Outcome:
 class Program:
     def __init__(self, path: str, threads: int, progress_address: int, /) -> None: ...
     def run(self, chunks: Sequence[Chunk], /) -> list[Outcome]: ...
-    def embed(self, table: Matrix, out: Activations, /) -> None: ...
+    def embed(self, table: Matrix, by_position: bool, scale: float, out: Activations, /) -> None: ...
     def matmul(
         self, rows: Rows, x: Activations, weight: Matrix, bias_address: int, accumulate: bool, out: Activations, /
     ) -> None: ...
-    def rms_norm(
-        self, rows: Rows, x: Activations, weight_address: int, epsilon: float, out: Activations, /
+    def norm(
+        self,
+        rows: Rows,
+        x: Activations,
+        span: int,
+        centered: bool,
+        epsilon: float,
+        weight_address: int,
+        bias_address: int,
+        weight_size: int,
+        accumulate: bool,
+        out: Activations,
+        /,
     ) -> None: ...
-    def silu_gate(self, rows: Rows, gate: Activations, up: Activations, out: Activations, /) -> None: ...
-    def rope_angles(self, frequencies_address: int, out: Activations, /) -> None: ...
+    def activate(
+        self, rows: Rows, x: Activations, kind: Activation, times: Activations, out: Activations, /
+    ) -> None: ...
+    def combine(self, rows: Rows, x: Activations, y: Activations, multiply: bool, out: Activations, /) -> None: ...
+    def position_scales(self, period: int, factor: float, out: Activations, /) -> None: ...
+    def rope_angles(self, frequencies_address: int, regimes: int, scale: float, out: Activations, /) -> None: ...
+    def rope(self, x: Activations, angles: Activations, head_dim: int, /) -> None: ...
     def rope_and_store(
         self, queries: Activations, keys: Activations, values: Activations, angles: Activations, cache: KVPages, /
     ) -> None: ...
-    def attend(self, queries: Activations, cache: KVPages, scale: float, out: Activations, /) -> None: ...
+    def attend(
+        self,
+        queries: Activations,
+        cache: KVPages,
+        scale: float,
+        softcap: float,
+        sinks_address: int,
+        out: Activations,
+        /,
+    ) -> None: ...
     def keep_sampled(self, x: Activations, out: Activations, /) -> None: ...
-    def sample(self, x: Activations, head: Matrix, logits: Activations, /) -> None: ...
+    def sample(
+        self, x: Activations, head: Matrix, bias_address: int, softcap: float, logits: Activations, /
+    ) -> None: ...
 
 class Probe:
     def __init__(self, path: str, threads: int, /) -> None: ...

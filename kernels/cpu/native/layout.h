@@ -97,13 +97,23 @@ struct Activations {
 
 constexpr int kPageTokens = kPanelOutputs;
 
-// One layer's part of every KV page. Each head has its values, as [token][dim], and then its keys, as one panel
-// whose outputs are the page's tokens. Values come first so that a vector load may run past their end.
+enum class Reach { kFull, kSliding, kChunked };
+
+// One layer's part of every KV page. Each head has its values and then its keys. Keys are one panel whose outputs are
+// the page's tokens. Values are rows with a word for each dimension, which holds one token's float32 or two tokens'
+// bfloat16. They come first so that a vector load may run past their end.
 struct KVPages {
   void* data;
   Precision precision;
   int64_t page_stride;
   int group, heads, head_dim;
+  Reach reach;
+  int window;
+
+  int first_visible(int position) const {
+    if (reach == Reach::kSliding) return position < window ? 0 : position + 1 - window;
+    return reach == Reach::kChunked ? position - position % window : 0;
+  }
 
   template <class T>
   T* values(int64_t page, int head) const {

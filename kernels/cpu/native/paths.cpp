@@ -6,13 +6,8 @@
 
 namespace greenroom {
 
-namespace portable { KernelPath describe(); }
-namespace avx2 { KernelPath describe(); }
-namespace neon { KernelPath describe(); }
-namespace avx512 { KernelPath describe(); }
-
-std::vector<KernelPath> runnable_paths() {
-  std::vector<KernelPath> paths;
+std::vector<std::string> runnable_paths() {
+  std::vector<std::string> paths;
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef EMULATE_AVX512
@@ -22,18 +17,18 @@ std::vector<KernelPath> runnable_paths() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
 #endif
-  if (has_avx512) paths.push_back(avx512::describe());
-  if (has_avx2) paths.push_back(avx2::describe());
+  if (has_avx512) paths.push_back("avx512");
+  if (has_avx2) paths.push_back("avx2");
 #elif defined(__aarch64__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back(neon::describe());
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back("neon");
 #endif
-  paths.push_back(portable::describe());
+  paths.push_back("portable");
   return paths;
 }
 
-KernelPath find_path(const std::string& name) {
-  for (const KernelPath& path : runnable_paths()) {
-    if (path.name == name) return path;
+void require_runnable(const std::string& name) {
+  for (const std::string& path : runnable_paths()) {
+    if (path == name) return;
   }
   throw std::invalid_argument("this machine can't run the kernel path " + name);
 }

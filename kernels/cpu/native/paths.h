@@ -4,21 +4,36 @@
 #include <string>
 #include <vector>
 
-#include "operations.h"
 #include "pool.h"
+#include "step.h"
 
 namespace greenroom {
 
-struct KernelPath {
-  const char* name;
-  void (*launch)(const Operation&, Step&, Pool&);
-  int64_t (*spin_multiply_adds)();
-};
+// An operation is a struct of arguments. A file in kernels/ specializes `run` for it, and is compiled for each path.
+namespace portable { template <class Operation> void run(const Operation&, Step&, Pool&); }
+namespace avx2 { template <class Operation> void run(const Operation&, Step&, Pool&); }
+namespace avx512 { template <class Operation> void run(const Operation&, Step&, Pool&); }
+namespace neon { template <class Operation> void run(const Operation&, Step&, Pool&); }
 
-std::vector<KernelPath> runnable_paths();  // The fastest comes first.
+std::vector<std::string> runnable_paths();  // The fastest comes first.
 
-KernelPath find_path(const std::string& name);
+void require_runnable(const std::string& name);
 
 const char* kernel_build();
+
+template <class Operation>
+using Kernel = void (*)(const Operation&, Step&, Pool&);
+
+template <class Operation>
+Kernel<Operation> find_kernel(const std::string& path) {
+  require_runnable(path);
+#ifdef __x86_64__
+  if (path == "avx512") return avx512::run<Operation>;
+  if (path == "avx2") return avx2::run<Operation>;
+#elif defined(__aarch64__)
+  if (path == "neon") return neon::run<Operation>;
+#endif
+  return portable::run<Operation>;
+}
 
 }  // namespace greenroom

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "layout.h"
+
 namespace greenroom {
 namespace {
 
@@ -13,7 +15,7 @@ constexpr int kLookAheadBytes = 768;
 }  // namespace
 
 Probe::Probe(const std::string& path, int threads)
-    : path_(find_path(path)), pool_(threads, &progress_), memory_(kMemoryBytes) {
+    : spin_(find_kernel<Spin>(path)), pool_(threads, &progress_), memory_(kMemoryBytes) {
   std::memset(memory_.data(), 1, kMemoryBytes);
 }
 
@@ -32,7 +34,8 @@ double Probe::read_memory() {
 
 double Probe::multiply_add() {
   std::atomic<int64_t> flops = 0;
-  pool_.for_each(100 * pool_.threads(), [&](int, int) { flops += path_.spin_multiply_adds(); });
+  Step step({});
+  pool_.for_each(100 * pool_.threads(), [&](int, int) { spin_({&flops}, step, pool_); });
   return flops;
 }
 

@@ -5,6 +5,11 @@
 
 namespace greenroom {
 
+// Keeps one thread multiplying, and adds how many floating-point operations it did.
+struct Spin {
+  std::atomic<int64_t>* flops;
+};
+
 class Probe {
  public:
   Probe(const std::string& path, int threads);
@@ -13,7 +18,7 @@ class Probe {
   double multiply_add();  // In floating-point operations.
 
  private:
-  KernelPath path_;
+  Kernel<Spin> spin_;
   uint64_t progress_ = 0;
   Pool pool_;
   Mapping memory_;

@@ -1,6 +1,7 @@
 // A forward pass, recorded once and replayed for every step.
 #pragma once
 
+#include <functional>
 #include <mutex>
 
 #include "paths.h"
@@ -10,24 +11,27 @@ namespace greenroom {
 class Program {
  public:
   Program(const std::string& path, int threads, uint64_t* progress)
-      : path_(find_path(path)), pool_(threads, progress) {}
+      : path_(path), pool_(threads, progress) {
+    require_runnable(path);
+  }
 
+  template <class Operation>
   void append(const Operation& operation) {
     const std::lock_guard lock(in_use_);
-    operations_.push_back(operation);
+    operations_.push_back(std::bind_front(find_kernel<Operation>(path_), operation));
   }
 
   std::vector<Outcome> run(const std::vector<Chunk>& chunks) {
     const std::lock_guard lock(in_use_);
     Step step(chunks);
-    for (const Operation& operation : operations_) path_.launch(operation, step, pool_);
+    for (const auto& operation : operations_) operation(step, pool_);
     return std::move(step.outcomes);
   }
 
  private:
-  KernelPath path_;
+  std::string path_;
   Pool pool_;
-  std::vector<Operation> operations_;
+  std::vector<std::function<void(Step&, Pool&)>> operations_;
   std::mutex in_use_;  // A run doesn't hold the GIL.
 };
 

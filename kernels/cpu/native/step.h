@@ -33,7 +33,7 @@ struct Chunk {
   std::vector<std::vector<int>> page_tables;  // One for each cache group.
   std::optional<Sampling> sampling;
   std::vector<int> targets;
-  int target_top;
+  int target_top, regime;
 };
 
 struct Logprobs {

@@ -3,6 +3,7 @@
 // A query's keys are cut into spans at fixed absolute positions. Each span gets a softmax of its own, and these are
 // merged in order, so it makes no difference which thread did a span. A query multiplies exactly the values that it
 // may see, so neither its neighbours nor the rest of a page can change its result.
+#include "functions.h"
 #include "kernels.h"
 #include "tile.h"
 
@@ -11,22 +12,32 @@ namespace {
 
 constexpr int kSpanTokens = 256;
 constexpr int kLookAheadPages = 2;
-constexpr int kPairLanes = 2 * kLanes;  // One load of bfloat16 values fills two vectors.
+constexpr int kPairLanes = 2 * kLanes;  // Vectors are taken two at a time.
 
 // A query's share of some spans is its weighted sum of values, followed by this.
 struct alignas(sizeof(Floats)) Softmax {
   float peak, total;
 };
 
+struct Range {
+  int begin, end;
+
+  int size() const { return end - begin; }
+};
+
 int group_size_of(const Attend& op) { return op.queries.width / (op.cache.heads * op.cache.head_dim); }
 int share_floats_of(const Attend& op) { return round_up(op.cache.head_dim, kPairLanes) + kLanes; }
 
-int spans_of(const Step& step, Step::Run run) {
-  return ceil_div(step.tokens[run.first_row].position + run.rows, kSpanTokens);
+// The spans, or the pages, that some row of a run can see.
+Range reach_of(const Attend& op, const Step& step, Step::Run run, int unit_tokens) {
+  const int position = step.tokens[run.first_row].position;
+  return {op.cache.first_visible(position) / unit_tokens, int(ceil_div(position + run.rows, unit_tokens))};
 }
 
 template <class T>
 class HeadAttention {
+  static constexpr int kRowTokens = kLineInputs<T>;  // In a row of values.
+
  public:
   static int64_t scratch_floats(const Attend& op) {
     return round_up(3 * Step::kMaxRunRows * group_size_of(op) * share_floats_of(op), 1024);
@@ -42,7 +53,8 @@ class HeadAttention {
         first_row_(run.first_row),
         first_position_(step.tokens[run.first_row].position),
         page_table_(step.tokens[run.first_row].chunk->page_tables[op.cache.group].data()),
-        last_page_((first_position_ + run.rows - 1) / kPageTokens),
+        pages_(reach_of(op, step, run, kPageTokens)),
+        spans_(reach_of(op, step, run, kSpanTokens)),
         batches_(run.rows * group_size_, kMaxTileRows),
         span_floats_(batches_.rows * share_floats_),
         merged_(scratch),
@@ -55,67 +67,86 @@ class HeadAttention {
     }
   }
 
-  // Writes each query's share of the span that starts at this position.
+  // Writes each query's share of a span.
   void attend_span(int span, float* shares) {
     for (int batch = 0; batch < batches_.count; batch++) {
       const int first = batches_.first(batch);
       with_constant<kMaxTileRows>(batches_.size(batch), [&]<int kQueries>() {
-        attend_batch<kQueries>(first, span, shares + first * share_floats_);
+        attend_batch<kQueries>(first, span * kSpanTokens, shares + first * share_floats_);
       });
     }
   }
 
   // `prepared` has the shares of every span, or is null if they are still to be computed.
   void finish(float* prepared) {
-    float* const merged = prepared ? prepared : merged_;
-    if (!prepared) attend_span(0, merged);
-    for (int span = kSpanTokens; span <= last_page_ * kPageTokens; span += kSpanTokens) {
-      float* const shares = prepared ? prepared + int64_t{span} / kSpanTokens * span_floats_ : latest_;
+    std::fill_n(merged_, span_floats_, 0);
+    for (int query = 0; query < batches_.rows; query++) softmax_of(merged_ + query * share_floats_) = sink_of(query);
+    for (int span = spans_.begin; span < spans_.end; span++) {
+      float* const shares = prepared ? prepared + int64_t{span - spans_.begin} * span_floats_ : latest_;
       if (!prepared) attend_span(span, shares);
       for (int query = 0; query < batches_.rows; query++) {
-        if (visible_tokens(query, span) > 0) merge(merged + query * share_floats_, shares + query * share_floats_);
+        if (visible_tokens(query, span * kSpanTokens).size() == 0) continue;
+        merge(merged_ + query * share_floats_, shares + query * share_floats_);
       }
     }
-    for (int query = 0; query < batches_.rows; query++) write_out(merged + query * share_floats_, query);
+    for (int query = 0; query < batches_.rows; query++) write_out(merged_ + query * share_floats_, query);
   }
 
  private:
   Softmax& softmax_of(float* share) const { return *reinterpret_cast<Softmax*>(share + padded_dim_); }
 
   // Queries are numbered by row, and within a row by head.
+  int head_of(int query) const { return head_ * group_size_ + query % group_size_; }
+
   float* slice_of(const Activations& rows, int query) const {
-    return rows[first_row_ + query / group_size_] + (head_ * group_size_ + query % group_size_) * head_dim_;
+    return rows[first_row_ + query / group_size_] + head_of(query) * head_dim_;
   }
 
-  int visible_tokens(int query, int span) const {
-    return std::clamp(first_position_ + query / group_size_ + 1 - span, 0, kSpanTokens);
+  // Scores are kept unscaled.
+  Softmax sink_of(int query) const {
+    return op_.sinks ? Softmax{op_.sinks[head_of(query)] / op_.scale, 1} : Softmax{-kInfinity, 0};
   }
 
-  // Past the end these give the last page again, for a tile or a prefetch that overshoots.
-  const T* keys_of(int page) const { return op_.cache.keys<T>(page_table_[std::min(page, last_page_)], head_); }
-  const T* values_of(int page) const { return op_.cache.values<T>(page_table_[std::min(page, last_page_)], head_); }
+  // Counted from `start`, the first position of a span.
+  Range visible_tokens(int query, int start) const {
+    const int position = first_position_ + query / group_size_;
+    return {std::clamp(op_.cache.first_visible(position) - start, 0, kSpanTokens),
+            std::clamp(position + 1 - start, 0, kSpanTokens)};
+  }
+
+  // Past the end this gives the last page again, for a tile or a prefetch that overshoots.
+  const T* values_of(int page) const { return op_.cache.values<T>(page_table_[std::min(page, pages_.end - 1)], head_); }
 
   template <int kQueries>
-  void attend_batch(int first, int span, float* shares) {
-    int visible[kQueries];
-    for (int i = 0; i < kQueries; i++) visible[i] = visible_tokens(first + i, span);
-    score<kQueries>(first, span, visible[kQueries - 1]);
-    for (int i = 0; i < kQueries; i++) softmax_of(shares + i * share_floats_) = weigh(scores_[i], visible[i]);
-    gather<kQueries>(shares, scores_, span, 0, visible[0]);
-    for (int i = 1; i < kQueries; i++) gather<1>(shares + i * share_floats_, scores_ + i, span, visible[0], visible[i]);
+  void attend_batch(int first, int start, float* shares) {
+    Range visible[kQueries];
+    for (int i = 0; i < kQueries; i++) visible[i] = visible_tokens(first + i, start);
+    score<kQueries>(first, start, {visible[0].begin, visible[kQueries - 1].end});
+
+    // The whole rows of values that every query sees are done together, and each query does its own on either side.
+    const int begin = round_up(visible[kQueries - 1].begin, kRowTokens), end = visible[0].end / kRowTokens * kRowTokens;
+    for (int i = 0; i < kQueries; i++) {
+      float* share = shares + i * share_floats_;
+      std::fill_n(share, padded_dim_, 0);
+      softmax_of(share) = weigh(i, visible[i]);
+      gather_alone(share, i, start, {visible[i].begin, begin < end ? begin : visible[i].end});
+    }
+    if (begin >= end) return;
+    gather<kQueries>(shares, 0, start, {begin, end}, ~0u);
+    for (int i = 0; i < kQueries; i++) gather_alone(shares + i * share_floats_, i, start, {end, visible[i].end});
   }
 
-  // Scores whole pages. What lands beyond a query's own tokens may be anything, NaN included.
+  // Scores whole pages. What lands beside a query's own tokens may be anything, NaN included.
   template <int kQueries>
-  [[gnu::noinline]] void score(int first, int span, int tokens) {
+  [[gnu::noinline]] void score(int first, int start, Range tokens) {
     constexpr int kPages = panels_that_fit(kQueries);
     const Factor<T>* queries = staged_ + first * head_dim_;
     const int64_t lines = head_dim_ / kLineInputs<T>;
-    for (int token = 0; token < tokens; token += kPages * kPageTokens) {
-      const int page = (span + token) / kPageTokens;
+    for (int token = tokens.begin / kPageTokens * kPageTokens; token < tokens.end; token += kPages * kPageTokens) {
+      const int page = (start + token) / kPageTokens;
       const T *keys[kPages], *ahead[kPages];
       UNROLLED for (int p = 0; p < kPages; p++) {
-        keys[p] = keys_of(page + p);
+        keys[p] = values_of(page + p) + kPageTokens * head_dim_;
         ahead[p] = values_of(page + p + kLookAheadPages);
       }
 
@@ -133,26 +164,30 @@ class HeadAttention {
     }
   }
 
-  // Turns scores into weights.
-  Softmax weigh(float* scores, int tokens) const {
-    const int padded = round_up(tokens, kPairLanes);
-    std::fill(scores + tokens, scores + padded, -kInfinity);
+  // Turns a query's scores into weights.
+  Softmax weigh(int query, Range tokens) {
+    float* scores = scores_[query];
+    if (op_.softcap > 0) cap(scores + tokens.begin, tokens.size(), op_.softcap / op_.scale);
+    const int begin = tokens.begin / kPairLanes * kPairLanes, end = round_up(tokens.end, kPairLanes);
+    std::fill(scores + begin, scores + tokens.begin, -kInfinity);
+    std::fill(scores + tokens.end, scores + end, -kInfinity);
     Floats peaks = broadcast(-kInfinity);
-    for (int i = 0; i < padded; i += kPairLanes) peaks = max(peaks, max(load(scores + i), load(scores + i + kLanes)));
+    for (int i = begin; i < end; i += kPairLanes) peaks = max(peaks, max(load(scores + i), load(scores + i + kLanes)));
     const float peak = max_of(peaks), scale = op_.scale * kLog2E;
 
     Floats totals = {};
-    for (int i = 0; i < padded; i += kLanes) {
-      const Floats weights = exp2((load(scores + i) - peak) * scale);
-      store(scores + i, weights);
-      totals += weights;
+    for (int i = begin; i < end; i += kPairLanes) {
+      const Floats first = exp2((load(scores + i) - peak) * scale);
+      const Floats second = exp2((load(scores + i + kLanes) - peak) * scale);
+      store_factors(weights_[query] + i, first, second);
+      totals += first + second;
     }
     return {peak, sum_of(totals)};
   }
 
   void merge(float* into, float* from) const {
     const Softmax first = softmax_of(into), second = softmax_of(from);
-    const float peak = std::max(first.peak, second.peak);
+    const float peak = std::max(second.peak, first.peak);
     const Floats shrink = exp2(Floats{first.peak - peak, second.peak - peak} * (op_.scale * kLog2E));
     for (int i = 0; i < padded_dim_; i += kLanes) {
       store(into + i, load(into + i) * shrink[0] + load(from + i) * shrink[1]);
@@ -160,34 +195,43 @@ class HeadAttention {
     softmax_of(into) = {peak, first.total * shrink[0] + second.total * shrink[1]};
   }
 
-  // Adds the values of the span's tokens from `begin` to `end`, each times its weight. Sums start at token 0.
+  // A range may begin or end within a row of values, whose other token must then be masked: it may be NaN.
+  void gather_alone(float* share, int query, int start, Range tokens) {
+    if (tokens.size() <= 0) return;
+    const int begin = round_up(tokens.begin, kRowTokens), end = tokens.end / kRowTokens * kRowTokens;
+    if (tokens.begin < begin) gather<1>(share, query, start, {begin - kRowTokens, begin}, 0xffff0000);
+    if (begin < end) gather<1>(share, query, start, {begin, end}, ~0u);
+    if (end < tokens.end) gather<1>(share, query, start, {end, end + kRowTokens}, 0x0000ffff);
+  }
+
+  // Adds whole rows of values to the shares, each token times its weight.
   template <int kQueries>
-  void gather(float* shares, const float (*weights)[kSpanTokens], int span, int begin, int end) {
-    if (begin == end && begin > 0) return;
+  void gather(float* shares, int first, int start, Range tokens, uint32_t mask) {
     constexpr int kVectors = std::min<int>(std::bit_floor<unsigned>(kAccumulators / kQueries), 64 / kLanes);
     int dim = 0;
     for (; dim + kVectors * kLanes <= padded_dim_; dim += kVectors * kLanes) {
-      gather_dims<kQueries, kVectors>(shares, weights, span, begin, end, dim);
+      gather_dims<kQueries, kVectors>(shares, weights_ + first, start, tokens, mask, dim);
     }
-    for (; dim < padded_dim_; dim += kPairLanes) gather_dims<kQueries, 2>(shares, weights, span, begin, end, dim);
+    for (; dim < padded_dim_; dim += kPairLanes) gather_dims<kQueries, 2>(shares, weights_ + first, start, tokens, mask, dim);
   }
 
   template <int kQueries, int kVectors>
-  [[gnu::noinline]] void gather_dims(float* shares, const float (*weights)[kSpanTokens], int span, int begin, int end,
-                                     int dim) {
+  [[gnu::noinline]] void gather_dims(float* shares, const Factor<T> (*weights)[kSpanTokens], int start, Range tokens,
+                                     uint32_t mask, int dim) {
     const int64_t head_dim = head_dim_, stride = share_floats_;
     float* saved = shares + dim;
     Floats sums[kQueries][kVectors];
     UNROLLED for (int i = 0; i < kQueries; i++) {
-      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] = begin ? load(saved + i * stride + v * kLanes) : Floats{};
+      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] = load(saved + i * stride + v * kLanes);
     }
-    for (uint64_t token = begin; token < uint64_t(end);) {
-      const T* values = values_of((span + token) / kPageTokens) + token % kPageTokens * head_dim + dim;
-      const uint64_t page_end = std::min<uint64_t>(end, (token / kPageTokens + 1) * kPageTokens);
-      for (; token < page_end; token++, values += head_dim) {
-        add_outer_product(
-            sums, [&](int i) INLINED { return weights[i][token]; },
-            [&](int v) INLINED { return value_vector(values, v); });
+    for (uint64_t token = tokens.begin; token < uint64_t(tokens.end);) {
+      const T* values = values_of((start + token) / kPageTokens) + token % kPageTokens * head_dim + dim * kRowTokens;
+      const uint64_t page_end = std::min<uint64_t>(tokens.end, (token / kPageTokens + 1) * kPageTokens);
+      for (; token < page_end; token += kRowTokens, values += kRowTokens * head_dim) {
+        const auto words = [&](int v) INLINED {
+          return load<Words>(values + v * kLanes * kRowTokens) & (kQueries == 1 ? mask : ~0u);
+        };
+        add_words<T>(sums, words, [&](int i) INLINED { return weights[i] + token; });
       }
     }
     UNROLLED for (int i = 0; i < kQueries; i++) {
@@ -195,32 +239,22 @@ class HeadAttention {
     }
   }
 
-  // Widening gives a vector of even dimensions and one of odd ones. Sums stay in that order until they are written.
-  INLINED static Floats value_vector(const T* values, int v) {
-    if constexpr (std::is_same_v<T, BFloat16>) return widen(load<Words>(values + v / 2 * kPairLanes), v % 2);
-    return load(values + v * kLanes);
-  }
-
   void write_out(float* share, int query) const {
     float* out = slice_of(op_.out, query);
     const float reciprocal = 1 / softmax_of(share).total;
-    for (int dim = 0; dim < head_dim_; dim += kPairLanes) {
-      const Floats first = load(share + dim) * reciprocal, second = load(share + dim + kLanes) * reciprocal;
-      constexpr bool kWidened = std::is_same_v<T, BFloat16>;
-      store_up_to(head_dim_ - dim, out + dim, kWidened ? interleave<0>(first, second) : first);
-      store_up_to(head_dim_ - dim - kLanes, out + dim + kLanes, kWidened ? interleave<1>(first, second) : second);
-    }
+    for (int dim = 0; dim < head_dim_; dim += kLanes) store_up_to(head_dim_ - dim, out + dim, load(share + dim) * reciprocal);
   }
 
   const Attend& op_;
   const int head_, head_dim_, padded_dim_, share_floats_, group_size_, first_row_, first_position_;
   const int* const page_table_;
-  const int last_page_;
+  const Range pages_, spans_;
   const RowBatches batches_;
   const int span_floats_;
   float *const merged_, *const latest_;
   Factor<T>* const staged_;
-  alignas(kLineBytes) float scores_[kMaxTileRows][kSpanTokens];
+  alignas(kLineBytes) float scores_[kMaxTileRows][kSpanTokens + kMaxTilePanels * kPageTokens];
+  alignas(kLineBytes) Factor<T> weights_[kMaxTileRows][kSpanTokens];
 };
 
 // A run that would keep one thread busy while the others wait has its spans done first, as tiles of their own.
@@ -232,16 +266,16 @@ struct Split {
 
   Split(const Attend& op, const Step& step, int threads) : offsets(step.runs.size(), -1) {
     int64_t work = 0;
-    for (const Step::Run& run : step.runs) work += op.cache.heads * run.rows * spans_of(step, run);
+    for (const Step::Run& run : step.runs) work += op.cache.heads * run.rows * reach_of(op, step, run, kSpanTokens).size();
     for (int index = 0; index < int(step.runs.size()); index++) {
       const Step::Run run = step.runs[index];
-      const int64_t spans = spans_of(step, run);
-      if (threads == 1 || spans == 1 || 8 * threads * run.rows * spans < work) continue;
+      const Range spans = reach_of(op, step, run, kSpanTokens);
+      if (threads == 1 || spans.size() == 1 || int64_t{8} * threads * run.rows * spans.size() < work) continue;
       // A chunk has only one run that isn't full, which bounds the memory for shares by a part of the cache's.
       if (run.rows == Step::kMaxRunRows) continue;
       offsets[index] = head_floats;
-      for (int span = 0; span < spans; span++) {
-        tiles.push_back({index, span * kSpanTokens, head_floats});
+      for (int span = spans.begin; span < spans.end; span++) {
+        tiles.push_back({index, span, head_floats});
         head_floats += run.rows * group_size_of(op) * share_floats_of(op);
       }
     }
@@ -254,6 +288,7 @@ struct Split {
 
 }  // namespace
 
+template <>
 void run(const Attend& op, Step& step, Pool& pool) {
   with_stored_type(op.cache.precision, [&]<class T>() {
     const Split split(op, step, pool.threads());

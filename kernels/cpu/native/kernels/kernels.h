@@ -1,27 +1,28 @@
-// The kernels of one path. The files in this folder are compiled once for each, with KERNEL_PATH set to its name.
+// What the kernels share. The files in this folder are compiled once for each path, with KERNEL_PATH set to its name.
 #pragma once
 
 #include <algorithm>
+#include <span>
 
-#include "operations.h"
-#include "pool.h"
+#include "operations/core.h"
+#include "paths.h"
 #include "vector/vector.h"
 
 namespace greenroom::KERNEL_PATH {
 
-void run(const Embed&, Step&, Pool&);
-void run(const Matmul&, Step&, Pool&);
-void run(const RmsNorm&, Step&, Pool&);
-void run(const SiluGate&, Step&, Pool&);
-void run(const RopeAngles&, Step&, Pool&);
-void run(const RopeAndStore&, Step&, Pool&);
-void run(const Attend&, Step&, Pool&);
-void run(const KeepSampled&, Step&, Pool&);
-void run(const Sample&, Step&, Pool&);
+// The first `rows` rows of `out` become, or gain, those of `x` times the weight, plus the bias if there is one.
+struct Product {
+  int rows;
+  Activations x;
+  Matrix weight;
+  const float* bias;
+  bool accumulate;
+  Activations out;
+  const int* x_rows = nullptr;  // Which rows of `x` to take, if not the first ones.
+};
 
-void multiply(const Matmul&, int rows, Pool&);
-
-int64_t spin_multiply_adds();  // Returns how many floating-point operations it did.
+// Does them all as one job. Their weights have one precision. This uses the pool's scratch memory.
+void multiply(std::span<const Product> products, Pool&);
 
 // Calls work(row) for each row. A few rows are done sooner than another thread can hear of them.
 template <class Work>

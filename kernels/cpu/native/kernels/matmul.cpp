@@ -17,24 +17,34 @@ struct Prefetch {
 template <class T>
 class Multiplier {
   using F = Format<T>;
-  static constexpr int kTileRows = rows_that_fit(kMinTilePanels, F::kSums);
+  static constexpr int kTileRows = rows_that_fit(kMinTilePanels, F::kSums), kBandBatches = kBandRows / kTileRows;
 
  public:
-  Multiplier(const Matmul& op, int rows, Pool& pool)
+  using Staged = typename F::Staged;
+
+  static int64_t staged_count(const Product& op) { return op.rows * ceil_div(op.weight.inputs, F::kInputs); }
+
+  Multiplier(const Product& op, Staged* staged)
       : op_(op),
-        batches_(rows, kTileRows),
+        batches_(op.rows, kTileRows),
+        panels_(panels_that_fit(ceil_div(op.rows, batches_.count), F::kSums)),
         blocks_(ceil_div(op.weight.inputs, F::kInputs)),
         lines_(blocks_ * F::kBlockLines),
-        staged_(pool.scratch<typename F::Staged>(rows * blocks_)) {}
+        staged_(staged) {}
 
-  void run(Pool& pool) const {
-    pool.for_each(batches_.count, [&](int batch, int) {
-      const auto row_at = [&](int row) { return op_.x[batches_.first(batch) + row]; };
-      F::stage_rows(batches_.size(batch), op_.x.width, row_at, inputs_of(batch));
-    });
-    const int panels = panels_that_fit(ceil_div(batches_.rows, batches_.count), F::kSums);
-    if (panels > 2) return run_tiles<panels_that_fit(1, F::kSums)>(pool);
-    panels == 2 ? run_tiles<2>(pool) : run_tiles<kMinTilePanels>(pool);
+  int batches() const { return batches_.count; }
+  int tiles() const { return ceil_div(batches_.count, kBandBatches) * columns_of(panels_); }
+
+  void stage(int batch) const {
+    const auto row_at = [&, first = batches_.first(batch)](int row) {
+      return op_.x[op_.x_rows ? op_.x_rows[first + row] : first + row];
+    };
+    F::stage_rows(batches_.size(batch), op_.x.width, row_at, inputs_of(batch));
+  }
+
+  void run_tile(int tile) const {
+    if (panels_ > 2) return run_tile<panels_that_fit(1, F::kSums)>(tile);
+    panels_ == 2 ? run_tile<2>(tile) : run_tile<kMinTilePanels>(tile);
   }
 
  private:
@@ -48,18 +58,14 @@ class Multiplier {
   int columns_of(int panels) const { return ceil_div(op_.weight.outputs, panels * kPanelOutputs); }
 
   template <int kPanels>
-  void run_tiles(Pool& pool) const {
-    constexpr int kBandBatches = kBandRows / kTileRows;
-    const int columns = columns_of(kPanels);
-    pool.for_each(ceil_div(batches_.count, kBandBatches) * columns, [&](int tile, int) {
-      const int panel = tile % columns, first_batch = tile / columns * kBandBatches;
-      const int batches = std::min(kBandBatches, batches_.count - first_batch);
-      for (int i = 0; i < batches; i++) {
-        with_constant<rows_that_fit(kPanels, F::kSums)>(batches_.size(first_batch + i), [&]<int kRows>() {
-          multiply<kRows, kPanels>(first_batch + i, panel, plan_prefetch(panel, i, batches));
-        });
-      }
-    });
+  void run_tile(int tile) const {
+    const int columns = columns_of(kPanels), panel = tile % columns, first_batch = tile / columns * kBandBatches;
+    const int batches = std::min(kBandBatches, batches_.count - first_batch);
+    for (int i = 0; i < batches; i++) {
+      with_constant<rows_that_fit(kPanels, F::kSums)>(batches_.size(first_batch + i), [&]<int kRows>() {
+        multiply<kRows, kPanels>(first_batch + i, panel, plan_prefetch(panel, i, batches));
+      });
+    }
   }
 
   // Several batches each fetch a part of the next tile's weights, so that memory works as evenly as the core does.
@@ -108,19 +114,47 @@ class Multiplier {
     }
   }
 
-  const Matmul& op_;
+  const Product& op_;
   const RowBatches batches_;
+  const int panels_;              // In a tile.
   const int64_t blocks_, lines_;  // In a panel.
-  typename F::Staged* const staged_;
+  Staged* const staged_;
 };
+
+// One job for the pool, of the parts that each multiplier has.
+template <class Multipliers, class Count, class Work>
+void for_each_part(Pool& pool, const Multipliers& multipliers, Count count, Work work) {
+  std::vector<int> starts{0};
+  for (const auto& multiplier : multipliers) starts.push_back(starts.back() + count(multiplier));
+  pool.for_each(starts.back(), [&](int part, int) {
+    const int index = std::upper_bound(starts.begin(), starts.end(), part) - starts.begin() - 1;
+    work(multipliers[index], part - starts[index]);
+  });
+}
 
 }  // namespace
 
-void multiply(const Matmul& op, int rows, Pool& pool) {
-  if (rows == 0) return;
-  with_matrix_type(op.weight.precision, [&]<class T>() { Multiplier<T>(op, rows, pool).run(pool); });
+void multiply(std::span<const Product> products, Pool& pool) {
+  if (products.empty()) return;
+  with_matrix_type(products[0].weight.precision, [&]<class T>() {
+    using M = Multiplier<T>;
+    int64_t count = 0;
+    for (const Product& product : products) count += M::staged_count(product);
+    auto* staged = pool.scratch<typename M::Staged>(count + 1);
+    std::vector<M> multipliers;
+    for (const Product& product : products) {
+      if (product.rows > 0) multipliers.emplace_back(product, staged);
+      staged += M::staged_count(product);
+    }
+    for_each_part(pool, multipliers, [](const M& m) { return m.batches(); }, [](const M& m, int i) { m.stage(i); });
+    for_each_part(pool, multipliers, [](const M& m) { return m.tiles(); }, [](const M& m, int i) { m.run_tile(i); });
+  });
 }
 
-void run(const Matmul& op, Step& step, Pool& pool) { multiply(op, step.count(op.rows), pool); }
+template <>
+void run(const Matmul& op, Step& step, Pool& pool) {
+  const Product product{step.count(op.rows), op.x, op.weight, op.bias, op.accumulate, op.out};
+  multiply({&product, 1}, pool);
+}
 
 }  // namespace greenroom::KERNEL_PATH

@@ -2,48 +2,91 @@
 #include <cmath>
 
 #include "formats.h"
+#include "functions.h"
 #include "kernels.h"
 
 namespace greenroom::KERNEL_PATH {
+namespace {
 
+float mean_of(const float* x, int count) {
+  Floats sums = {};
+  for (int i = 0; i < count; i += kLanes) sums += load_up_to(count - i, x + i);
+  return sum_of(sums) / count;
+}
+
+// Norms the span that starts at `first`.
+void norm_span(const Norm op, const float* x, float* out, int first) {
+  const int span = op.span, offset = first % op.weight_size;
+  const float mean = op.centered ? mean_of(x, span) : 0;
+  Floats squares = {};
+  for (int i = 0; i < span; i += kLanes) {
+    const Floats part = load_up_to(span - i, x + i, mean) - mean;
+    squares = multiply_add(part, part, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_of(squares) / span + op.epsilon);
+  for (int i = 0; i < span; i += kLanes) {
+    Floats result = (load_up_to(span - i, x + i) - mean) * scale;
+    if (op.weight) result *= load_up_to(span - i, op.weight + offset + i);
+    if (op.bias) result += load_up_to(span - i, op.bias + offset + i);
+    if (op.accumulate) result += load_up_to(span - i, out + i);
+    store_up_to(span - i, out + i, result);
+  }
+}
+
+}  // namespace
+
+template <>
 void run(const Embed& op, Step& step, Pool& pool) {
   with_matrix_type(op.table.precision, [&]<class T>() {
     for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
-      Format<T>::read_row(static_cast<const T*>(op.table.data), step.tokens[row].id, op.out.width, op.out[row]);
+      const int index = op.by_position ? step.tokens[row].position : step.tokens[row].id;
+      Format<T>::read_row(static_cast<const T*>(op.table.data), index, op.out.width, op.out[row]);
+      for (int i = 0; i < op.out.width; i++) op.out[row][i] *= op.scale;
     });
   });
 }
 
-void run(const RmsNorm& op, Step& step, Pool& pool) {
+template <>
+void run(const Norm& op, Step& step, Pool& pool) {
   for_each_row(pool, step.count(op.rows), [&](int row) {
-    const int width = op.x.width;
-    const float *x = op.x[row], *weight = op.weight;
-    float* out = op.out[row];
-    Floats squares = {};
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats part = load_up_to(width - i, x + i);
-      squares = multiply_add(part, part, squares);
-    }
-    const float scale = 1 / std::sqrt(sum_of(squares) / width + op.epsilon);
-    for (int i = 0; i < width; i += kLanes) {
-      store_up_to(width - i, out + i, load_up_to(width - i, x + i) * scale * load_up_to(width - i, weight + i));
-    }
+    for (int first = 0; first < op.x.width; first += op.span) norm_span(op, op.x[row] + first, op.out[row] + first, first);
   });
 }
 
-void run(const SiluGate& op, Step& step, Pool& pool) {
+template <>
+void run(const Activate& op, Step& step, Pool& pool) {
   for_each_row(pool, step.count(op.rows), [&](int row) {
     const int width = op.out.width;
-    const float *gates = op.gate[row], *ups = op.up[row];
+    const Activation kind = op.kind;
+    const float *x = op.x[row], *times = op.times[row];
     float* out = op.out[row];
     for (int i = 0; i < width; i += kLanes) {
-      const Floats gate = load_up_to(width - i, gates + i);
-      const Floats decay = exp2(-max(broadcast(-127), gate * kLog2E));
-      store_up_to(width - i, out + i, gate / (1 + decay) * load_up_to(width - i, ups + i));
+      const Floats result = activate(kind, load_up_to(width - i, x + i));
+      store_up_to(width - i, out + i, times ? result * load_up_to(width - i, times + i) : result);
     }
   });
 }
 
+template <>
+void run(const Combine& op, Step& step, Pool& pool) {
+  for_each_row(pool, step.count(op.rows), [&](int row) {
+    const int width = op.out.width;
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats x = load_up_to(width - i, op.x[row] + i);
+      const Floats y = op.y.width == 1 ? broadcast(*op.y[row]) : load_up_to(width - i, op.y[row] + i);
+      store_up_to(width - i, op.out[row] + i, op.multiply ? x * y : x + y);
+    }
+  });
+}
+
+template <>
+void run(const PositionScales& op, Step& step, Pool&) {
+  for (int row = 0; row < step.count(Rows::kTokens); row++) {
+    *op.out[row] = 1 + op.factor * std::log1p(double((step.tokens[row].position + 1) / op.period));
+  }
+}
+
+template <>
 void run(const KeepSampled& op, Step& step, Pool& pool) {
   for_each_row(pool, step.count(Rows::kSamples), [&](int row) {
     std::copy_n(op.x[step.sampled_rows[row]], op.x.width, op.out[row]);

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <span>
 
+#include "functions.h"
 #include "kernels.h"
 
 namespace greenroom::KERNEL_PATH {
@@ -235,14 +236,17 @@ Outcome decide(const Step::Token& token, const float* logits, int vocab, float* 
 
 }  // namespace
 
+template <>
 void run(const Sample& op, Step& step, Pool& pool) {
   const int vocab = op.head.outputs;
   const int64_t floats = Distribution::scratch_floats(vocab) + round_up(vocab, kLanes);
   for (int first = 0; first < step.count(Rows::kSamples); first += Sample::kSliceRows) {
     const int rows = std::min(Sample::kSliceRows, step.count(Rows::kSamples) - first);
-    multiply({Rows::kSamples, {op.x[first], op.x.stride, op.x.width}, op.head, nullptr, false, op.logits}, rows, pool);
+    const Product product{rows, {op.x[first], op.x.stride, op.x.width}, op.head, op.bias, false, op.logits};
+    multiply({&product, 1}, pool);
     float* scratch = pool.scratch<float>(floats * pool.threads());
     pool.for_each(rows, [&](int row, int thread) {
+      if (op.softcap > 0) cap(op.logits[row], vocab, op.softcap);
       const Step::Token& token = step.tokens[step.sampled_rows[first + row]];
       step.outcomes[first + row] = decide(token, op.logits[row], vocab, scratch + thread * floats);
     });

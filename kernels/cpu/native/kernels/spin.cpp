@@ -1,4 +1,5 @@
 // The path's fastest multiply-add and nothing else, for Probe to time.
+#include "probe.h"
 #include "tile.h"
 
 namespace greenroom::KERNEL_PATH {
@@ -12,7 +13,8 @@ Floats fastest_multiply_add(Vector factor, Floats sum) {
 
 }  // namespace
 
-int64_t spin_multiply_adds() {
+template <>
+void run(const Spin& op, Step&, Pool&) {
   constexpr int64_t kRounds = 200'000;
   Floats sums[kAccumulators];
   UNROLLED for (int i = 0; i < kAccumulators; i++) sums[i] = broadcast(i);  // Equal sums would be computed once.
@@ -22,7 +24,7 @@ int64_t spin_multiply_adds() {
     UNROLLED for (Floats& sum : sums) sum = fastest_multiply_add(factors, sum);
   }
   UNROLLED for (const Floats& sum : sums) [[maybe_unused]] const volatile Floats kept = sum;
-  return kRounds * kAccumulators * kLanes * (kHasPairDot ? 4 : 2);
+  *op.flops += kRounds * kAccumulators * kLanes * (kHasPairDot ? 4 : 2);
 }
 
 }  // namespace greenroom::KERNEL_PATH

@@ -60,28 +60,44 @@ INLINED inline void add_outer_product(Floats (&sums)[kRows][kVectors], Scalar fa
   }
 }
 
-// Adds one line of each panel, times the inputs that this line covers, which lie as [row][input].
-template <class T, class Input, int kRows, int kVectors, int kPanels>
-INLINED inline void add_line(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t line,
-                             const Input* inputs) {
-  const auto words = [&](int v) INLINED {
-    const T* first_word = panels[v / kPanelVectors] + line * kLineElements<T>;
-    return load<Words>(first_word + v % kPanelVectors * kLanes * kLineInputs<T>);
-  };
-  if constexpr (std::is_same_v<Input, BFloat16>) {
+// Adds a line of weights or values of type T, whose vectors words(v) gives, times the inputs at inputs(row) that it covers.
+template <class T, int kRows, int kVectors, class Line, class Inputs>
+INLINED inline void add_words(Floats (&sums)[kRows][kVectors], Line words, Inputs inputs) {
+  if constexpr (std::is_same_v<Factor<T>, BFloat16>) {
     UNROLLED for (int row = 0; row < kRows; row++) {
-      const Words pair = broadcast_word(inputs + 2 * row);
+      const Words pair = broadcast_word(inputs(row));
       UNROLLED for (int v = 0; v < kVectors; v++) sums[row][v] = pair_dot(words(v), pair, sums[row][v]);
     }
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     UNROLLED for (int half = 0; half < 2; half++) {
       add_outer_product(
-          sums, [&](int row) INLINED { return inputs[2 * row + half]; },
-          [&](int v) INLINED { return widen(words(v), half); });
+          sums, [&](int row) INLINED { return inputs(row)[half]; }, [&](int v) INLINED { return widen(words(v), half); });
     }
   } else {
     add_outer_product(
-        sums, [&](int row) INLINED { return inputs[row]; }, [&](int v) INLINED { return (Floats)words(v); });
+        sums, [&](int row) INLINED { return *inputs(row); }, [&](int v) INLINED { return (Floats)words(v); });
+  }
+}
+
+// Adds one line of each panel, times the inputs that this line covers, which lie as [row][input].
+template <class T, int kRows, int kVectors, int kPanels>
+INLINED inline void add_line(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t line,
+                             const Factor<T>* inputs) {
+  const auto words = [&](int v) INLINED {
+    const T* first_word = panels[v / kPanelVectors] + line * kLineElements<T>;
+    return load<Words>(first_word + v % kPanelVectors * kLanes * kLineInputs<T>);
+  };
+  add_words<T>(sums, words, [&](int row) INLINED { return inputs + row * kLineInputs<T>; });
+}
+
+// Stores two vectors as factors.
+template <class Input, class Vector>
+INLINED inline void store_factors(Input* to, Vector first, Vector second) {
+  if constexpr (std::is_same_v<Input, BFloat16>) {
+    const Words words = narrow(first, second);
+    std::memcpy(to, &words, sizeof words);
+  } else {
+    store(to, first), store(to + kLanes, second);
   }
 }
 

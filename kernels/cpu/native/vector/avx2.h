@@ -7,7 +7,6 @@
 
 namespace greenroom::avx2 {
 
-constexpr char kPathName[] = "avx2";
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
 constexpr int kIntegerAccumulators = 10;

@@ -7,9 +7,10 @@
 #include <cmath>
 #include <cstdint>
 
+#include "layout.h"
+
 namespace greenroom::avx512 {
 
-constexpr char kPathName[] = "avx512";
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
 constexpr int kIntegerAccumulators = 16;
@@ -26,11 +27,13 @@ inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd
 
 inline Floats pair_dot(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 
+inline Words narrow(Floats first, Floats second) { return (Words)_mm512_cvtne2ps_pbh(second, first); }
+
 inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {
   return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
 
-#else  // Stand-ins for the only three intrinsics, so that a machine without them can test the rest of this path.
+#else  // Stand-ins for the only four intrinsics, so that a machine without them can test the rest of this path.
 
 [[gnu::noinline]] inline Floats multiply_add(Floats a, Floats b, Floats sum) {
   for (int lane = 0; lane < kLanes; lane++) sum[lane] = std::fma(a[lane], b[lane], sum[lane]);
@@ -42,6 +45,12 @@ inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {
   const auto flushed = [](Words x) { return (Floats)((x & 0x7f800000) == 0 ? x & 0x80000000 : x); };
   sum = multiply_add(flushed(a & 0xffff0000), flushed(b & 0xffff0000), flushed((Words)sum));
   return flushed((Words)multiply_add(flushed(a << 16), flushed(b << 16), flushed((Words)sum)));
+}
+
+[[gnu::noinline]] inline Words narrow(Floats first, Floats second) {
+  BFloat16 halves[2 * kLanes];
+  for (int lane = 0; lane < kLanes; lane++) halves[lane] = BFloat16(first[lane]), halves[kLanes + lane] = BFloat16(second[lane]);
+  return std::bit_cast<Words>(halves);
 }
 
 [[gnu::noinline]] inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {

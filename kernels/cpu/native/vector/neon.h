@@ -7,7 +7,6 @@
 
 namespace greenroom::neon {
 
-constexpr char kPathName[] = "neon";
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 24;
 constexpr int kIntegerAccumulators = 16;

@@ -5,7 +5,6 @@
 
 namespace greenroom::portable {
 
-constexpr char kPathName[] = "portable";
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 12;
 constexpr int kIntegerAccumulators = 8;
