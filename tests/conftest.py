@@ -1,10 +1,15 @@
 """Models and servers that tests share. A test that kills or swaps actors starts a server of its own."""
 
+import gc
+import os
+
 import pytest
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads would spin on the other worker's core.
 pytest.register_assert_rewrite("tests.servers", "tests.chaos.workload")
 
 from tests.checkpoints import real_checkpoint, tiny_checkpoint  # noqa: E402
+from tests.grouping import group_for_workers  # noqa: E402
 from tests.servers import serve  # noqa: E402
 
 
@@ -51,3 +56,19 @@ def _clean_afterwards(server):
 def pytest_configure(config):
     # The openai package says this at each use of /v1/completions.
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' millions of objects live to the end, so no collection need walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # pytest-xdist reads the groups in its own.
+def pytest_collection_modifyitems(items):
+    group_for_workers(items)

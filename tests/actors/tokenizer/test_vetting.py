@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -29,6 +30,7 @@ def spin():
     ],
 )
 def test_a_check_that_fails_in_any_way_is_a_refusal_and_harms_nothing(check, cause):
+    gc.collect()  # Or an earlier test's sockets might be closed in the middle of this one.
     descriptors = psutil.Process().num_fds()
     with pytest.raises(GrammarError, match=cause):
         try_apart(check, most_s=1)
