@@ -1,24 +1,85 @@
 """config.json, read without transformers, whose import alone takes seconds."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
+from greenroom.messages.model import AttentionKind
 from greenroom.models.errors import ModelError
 
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Natural = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 SmallCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # For what is looped over before any tensor can confirm it.
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 T = TypeVar("T")
+C = TypeVar("C", bound="DecoderConfig")
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
-    """What every family's config has. A family extends it with the fields that it implements."""
+    """The top of any config.json."""
 
     architectures: tuple[str, ...] | None = None
     quantization_config: dict[str, Any] | None = None
+    text_config: dict[str, Any] | None = None  # A multimodal model's.
+
+
+class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A family extends this with the fields that it implements, and their defaults in transformers."""
+
+    # Options that are refused if set. Each class adds to those of its bases, and lifts one by making it a field.
+    refused: ClassVar[tuple[str, ...]] = ("per_layer_config",)
+
+    vocab_size: Count
+    hidden_size: Count
+    num_hidden_layers: SmallCount
+    max_position_embeddings: Count = 2048
+    tie_word_embeddings: bool = False
+    is_causal: bool = True
+
+    @property
+    def context_tokens(self) -> int:
+        return self.max_position_embeddings
+
+    @property
+    def short_rope_tokens(self) -> int | None:
+        return None
+
+    @classmethod
+    def refused_options(cls) -> set[str]:
+        named = {name for base in cls.__mro__ for name in vars(base).get("refused", ())}
+        return named - set(cls.__struct_encode_fields__)  # type: ignore[attr-defined]
+
+
+class AttentionConfig(DecoderConfig, frozen=True, kw_only=True):
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: SmallCount | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def reach(self, layer: int) -> tuple[AttentionKind, int]:
+        """How far back a layer looks: the kind of its attention, and its window."""
+        return "full", 0
+
+
+def sliding(window: int | None) -> tuple[AttentionKind, int]:
+    return ("sliding", window) if window else ("full", 0)
+
+
+def listed_type(config: DecoderConfig, layer_types: tuple[T, ...], layer: int) -> T:
+    if len(layer_types) != config.num_hidden_layers:
+        raise ModelError(f"config.json lists {len(layer_types)} layer_types for {config.num_hidden_layers} layers")
+    return layer_types[layer]
 
 
 def read_config(folder: Path) -> bytes:
@@ -33,3 +94,24 @@ def parse_config(text: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"config.json is not valid: {error}") from None
+
+
+def convert_config(options: object, kind: type[T], within: str = "") -> T:
+    try:
+        return msgspec.convert(options, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"config.json is not valid{within and f' in {within}'}: {error}") from None
+
+
+def parse_decoder_config(text: bytes, kind: type[C]) -> C:
+    """Of a multimodal model, the text part."""
+    options = parse_config(text, dict[str, Any])
+    if inner := parse_config(text, Config).text_config:
+        options = inner | {name: options[name] for name in ["tie_word_embeddings"] if options.get(name) is not None}
+    for name in sorted(kind.refused_options()):
+        if options.get(name):
+            raise ModelError(f"config.json sets {name}, which is not supported")
+    config = convert_config(options, kind)
+    if not config.is_causal:
+        raise ModelError("config.json turns is_causal off, which is not supported")
+    return config

@@ -3,11 +3,11 @@
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -18,27 +18,11 @@ from greenroom.models import registry
 from greenroom.models.config import Config, parse_config, read_config
 from greenroom.models.errors import ModelError
 from greenroom.models.manifest import Manifest, kernel_path
-from greenroom.models.shards import Shards, StoredTensor
-from greenroom.models.weights import Weight
+from greenroom.models.shards import Shards
+from greenroom.models.sources import Piece, find_sources
 
-PIECE_BYTES = 2 << 20  # Small enough to be still in cache when it is packed.
 DIGEST_SAMPLES = 4
 DIGEST_SAMPLE_BYTES = 1024
-
-
-class _Source(NamedTuple):
-    """One of the checkpoint's tensors, and where it goes."""
-
-    name: str
-    tensor: StoredTensor
-    weight: Weight
-    first_row: int
-
-
-class _Piece(NamedTuple):
-    source: _Source
-    first_row: int
-    rows: int
 
 
 class Checkpoint:
@@ -53,7 +37,8 @@ class Checkpoint:
         shards = Shards(folder)
         precision = _lossless_precision(shards) if dtype == "auto" else dtype
         model, self._weights, cache = registry.build(self._config_json, precision, quantization)
-        self._sources = list(self._find_sources(shards))
+        self._sources = list(find_sources(self._weights.declared, shards))
+        self._shard_bytes = shards.largest_bytes
         self.info = ModelInfo(
             architecture=architecture,
             dtype=precision,
@@ -67,6 +52,7 @@ class Checkpoint:
             weights_digest=self._digest(),
             quantization=quantization,
             slot_bytes=cache.slot_bytes,
+            short_rope_tokens=model.short_rope_tokens,
         )
 
     def load(self, weights_fd: int, threads: int, on_progress: Callable[[float], None]) -> None:
@@ -81,16 +67,17 @@ class Checkpoint:
             raise ModelError(f"can't load {size_bytes:,} bytes of weights: {error.strerror}") from None
 
     def _fill(self, memory: SharedMemory, threads: int, on_progress: Callable[[float], None]) -> None:
-        pieces = list(self._cut_into_pieces())
-        buffer_bytes = max(piece.rows * piece.source.tensor.row_bytes for piece in pieces)
+        pieces = [piece for source in self._sources for piece in source.pieces()]
+        buffer_bytes = max(piece.size_bytes for piece in pieces)
+        # Each thread holds a piece, and perhaps a rearranged copy. Together they must stay within a shard.
+        threads = max(1, min(threads, self._shard_bytes // (2 * buffer_bytes)))
         worker = threading.local()
 
         def start_worker() -> None:
             worker.buffer = private_memory(buffer_bytes)
 
-        def pack(piece: _Piece) -> None:
-            source, first_row, rows = piece
-            source.weight.fill(source.tensor.read_rows(first_row, rows, worker.buffer), source.first_row + first_row)
+        def pack(piece: Piece) -> None:
+            piece.copy(worker.buffer)
 
         self._weights.memory = memory.tensor
         pool = ThreadPoolExecutor(threads, initializer=start_worker)
@@ -104,22 +91,9 @@ class Checkpoint:
             pool.shutdown(cancel_futures=True)
             del self._weights.memory
 
-    def _find_sources(self, shards: Shards) -> Iterator[_Source]:
-        for weight in self._weights.declared:
-            first_row = 0
-            for name, shape in weight.placement.sources.items():
-                yield _Source(name, shards.find(name, shape), weight, first_row)
-                first_row += shape[0]
-
-    def _cut_into_pieces(self) -> Iterator[_Piece]:
-        for source in self._sources:
-            rows, piece_rows = source.tensor.shape[0], max(1, PIECE_BYTES // source.tensor.row_bytes)
-            for first_row in range(0, rows, piece_rows):
-                yield _Piece(source, first_row, min(piece_rows, rows - first_row))
-
     def _digest(self) -> str:
         digest = hashlib.sha256(msgspec.json.encode(msgspec.json.decode(self._config_json), order="sorted"))
-        for name, tensor, _, _ in self._sources:
+        for name, tensor in {source.part.name: source.tensor for source in self._sources}.items():
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             digest.update(tensor.read_samples(DIGEST_SAMPLES, DIGEST_SAMPLE_BYTES))
         return digest.hexdigest()[:16]

@@ -45,13 +45,13 @@ class StoredTensor:
     size_bytes: int
 
     @property
-    def row_bytes(self) -> int:
-        return self.size_bytes // self.shape[0]
+    def element_bytes(self) -> int:
+        return DTYPES[self.dtype].itemsize
 
-    def read_rows(self, first_row: int, rows: int, buffer: mmap.mmap) -> Tensor:
-        view = memoryview(buffer)[: rows * self.row_bytes]
-        self._read({first_row * self.row_bytes: view})
-        return torch.frombuffer(view, dtype=DTYPES[self.dtype]).view(rows, *self.shape[1:])
+    def read(self, first_element: int, elements: int, buffer: mmap.mmap) -> Tensor:
+        view = memoryview(buffer)[: elements * self.element_bytes]
+        self._read({first_element * self.element_bytes: view})
+        return torch.frombuffer(view, dtype=DTYPES[self.dtype])
 
     def read_samples(self, count: int, sample_bytes: int) -> bytes:
         """Evenly spaced stretches from the first byte to the last, or all of a small tensor."""
@@ -84,11 +84,18 @@ class Shards:
         except OSError as error:
             raise ModelError(f"can't read {error.filename or folder}: {error.strerror}") from None
 
+    def __contains__(self, name: str) -> bool:
+        return self._look_up(name) is not None
+
+    @property
+    def largest_bytes(self) -> int:
+        return max(tensor.offset_bytes + tensor.size_bytes for tensor in self._tensors.values())
+
     def matrix_dtypes(self) -> set[str]:
         return {tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2}
 
     def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        tensor = self._tensors.get(name)
+        tensor = self._look_up(name)
         if tensor is None:
             raise ModelError(f"the checkpoint in {self._folder} lacks the tensor {name}")
         if tensor.shape != shape:
@@ -98,6 +105,12 @@ class Shards:
         if tensor.size_bytes != math.prod(shape) * DTYPES[tensor.dtype].itemsize:
             raise ModelError(f"{tensor.file} is corrupt: the size of {name} doesn't fit its shape")
         return tensor
+
+    def _look_up(self, name: str) -> StoredTensor | None:
+        """`name` is as in a text model with a head. That may be within a multimodal model, or saved with no head."""
+        root, _, rest = name.partition(".")
+        spellings = name, f"{root}.language_model.{rest}", f"language_model.{name}", rest
+        return next((self._tensors[spelling] for spelling in spellings if spelling in self._tensors), None)
 
 
 def _list_files(folder: Path) -> list[Path]:

@@ -1,6 +1,8 @@
 """Where each weight lies in the arena, and which of the checkpoint's tensors fill it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 import torch
@@ -8,28 +10,43 @@ from torch import Tensor
 
 from greenroom.kernels.cpu.packing import pack_rows, packed_bytes, widen_vector
 from greenroom.kernels.operations import PackedMatrix, WeightFormat
+from greenroom.messages.model import Precision, Quantization
+from greenroom.models.parts import Part
 
 ALIGNMENT_BYTES = 64
 
+LeastBits = Literal[4, 8, 16]
+
 
 class Placement(msgspec.Struct, frozen=True, array_like=True):
-    sources: dict[str, tuple[int, ...]]  # The name and shape of each tensor that is stacked here, in order.
+    sources: tuple[str, ...]  # The name of each tensor that is stacked here, in order.
+    shape: tuple[int, int]
     offset_bytes: int
     size_bytes: int
 
 
 class Weights:
-    """A model declares its weights here as it is built. They can be used once `memory` is set."""
+    """A model declares its weights here as it is built, and they lie in that order, each aligned.
+
+    They can be used once `memory` is set.
+    """
 
     memory: Tensor
 
-    def __init__(self, format: WeightFormat) -> None:
-        self.format = format
+    def __init__(self, precision: Precision, quantization: Quantization | None) -> None:
+        self.precision = precision
+        self.quantization = quantization
         self.declared: list[Weight] = []
         self.size_bytes = 0
 
-    def place(self, weight: "Weight", sources: dict[str, tuple[int, ...]], size_bytes: int) -> Placement:
-        placement = Placement(sources, self.size_bytes, size_bytes)
+    def format(self, least_bits: LeastBits) -> WeightFormat:
+        if self.quantization is None or least_bits == 16:
+            return self.precision
+        return "int8" if least_bits == 8 else self.quantization
+
+    def place(self, weight: "Weight", size_bytes: int) -> Placement:
+        names = tuple(part.name for part in weight.parts)
+        placement = Placement(names, (weight.rows, weight.row_elements), self.size_bytes, size_bytes)
         self.size_bytes += size_bytes + -size_bytes % ALIGNMENT_BYTES
         self.declared.append(weight)
         return placement
@@ -41,44 +58,63 @@ class Weights:
 class Weight(ABC):
     """A weight format: how much room it needs, and how a checkpoint's rows get there."""
 
-    def __init__(self, weights: Weights, sources: dict[str, tuple[int, ...]], elements: int, dtype: torch.dtype):
+    def __init__(self, weights: Weights, parts: Sequence[Part], row_elements: int) -> None:
         self._weights = weights
-        self._dtype = dtype
-        self.placement = weights.place(self, sources, elements * dtype.itemsize)
+        self.parts = tuple(parts)
+        self.row_elements = row_elements
+        self.rows = sum(part.count_rows(row_elements) for part in parts)
+        self.placement = weights.place(self, self._size_bytes())
 
     @property
-    def data(self) -> Tensor:
+    def raw(self) -> Tensor:
         start = self.placement.offset_bytes
-        return self._weights.memory[start : start + self.placement.size_bytes].view(self._dtype)
+        return self._weights.memory[start : start + self.placement.size_bytes]
+
+    @abstractmethod
+    def _size_bytes(self) -> int: ...
+
+    def viewable(self, stored: Tensor) -> Tensor:
+        """What a part's view is given."""
+        return stored
 
     @abstractmethod
     def fill(self, rows: Tensor, first_row: int) -> None:
-        """Takes some rows of the stacked sources. Several threads may call it at once."""
+        """Takes some rows of the stacked parts, as [row, element]. Several threads may call it at once."""
 
 
 class Matrix(Weight):
-    """One that is `sensitive` costs so much accuracy at 4 bits, for its size, that it never has fewer than 8."""
+    """`least_bits` limits quantization, for a matrix that would lose too much accuracy for the bytes saved."""
 
-    def __init__(self, weights: Weights, outputs_by_name: dict[str, int], inputs: int, *, sensitive: bool) -> None:
-        self._shape = sum(outputs_by_name.values()), inputs
-        self._format: WeightFormat = "int8" if sensitive and weights.format == "int4" else weights.format
-        sources: dict[str, tuple[int, ...]] = {name: (outputs, inputs) for name, outputs in outputs_by_name.items()}
-        super().__init__(weights, sources, packed_bytes(*self._shape, self._format), torch.uint8)
+    def __init__(self, weights: Weights, parts: Sequence[Part], inputs: int, *, least_bits: LeastBits = 4) -> None:
+        self._format = weights.format(least_bits)
+        super().__init__(weights, parts, inputs)
 
     @property
     def packed(self) -> PackedMatrix:
-        return PackedMatrix(self.data, *self._shape, self._format)
+        return PackedMatrix(self.raw, self.rows, self.row_elements, self._format)
+
+    def _size_bytes(self) -> int:
+        return packed_bytes(self.rows, self.row_elements, self._format)
 
     def fill(self, rows: Tensor, first_row: int) -> None:
         pack_rows(rows, self.packed, first_row)
 
 
 class Vector(Weight):
-    """Norms and biases are small, so they are float32 whatever the model's dtype."""
+    """Parts of any shape, flattened. Norms and biases are small, so they are float32 whatever the model's dtype."""
 
-    def __init__(self, weights: Weights, sizes_by_name: dict[str, int]) -> None:
-        sources: dict[str, tuple[int, ...]] = {name: (size,) for name, size in sizes_by_name.items()}
-        super().__init__(weights, sources, sum(sizes_by_name.values()), torch.float32)
+    def __init__(self, weights: Weights, parts: Sequence[Part]) -> None:
+        super().__init__(weights, parts, 1)
+
+    @property
+    def data(self) -> Tensor:
+        return self.raw.view(torch.float32)
+
+    def _size_bytes(self) -> int:
+        return self.rows * torch.float32.itemsize
+
+    def viewable(self, stored: Tensor) -> Tensor:
+        return stored.float()
 
     def fill(self, rows: Tensor, first_row: int) -> None:
-        widen_vector(rows, self.data[first_row : first_row + len(rows)])
+        widen_vector(rows.view(-1), self.data[first_row : first_row + len(rows)])

@@ -1,1 +1,1 @@
-"""One file for each model family. `models/registry.py` lists them."""
+"""One file for each model family. The registry finds every `Family` that they hold."""

@@ -1,0 +1,90 @@
+"""Grouped-query attention."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from greenroom.kernels.operations import Operations
+from greenroom.models.cache import Cache, KeysAndValues
+from greenroom.models.config import AttentionConfig
+from greenroom.models.errors import ModelError
+from greenroom.models.layers.linear import Linear
+from greenroom.models.layers.protocols import Norm, Shared
+from greenroom.models.parts import View
+from greenroom.models.rope import Rope
+from greenroom.models.weights import Vector, Weights
+
+
+class Projections(NamedTuple):
+    qkv: Linear
+    output: Linear
+
+
+def projections(
+    config: AttentionConfig,
+    weights: Weights,
+    name: str,
+    *,
+    bias: bool = False,
+    output_bias: bool | None = None,
+    interleaved: bool = False,
+) -> Projections:
+    """q_proj, k_proj, v_proj and o_proj. In `interleaved` ones, RoPE turns each dimension with its neighbor."""
+    query_width, kv_width, _ = qkv_widths(config)
+    stacked = {f"{name}.q_proj": query_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
+    turned = [f"{name}.q_proj", f"{name}.k_proj"] if interleaved else []
+    reorder = dict.fromkeys(turned, deinterleave(config.head_size))
+    output_bias = bias if output_bias is None else output_bias
+    return Projections(
+        Linear(weights, stacked, config.hidden_size, bias=bias, least_bits=8, reorder=reorder),
+        Linear(weights, {f"{name}.o_proj": config.hidden_size}, query_width, bias=output_bias),
+    )
+
+
+def qkv_widths(config: AttentionConfig) -> tuple[int, int, int]:
+    heads, kv_heads, head_size = config.num_attention_heads, config.kv_heads, config.head_size
+    if heads % kv_heads:
+        raise ModelError(f"{heads} attention heads can't be shared evenly among {kv_heads} KV heads")
+    if not head_size or head_size % 2:
+        raise ModelError(f"attention needs an even head_dim, not {head_size}")
+    return heads * head_size, kv_heads * head_size, kv_heads * head_size
+
+
+def deinterleave(head_dim: int) -> View:
+    """Puts each head's even rows before its odd ones, which is the order that RoPE's kernels pair them in."""
+    return lambda rows: rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def keys_and_values(config: AttentionConfig, cache: Cache, layer: int) -> KeysAndValues:
+    return cache.keys_and_values(layer, config.kv_heads, config.head_size, *config.reach(layer))
+
+
+@dataclass
+class Attention:
+    """The norms come before the rotation."""
+
+    projections: Projections
+    kv: KeysAndValues
+    rope: Rope | None
+    _: KW_ONLY
+    scale: float | None = None  # By default, one over the root of the head's size.
+    softcap: float | None = None
+    sinks: Vector | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+    @property
+    def output(self) -> Linear:
+        return self.projections.output
+
+    def __call__(self, ops: Operations, x: Tensor, shared: Shared) -> Tensor:
+        queries, keys, values = self.projections.qkv.each(ops, x)
+        return self.mix(ops, queries, keys, values, shared)
+
+    def mix(self, ops: Operations, queries: Tensor, keys: Tensor, values: Tensor, shared: Shared) -> Tensor:
+        queries = self.query_norm(ops, queries) if self.query_norm else queries
+        keys = self.key_norm(ops, keys) if self.key_norm else keys
+        ops.rope_and_store(queries, keys, values, shared(self.rope) if self.rope else None, self.kv.pages)
+        scale, sinks = self.scale or self.kv.head_dim**-0.5, self.sinks.data if self.sinks else None
+        return ops.attend(queries, self.kv.pages, scale, softcap=self.softcap, sinks=sinks)

@@ -1,0 +1,88 @@
+"""The skeleton that every family hangs its layers on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Protocol
+
+from torch import Tensor
+
+from greenroom.kernels.operations import Operations
+from greenroom.models.config import DecoderConfig
+from greenroom.models.layers.linear import table
+from greenroom.models.layers.protocols import Mixer, Norm, Residual, Shared
+from greenroom.models.weights import Matrix, Weights
+
+
+class Layer(Protocol):
+    def __call__(self, ops: Operations, hidden: Tensor, shared: Shared, *, last: bool) -> Tensor:
+        """The last one returns only the rows that are sampled."""
+
+
+@dataclass
+class MixerBlock:
+    """A mixer that reads a norm of the hidden state, and adds to it."""
+
+    mixer_norm: Norm
+    mixer: Mixer
+
+    def __call__(self, ops: Operations, hidden: Tensor, shared: Shared, *, last: bool) -> Tensor:
+        hidden, mixed = self.mix(ops, hidden, shared, last=last)
+        return self.mixer.output(ops, mixed, add_to=hidden)
+
+    def mix(self, ops: Operations, hidden: Tensor, shared: Shared, *, last: bool) -> tuple[Tensor, Tensor]:
+        mixed = self.mixer(ops, self.mixer_norm(ops, hidden), shared)
+        if last:  # The cache is written, and nothing will read the other rows.
+            return ops.keep_sampled(hidden), ops.keep_sampled(mixed)
+        return hidden, mixed
+
+
+@dataclass
+class Block(MixerBlock):
+    """Then an MLP that does the same."""
+
+    mlp_norm: Norm
+    mlp: Residual
+
+    def __call__(self, ops: Operations, hidden: Tensor, shared: Shared, *, last: bool) -> Tensor:
+        hidden = super().__call__(ops, hidden, shared, last=last)
+        return self.mlp(ops, self.mlp_norm(ops, hidden), add_to=hidden)
+
+
+class Decoder:
+    """`block` builds a layer from its number. `positions` is a table of learned positions."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        weights: Weights,
+        block: Callable[[int], Layer],
+        norm: Norm,
+        *,
+        embedding: str = "model.embed_tokens",
+        embedding_scale: float = 1.0,
+        positions: Matrix | None = None,
+        softcap: float | None = None,
+    ) -> None:
+        self.vocab_size = config.vocab_size
+        self.context_tokens = config.context_tokens
+        self.short_rope_tokens = config.short_rope_tokens
+        self.embedding = table(weights, embedding, config.vocab_size, config.hidden_size)
+        self.embedding_scale = embedding_scale
+        self.positions = positions
+        self.blocks = [block(layer) for layer in range(config.num_hidden_layers)]
+        self.norm = norm
+        tied = config.tie_word_embeddings
+        self.head = self.embedding if tied else table(weights, "lm_head", config.vocab_size, config.hidden_size)
+        self.softcap = softcap
+
+    def __call__(self, ops: Operations) -> None:
+        shared: Shared = cache(lambda source: source(ops))
+        hidden = self.embed(ops)
+        for block in self.blocks:
+            hidden = block(ops, hidden, shared, last=block is self.blocks[-1])
+        ops.sample(self.norm(ops, hidden), self.head.packed, softcap=self.softcap)
+
+    def embed(self, ops: Operations) -> Tensor:
+        hidden = ops.embed(self.embedding.packed, self.embedding_scale)
+        return ops.add(hidden, ops.embed_positions(self.positions.packed)) if self.positions else hidden

@@ -1,0 +1,39 @@
+"""How a weight's rows are found in a checkpoint."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+View = Callable[[Tensor], Tensor]
+
+
+class Part(NamedTuple):
+    """A checkpoint's tensor, as some rows of a weight. A vector's rows are its elements.
+
+    `view` gets the tensor, or its slice at `index`, and may rearrange it, drop some of it or change its values. A
+    matrix's view gets the stored dtype, and a vector's gets float32. The result is reshaped to the weight's rows.
+    """
+
+    name: str
+    shape: tuple[int, ...]  # As stored.
+    index: int | None = None  # Into the first dimension, such as one of the fused experts.
+    view: View | None = None
+    rows: int | None = None  # How many it fills. Needed only if the view changes the number of elements.
+    otherwise: tuple["Part", ...] = ()  # What fills the same rows in a checkpoint that lacks this tensor.
+
+    @property
+    def selected_shape(self) -> tuple[int, ...]:
+        return self.shape if self.index is None else self.shape[1:]
+
+    def count_rows(self, row_elements: int) -> int:
+        return math.prod(self.selected_shape) // row_elements if self.rows is None else self.rows
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    return tensor.T
+
+
+def plus_one(tensor: Tensor) -> Tensor:
+    return tensor + 1
