@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from greenroom.kernels.device import Device
+from greenroom.kernels.devices import open_device
 from greenroom.messages.model import Precision, Quantization
 from greenroom.models import families
 from greenroom.models.cache import Cache
@@ -58,13 +60,21 @@ def find_family(architecture: str) -> Family[Any]:
     return family
 
 
-def build(config_json: bytes, precision: Precision, quantization: Quantization | None) -> Blueprint:
+def default_device() -> Device:
+    try:
+        return open_device()
+    except ValueError as error:
+        raise ModelError(str(error)) from None
+
+
+def build(
+    config_json: bytes, precision: Precision, quantization: Quantization | None, device: Device | None = None
+) -> Blueprint:
     config = parse_config(config_json, Config)
     family = find_family(find_architecture(config))
     if config.quantization_config is not None:
         raise ModelError("quantized checkpoints are not supported, and config.json has a quantization_config")
-    dtype = {"bfloat16": torch.bfloat16, "float32": torch.float32}[precision]
-    weights, cache = Weights(precision, quantization), Cache(dtype)
+    weights, cache = Weights(precision, quantization, device or default_device()), Cache(getattr(torch, precision))
     return Blueprint(family.build(parse_decoder_config(config_json, family.config), weights, cache), weights, cache)
 
 

@@ -91,9 +91,6 @@ class Shards:
     def largest_bytes(self) -> int:
         return max(tensor.offset_bytes + tensor.size_bytes for tensor in self._tensors.values())
 
-    def matrix_dtypes(self) -> set[str]:
-        return {tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2}
-
     def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         tensor = self._look_up(name)
         if tensor is None:

@@ -8,7 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from greenroom.kernels.cpu.packing import pack_rows, packed_bytes, widen_vector
+from greenroom.kernels.device import Device
 from greenroom.kernels.operations import PackedMatrix, WeightFormat
 from greenroom.messages.model import Precision, Quantization
 from greenroom.models.parts import Part
@@ -33,7 +33,8 @@ class Weights:
 
     memory: Tensor
 
-    def __init__(self, precision: Precision, quantization: Quantization | None) -> None:
+    def __init__(self, precision: Precision, quantization: Quantization | None, device: Device) -> None:
+        self.device = device
         self.precision = precision
         self.quantization = quantization
         self.declared: list[Weight] = []
@@ -94,10 +95,10 @@ class Matrix(Weight):
         return PackedMatrix(self.raw, self.rows, self.row_elements, self._format)
 
     def _size_bytes(self) -> int:
-        return packed_bytes(self.rows, self.row_elements, self._format)
+        return self._weights.device.packed_bytes(self.rows, self.row_elements, self._format)
 
     def fill(self, rows: Tensor, first_row: int) -> None:
-        pack_rows(rows, self.packed, first_row)
+        self._weights.device.pack_rows(rows, self.packed, first_row)
 
 
 class Vector(Weight):
@@ -117,4 +118,4 @@ class Vector(Weight):
         return stored.float()
 
     def fill(self, rows: Tensor, first_row: int) -> None:
-        widen_vector(rows.view(-1), self.data[first_row : first_row + len(rows)])
+        self._weights.device.widen_vector(rows.view(-1), self.data[first_row : first_row + len(rows)])

@@ -101,7 +101,7 @@ def test_a_missing_or_wrong_tensor_is_named(folder, tensor, complaint):
         ({"head_dim": 17}, "even head_dim"),
         ({"head_dim": 10**9}, "head_dim"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
-        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not supported"),
         ({"rope_scaling": {"rope_type": "linear"}}, "lacks factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
