@@ -1,7 +1,7 @@
 """config.json, read without transformers, whose import alone takes seconds."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ SmallCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # For what is looped o
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+LayerTypes = tuple[Literal["full_attention", "sliding_attention"], ...]
 
 T = TypeVar("T")
 C = TypeVar("C", bound="DecoderConfig")

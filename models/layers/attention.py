@@ -57,7 +57,9 @@ def deinterleave(head_dim: int) -> View:
 
 
 def keys_and_values(config: AttentionConfig, cache: Cache, layer: int) -> KeysAndValues:
-    return cache.keys_and_values(layer, config.kv_heads, config.head_size, *config.reach(layer))
+    kind, window = config.reach(layer)
+    kind = "full" if window >= config.context_tokens else kind
+    return cache.keys_and_values(layer, config.kv_heads, config.head_size, kind, window)
 
 
 @dataclass
