@@ -52,7 +52,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def refused_options(cls) -> set[str]:
         named = {name for base in cls.__mro__ for name in vars(base).get("refused", ())}
-        return named - set(cls.__struct_encode_fields__)  # type: ignore[attr-defined]
+        return named - set(cls.__struct_encode_fields__)
 
 
 class AttentionConfig(DecoderConfig, frozen=True, kw_only=True):

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """A checkpoint's tensor, as some rows of a weight. A vector's rows are its elements.
 
     `view` gets the tensor, or its slice at `index`, and may rearrange it, drop some of it or change its values. A

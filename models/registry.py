@@ -43,7 +43,9 @@ def find_architecture(config: Config) -> str:
         if architecture in supported:
             return architecture
     named = ", ".join(config.architectures or ["(none named)"])
-    raise ModelError(f"the architecture {named} is not supported; the supported ones are {', '.join(sorted(supported))}")
+    raise ModelError(
+        f"the architecture {named} is not supported; the supported ones are {', '.join(sorted(supported))}"
+    )
 
 
 def find_family(architecture: str) -> Family[Any]:

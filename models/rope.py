@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
-from greenroom.models.config import FULL, AttentionConfig, Count, Positive, convert_config
+from greenroom.models.config import FULL, AttentionConfig, Count, convert_config
 from greenroom.models.errors import ModelError
 
 Frequencies = NDArray[np.float32]
@@ -22,7 +23,8 @@ Factor = Annotated[float, msgspec.Meta(gt=1e-6, lt=1e9)]
 Weighting = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]  # 0 means the default.
 
 
-class Rope(NamedTuple):
+@dataclass(frozen=True)
+class Rope:
     """Layers with equal ones share their angles."""
 
     frequencies: tuple[tuple[float, ...], ...]  # For each regime.
@@ -125,7 +127,7 @@ def yarn_magnitude(factor: float, weighting: float = 1.0) -> float:
     return 1 + 0.1 * weighting * math.log(max(factor, 1))
 
 
-def _rope(*regimes: Frequencies, scale: float = 1.0) -> Rope:
+def _rope(*regimes: NDArray[Any], scale: float = 1.0) -> Rope:
     return Rope(tuple(tuple(frequencies.astype(np.float32).tolist()) for frequencies in regimes), scale)
 
 

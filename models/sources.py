@@ -5,6 +5,8 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import torch
+
 from greenroom.models.parts import Part
 from greenroom.models.shards import Shards, StoredTensor
 from greenroom.models.weights import Weight
@@ -49,7 +51,7 @@ class Piece(NamedTuple):
             values = part.view(weight.viewable(values.view(part.selected_shape)))
             values = values.reshape(part.count_rows(weight.row_elements), weight.row_elements)
         first_row += self.first_element // weight.row_elements
-        for rows in values.view(-1, weight.row_elements).split(self.source.piece_rows):
+        for rows in torch.split(values.view(-1, weight.row_elements), self.source.piece_rows):
             weight.fill(rows.contiguous(), first_row)
             first_row += len(rows)
 

@@ -53,7 +53,7 @@ def qkv_widths(config: AttentionConfig) -> tuple[int, int, int]:
 
 def deinterleave(head_dim: int) -> View:
     """Puts each head's even rows before its odd ones, which is the order that RoPE's kernels pair them in."""
-    return lambda rows: rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return lambda rows: rows.view(-1, head_dim // 2, 2, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 
 def keys_and_values(config: AttentionConfig, cache: Cache, layer: int) -> KeysAndValues:
