@@ -10,6 +10,7 @@ BUILD: str
 HUGE_PAGE_BYTES: int
 PAGE_TOKENS: int
 SLICE_ROWS: int
+WAVE_VISITS: int
 
 class Precision(enum.Enum):
     BFLOAT16 = 0
@@ -112,6 +113,20 @@ class Outcome:
     of_token: Logprobs | None
     of_target: Logprobs | None
 
+class Routing:
+    def __init__(
+        self, top: int, sigmoid: bool, normalize: bool, scale: float, groups: int, top_groups: int, group_best: int, /
+    ) -> None: ...
+
+class Choices:
+    def __init__(self, experts_address: int, weights_address: int, top: int, among: int, /) -> None: ...
+
+class Projections:
+    def __init__(self, first: Matrix, stride_bytes: int, bias_address: int, /) -> None: ...
+
+class Gating:
+    def __init__(self, kind: Activation, alpha: float, limit: float, /) -> None: ...
+
 class Program:
     def __init__(self, path: str, threads: int, progress_address: int, /) -> None: ...
     def run(self, chunks: Sequence[Chunk], /) -> list[Outcome]: ...
@@ -150,6 +165,31 @@ class Program:
         scale: float,
         softcap: float,
         sinks_address: int,
+        out: Activations,
+        /,
+    ) -> None: ...
+    def route(
+        self,
+        rows: Rows,
+        logits: Activations,
+        routing: Routing,
+        correction_address: int,
+        scales_address: int,
+        out: Choices,
+        /,
+    ) -> None: ...
+    def mix_experts(
+        self,
+        rows: Rows,
+        x: Activations,
+        choices: Choices,
+        gate_and_up: Projections,
+        down: Projections,
+        gating: Gating,
+        weighs_input: bool,
+        accumulate: bool,
+        inner: Activations,
+        results: Activations,
         out: Activations,
         /,
     ) -> None: ...

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
+from greenroom.kernels.cpu.experts import Experts
 from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES, require
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.steps import run_step
@@ -22,6 +23,7 @@ class Program(Operations):
         self._native = _native.Program(path, threads, ctypes.addressof(self._progress))
         self._limits = limits
         self._recorder = Recorder(self._native, limits)
+        self.experts = Experts(self._recorder)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
         self._limits.check(chunks)

@@ -9,12 +9,15 @@ from typing import Protocol
 
 from torch import Tensor
 
+from greenroom.kernels.operations.experts import ExpertOperations
 from greenroom.kernels.operations.tensors import Activation, KVPages, PackedMatrix, WeightFormat
 
 __all__ = ["Activation", "KVPages", "Operations", "PackedMatrix", "WeightFormat"]
 
 
 class Operations(Protocol):
+    experts: ExpertOperations
+
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         """The table's row for each token, times the scale."""
 
