@@ -133,16 +133,21 @@ def test_recovery_needs_neither_the_checkpoint_nor_room_in_the_cache(tmp_path, c
         assert server.log.count("Loading weights: 100%") == 1
 
 
-def test_a_real_model_gives_the_calm_answers_through_every_kind_of_death(real_model):
-    bodies = {name: body | {"max_tokens": 20} for name, body in BODIES.items()}
+@pytest.fixture(scope="module")
+def real_victim(real_model):
     with serve(real_model, *FLAGS) as server:
-        calm = calm_answers(server, bodies)
-        with under_load(server, calm, bodies) as load:
-            for actor, number in [*((actor, SIGKILL) for actor in FIVE), ("executor", SIGSTOP), ("executor", SIGSEGV)]:
-                server.kill(actor, number)
-                load.wait_for_events()
-            signal_together(server, FIVE)
-        assert sum(server.restarts().values()) == 12
+        yield server
+
+
+def test_a_real_model_gives_the_calm_answers_through_every_kind_of_death(real_victim):
+    server, bodies = real_victim, {name: body | {"max_tokens": 20} for name, body in BODIES.items()}
+    calm, restarts = calm_answers(server, bodies), sum(server.restarts().values())
+    with under_load(server, calm, bodies) as load:
+        for actor, number in [*((actor, SIGKILL) for actor in FIVE), ("executor", SIGSTOP), ("executor", SIGSEGV)]:
+            server.kill(actor, number)
+            load.wait_for_events()
+        signal_together(server, FIVE)
+    assert sum(server.restarts().values()) == restarts + 12
 
 
 def test_a_step_that_is_longer_than_the_hang_timeout_is_no_hang(real_model):
@@ -158,20 +163,20 @@ def arena_file(server, name):
 
 
 @pytest.mark.parametrize("name", ["grammar", "tool call", "several choices"])
-def test_kills_in_the_middle_of_one_answer_change_nothing(real_server, real_model, name):
+def test_kills_in_the_middle_of_one_answer_change_nothing(real_victim, name):
     """The model is real, so that the answer takes long enough for each kill to land inside it."""
     body = BODIES[name] | ({"n": 4} if name == "several choices" else {})
-    (calm,) = calm_answers(real_server, {name: body}).values()
-    with serve(real_model, "--served-model-name", real_server.model) as server:
-        victims, pids = list(FIVE), server.pids()
+    (calm,) = calm_answers(real_victim, {name: body}).values()
+    victims, pids = list(FIVE), real_victim.pids()
 
-        def kill_the_next(text):
-            if victims:
-                os.kill(pids[victims.pop()], SIGKILL)
+    def kill_the_next(text):
+        if victims:
+            os.kill(pids[victims.pop()], SIGKILL)
 
-        async def ask_under_fire():
-            async with open_session(server.url) as http:
-                return await ask(http, body, kill_the_next)
+    async def ask_under_fire():
+        async with open_session(real_victim.url) as http:
+            return await ask(http, body | {"cache_salt": "cold"}, kill_the_next)
 
-        assert asyncio.run(ask_under_fire()) == calm
-        assert not victims
+    assert asyncio.run(ask_under_fire()) == calm
+    assert not victims
+    wait_until(lambda: not any(psutil.pid_exists(pids[actor]) for actor in FIVE), "the end of the victims")

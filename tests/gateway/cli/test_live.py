@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 from contextlib import contextmanager
 from signal import SIGINT
@@ -12,16 +13,17 @@ import pytest
 
 from greenroom.messages.cast import Actor
 from tests.chaos.workload import ENDLESS
+from tests.commands import command
 from tests.servers import GREENROOM, PATIENCE_S, greenroom, serve, wait_until
 
 
 @contextmanager
-def tap(server, folder, *arguments):
+def tap(server, folder, *words):
     """Yields a function that returns the lines so far."""
-    command = [*GREENROOM, "tap", *arguments, "--port", str(server.port)]
+    arguments = [*GREENROOM, "tap", *words, "--port", str(server.port)]
     with (
         (path := folder / "tapped").open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=subprocess.PIPE, text=True) as process,
+        subprocess.Popen(arguments, stdout=output, stderr=subprocess.PIPE, text=True) as process,
     ):
         try:
             assert process.stderr.readline().startswith("Listening")
@@ -35,7 +37,7 @@ def tap(server, folder, *arguments):
 def test_ps_shows_every_process_of_the_server(tiny_server):
     wait_until(lambda: "executor_standby" in tiny_server.rows())
     with tiny_server.client().completions.create(model="tiny", **ENDLESS):
-        rows = json.loads(tiny_server.cli("ps", "--json").stdout)
+        rows = json.loads(command("ps", "--json", "--port", tiny_server.port).stdout)
     header, *lines = (line.split() for line in tiny_server.cli("ps").stdout.splitlines())
     assert [row["actor"] for row in rows[:6]] == list(Actor)
     assert len({row["actor"] for row in rows}) == len(rows)
@@ -46,10 +48,12 @@ def test_ps_shows_every_process_of_the_server(tiny_server):
     assert [line[:4] for line in lines[:6]] == [[row["actor"], str(row["pid"]), "1", "0"] for row in rows[:6]]
 
 
-@pytest.mark.parametrize("command", [["ps"], ["tap"], ["inspect", "scheduler"], ["swap", "scheduler"], ["chaos"]])
-def test_a_port_with_no_server_is_one_line(command):
-    result = greenroom(*command, "--port", 0)
-    assert (result.returncode, result.stderr) == (1, "error: no Greenroom server of yours is on port 0\n")
+@pytest.mark.parametrize("words", [["ps"], ["tap"], ["inspect", "scheduler"], ["swap", "scheduler"], ["chaos"]])
+def test_a_port_with_no_server_is_one_line(words):
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # So that it is no other test's.
+        port = taken.getsockname()[1]
+        result = greenroom(*words, "--port", port)
+    assert (result.returncode, result.stderr) == (1, f"error: no Greenroom server of yours is on port {port}\n")
 
 
 def test_only_the_owner_can_reach_the_sockets(tiny_server):
@@ -61,7 +65,7 @@ def test_inspect_shows_each_actors_state_in_the_midst_of_a_request(tiny_server):
     with tiny_server.client().completions.create(model="tiny", **ENDLESS) as stream:
         request_id = next(stream).id
         for actor in Actor:
-            shown = json.loads(tiny_server.cli("inspect", actor).stdout)
+            shown = json.loads(command("inspect", actor, "--port", tiny_server.port).stdout)
             assert (shown["actor"], shown["epoch"]) == (actor, 1)
             assert (request_id in json.dumps(shown["state"])) == (actor is not Actor.TOKENIZER)
 
@@ -106,8 +110,8 @@ def test_tap_keeps_to_one_actor_and_one_request(tiny_server, tmp_path):
 
 def test_tap_follows_a_restart_and_ends_with_the_server(tiny_model):
     with serve(tiny_model) as server:
-        command = [*GREENROOM, "tap", "executor", "--port", str(server.port)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        arguments = [*GREENROOM, "tap", "executor", "--port", str(server.port)]
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             process.stderr.readline()
             server.kill("executor")
             assert any("executor -> scheduler Sampled" in line for line in process.stdout)
