@@ -127,6 +127,24 @@ class Projections:
 class Gating:
     def __init__(self, kind: Activation, alpha: float, limit: float, /) -> None: ...
 
+class StateSlots:
+    def __init__(self, address: int, stride: int, elements: int, group: int, /) -> None: ...
+
+class HeadScan:
+    def __init__(
+        self,
+        values: Activations,
+        steps: Activations,
+        keys: Activations,
+        queries: Activations,
+        log_rates_address: int,
+        step_bias_address: int,
+        groups: int,
+        state: StateSlots,
+        out: Activations,
+        /,
+    ) -> None: ...
+
 class Program:
     def __init__(self, path: str, threads: int, progress_address: int, /) -> None: ...
     def run(self, chunks: Sequence[Chunk], /) -> list[Outcome]: ...
@@ -197,6 +215,23 @@ class Program:
     def sample(
         self, x: Activations, head: Matrix, bias_address: int, softcap: float, logits: Activations, /
     ) -> None: ...
+    def convolve(
+        self, x: Activations, weight_address: int, bias_address: int, state: StateSlots, out: Activations, /
+    ) -> None: ...
+    def selective_scan(
+        self,
+        x: Activations,
+        steps: Activations,
+        keys: Activations,
+        queries: Activations,
+        log_rates_address: int,
+        skip_address: int,
+        state: StateSlots,
+        out: Activations,
+        /,
+    ) -> None: ...
+    def grouped_scan(self, scan: HeadScan, skip_address: int, min_step: float, max_step: float, /) -> None: ...
+    def delta_rule(self, scan: HeadScan, strengths: Activations, /) -> None: ...
 
 class Probe:
     def __init__(self, path: str, threads: int, /) -> None: ...

@@ -11,6 +11,7 @@ from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.experts import Experts
 from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES, require
 from greenroom.kernels.cpu.recorder import Recorder
+from greenroom.kernels.cpu.recurrent import Recurrent
 from greenroom.kernels.cpu.steps import run_step
 from greenroom.kernels.operations import Activation, KVPages, Operations, PackedMatrix
 from greenroom.kernels.step import Chunk, Pick, StepLimits
@@ -24,6 +25,7 @@ class Program(Operations):
         self._limits = limits
         self._recorder = Recorder(self._native, limits)
         self.experts = Experts(self._recorder)
+        self.recurrent = Recurrent(self._recorder)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
         self._limits.check(chunks)

@@ -10,6 +10,7 @@ from typing import Protocol
 from torch import Tensor
 
 from greenroom.kernels.operations.experts import ExpertOperations
+from greenroom.kernels.operations.recurrent import RecurrentOperations
 from greenroom.kernels.operations.tensors import Activation, KVPages, PackedMatrix, WeightFormat
 
 __all__ = ["Activation", "KVPages", "Operations", "PackedMatrix", "WeightFormat"]
@@ -17,6 +18,7 @@ __all__ = ["Activation", "KVPages", "Operations", "PackedMatrix", "WeightFormat"
 
 class Operations(Protocol):
     experts: ExpertOperations
+    recurrent: RecurrentOperations
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         """The table's row for each token, times the scale."""
