@@ -9,6 +9,7 @@ from torch import Tensor
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.experts import Experts
+from greenroom.kernels.cpu.latent import Latent
 from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES, require
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.recurrent import Recurrent
@@ -26,6 +27,7 @@ class Program(Operations):
         self._recorder = Recorder(self._native, limits)
         self.experts = Experts(self._recorder)
         self.recurrent = Recurrent(self._recorder)
+        self.latent = Latent(self._recorder)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
         self._limits.check(chunks)

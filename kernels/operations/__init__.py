@@ -11,6 +11,7 @@ from torch import Tensor
 
 from greenroom.kernels.operations.experts import ExpertOperations
 from greenroom.kernels.operations.recurrent import RecurrentOperations
+from greenroom.kernels.operations.latent import LatentOperations
 from greenroom.kernels.operations.tensors import Activation, KVPages, PackedMatrix, WeightFormat
 
 __all__ = ["Activation", "KVPages", "Operations", "PackedMatrix", "WeightFormat"]
@@ -19,6 +20,7 @@ __all__ = ["Activation", "KVPages", "Operations", "PackedMatrix", "WeightFormat"
 class Operations(Protocol):
     experts: ExpertOperations
     recurrent: RecurrentOperations
+    latent: LatentOperations
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         """The table's row for each token, times the scale."""
