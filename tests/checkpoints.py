@@ -47,7 +47,7 @@ def tiny_checkpoint(folder: Path, *, seed: int = 0, dtype: str = "bfloat16", sha
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
     _write_weights(folder, _shapes(config), seed, dtype, shards)
-    _write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, config["vocab_size"])
     return folder
 
 
@@ -104,7 +104,7 @@ def _write_weights(folder: Path, shapes: dict[str, tuple[int, ...]], seed: int, 
         _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
     """The special tokens, every byte, and then pairs of letters until the vocabulary is full."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
