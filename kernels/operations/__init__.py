@@ -10,8 +10,8 @@ from typing import Protocol
 from torch import Tensor
 
 from greenroom.kernels.operations.experts import ExpertOperations
-from greenroom.kernels.operations.recurrent import RecurrentOperations
 from greenroom.kernels.operations.latent import LatentOperations
+from greenroom.kernels.operations.recurrent import RecurrentOperations
 from greenroom.kernels.operations.tensors import Activation, KVPages, PackedMatrix, WeightFormat
 
 __all__ = ["Activation", "KVPages", "Operations", "PackedMatrix", "WeightFormat"]
