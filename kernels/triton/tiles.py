@@ -1,0 +1,69 @@
+"""Which tile a matmul uses. On a GPU no choice changes a bit, as every tile walks the inputs in order."""
+
+from typing import NamedTuple
+
+from greenroom.kernels.triton.chips import INTERPRETER, Chip
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    swapped: bool = False  # Computes `weight @ x.T`, so that the weights fill the tensor cores' long side.
+    tma: bool = False
+    persistent: bool = False  # One program on each processor takes tile after tile.
+
+    def shared_bytes(self, element_bytes: int) -> int:
+        """The loads in flight. A persistent program also turns half a tile of results while the next ones load."""
+        loads = self.stages * (self.rows + self.outputs) * self.inputs
+        return (loads + self.persistent * self.rows * self.outputs // 2) * element_bytes + 1024
+
+
+# For up to so many rows, the fastest on an H100 at Llama-3.1-8B's shapes: for narrow weights, and for those with enough
+# outputs to keep every processor busy with wider tiles.
+_TABLE = {
+    16: (Tile(16, 64, 128, 4, 6, swapped=True), Tile(16, 128, 128, 4, 4, swapped=True)),
+    32: (Tile(16, 64, 128, 4, 8, swapped=True), Tile(32, 128, 128, 4, 3, swapped=True)),
+    64: (Tile(32, 64, 128, 4, 7, swapped=True), Tile(64, 64, 128, 4, 3, tma=True)),
+    128: (Tile(64, 64, 128, 4, 7, tma=True), Tile(128, 128, 64, 4, 3, tma=True)),
+    256: (Tile(64, 128, 128, 4, 4, tma=True), Tile(128, 256, 64, 8, 4, tma=True, persistent=True)),
+    512: (Tile(128, 128, 64, 4, 5, tma=True, persistent=True), Tile(128, 256, 64, 8, 4, tma=True, persistent=True)),
+}
+_LARGEST = Tile(128, 256, 64, 8, 4, tma=True, persistent=True)
+
+# NumPy sums a tile's products before it adds them to the accumulator, so there the tile is part of the result.
+_INTERPRETED = Tile(32, 128, 128, 4, 1)
+
+
+def tile_for(rows: int, outputs: int, element_bytes: int, chip: Chip, *, aligned: bool) -> Tile:
+    """`aligned` says that the operands' rows all start at multiples of 16 bytes, as TMA requires."""
+    if chip == INTERPRETER:
+        return _INTERPRETED
+    tile = _from_table(rows, outputs, chip)
+    if not (chip.has_tma and aligned and element_bytes == 2):
+        tile = tile._replace(tma=False, persistent=False)
+    if element_bytes == 4:  # Tensor cores would round float32, and the other units keep a tile's operands in registers.
+        tile = Tile(min(tile.rows, 64), 64, 32, 4, 3)
+    return fitted(tile, element_bytes, chip)
+
+
+def fitted(tile: Tile, element_bytes: int, chip: Chip) -> Tile:
+    """The tile with fewer loads in flight, or shorter ones, if the chip's shared memory needs that."""
+    tile = tile._replace(stages=min(tile.stages, 2)) if chip.is_amd else tile
+    while tile.shared_bytes(element_bytes) > chip.shared_bytes:
+        shorten = tile.stages <= 3 and tile.inputs > 16
+        tile = tile._replace(inputs=tile.inputs // 2) if shorten else tile._replace(stages=tile.stages - 1)
+    return tile
+
+
+def _from_table(rows: int, outputs: int, chip: Chip) -> Tile:
+    narrow, wide = next((tiles for most, tiles in _TABLE.items() if rows <= most), (_LARGEST, _LARGEST))
+    if outputs >= 128 * chip.processors:
+        return wide
+    # A few programs more than there are processors would take a second round of their own.
+    programs = -(-rows // narrow.rows) * -(-outputs // narrow.outputs)
+    if rows <= 256 and chip.processors < programs <= 2 * chip.processors:
+        return narrow._replace(rows=2 * narrow.rows, stages=5, inputs=64 if rows > 64 else 128)
+    return narrow
