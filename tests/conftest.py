@@ -2,8 +2,13 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
+
+# Triton reads this when it is first imported, which torch or transformers may do.
+if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/kfd")):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads would spin on the other worker's core.
 pytest.register_assert_rewrite("tests.servers", "tests.chaos.workload")

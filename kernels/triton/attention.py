@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from greenroom.kernels.operations import KVPages
 from greenroom.kernels.triton.chips import Chip
 from greenroom.kernels.triton.functions import LOG2_E, tanh
@@ -54,7 +54,9 @@ def attend(
     group_rows = triton.next_power_of_2(group)
     few_rows, many_rows = max(16, group_rows), max(16, group_rows, min(128, 2 * _TILE_BYTES // head_bytes))
     singles, blocks = recorder.inputs.singles(), recorder.inputs.blocks(many_rows // group)
-    split_chunks = max((size.chunks for size in recorder.sizes if size.chunks * kv_heads < 0.95 * chip.processors), default=0)
+    split_chunks = max(
+        (size.chunks for size in recorder.sizes if size.chunks * kv_heads < 0.95 * chip.processors), default=0
+    )
     parts = _parts(recorder, max(1, split_chunks) * heads, dim)
 
     for size in recorder.sizes:
@@ -111,7 +113,10 @@ def _attend(
 
         peak, total, mixed = _initial(sinks, head, ROWS, COLUMNS)
         for segment in range(earliest // _SEGMENT + tl.program_id(1), (end - 1) // _SEGMENT + 1, tl.num_programs(1)):
-            low, high = tl.maximum(segment * _SEGMENT, earliest // TILE * TILE), tl.minimum((segment + 1) * _SEGMENT, end)
+            low, high = (
+                tl.maximum(segment * _SEGMENT, earliest // TILE * TILE),
+                tl.minimum((segment + 1) * _SEGMENT, end),
+            )
             state = (
                 tl.full((ROWS,), EMPTY, tl.float32),
                 tl.full((ROWS, SUM_COLUMNS), 0, tl.float32),

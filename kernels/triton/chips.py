@@ -1,8 +1,10 @@
 """What launchers need to know of a chip to choose their tiles."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
+
 import triton
 
 
@@ -27,6 +29,12 @@ MI300X = Chip("gfx942", 65_536, 304)
 INTERPRETER = Chip("interpreter", 2**30, 4)
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # By TRITON_INTERPRET=1, from before Triton was imported.
+
+if INTERPRETED:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # A third of the interpreter's time would go to testing integers for overflow, with results that it then ignores.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def chip_of(device: torch.device) -> Chip:

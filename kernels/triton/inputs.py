@@ -38,12 +38,16 @@ class Layout:
         self.sampled_rows[self.last_samples[picking]] = (self.first_rows + self.lengths - 1)[picking]
         self.size = Size(len(self.positions), len(chunks), len(self.sampled_rows), len(self.positions) == len(chunks))
         # A recurrent group's table is a pair of slots, however short the chunk.
-        self._table_lengths = np.maximum(2, _integers([pages_for(end) for end in (self.starts + self.lengths).tolist()]))
+        self._table_lengths = np.maximum(
+            2, _integers([pages_for(end) for end in (self.starts + self.lengths).tolist()])
+        )
         self.table_starts = _offsets(self._table_lengths)
 
     def pages(self, group: int) -> Integers:
         pages = np.full(self._table_lengths.sum(), -1, np.int32)
-        for chunk, start, room in zip(self.chunks, self.table_starts.tolist(), self._table_lengths.tolist(), strict=True):
+        for chunk, start, room in zip(
+            self.chunks, self.table_starts.tolist(), self._table_lengths.tolist(), strict=True
+        ):
             table = chunk.pages[group][:room]
             pages[start : start + len(table)] = table
         return pages

@@ -24,7 +24,12 @@ class Program(devices.Program):
     """A `chip` other than the device's own is for compiling only."""
 
     def __init__(
-        self, limits: StepLimits, device: torch.device, dtype: torch.dtype, progress: memoryview, chip: Chip | None = None
+        self,
+        limits: StepLimits,
+        device: torch.device,
+        dtype: torch.dtype,
+        progress: memoryview,
+        chip: Chip | None = None,
     ) -> None:
         self.recorder = Recorder(limits, device, dtype, chip or chip_of(device))
         require(self.recorder.chip != INTERPRETER or dtype != torch.bfloat16, "Triton's interpreter has no bfloat16")
@@ -112,7 +117,13 @@ class Program(devices.Program):
         rope.rope_and_store(self.recorder, queries, keys, values, angles, cache)
 
     def attend(
-        self, queries: Tensor, cache: KVPages, scale: float, *, softcap: float | None = None, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: KVPages,
+        scale: float,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         return attention.attend(self.recorder, queries, cache, scale, softcap, sinks)
 

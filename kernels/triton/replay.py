@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Callable
 
 import torch
+
 import triton
 import triton.language as tl
-
 from greenroom.kernels.triton.recorder import Launch
 from greenroom.kernels.triton.sizes import Size
 
@@ -46,7 +46,9 @@ class Graphs:
 
     def capture(self, size: Size, launches: list[Launch]) -> None:
         """The inputs must hold a step with no rows, as the launches are run once to compile and load them."""
-        launches = [self._fitted(launch) for launch in (launches if size.decodes else with_beats(launches, self._pulse))]
+        launches = [
+            self._fitted(launch) for launch in (launches if size.decodes else with_beats(launches, self._pulse))
+        ]
         self._graphs[size] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graphs[size], capture_error_mode="thread_local"):
             for launch in launches:

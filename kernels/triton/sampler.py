@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
+import triton
 from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import NOT_FINITE, Chunk, Pick
@@ -55,7 +55,11 @@ class Sampler:
         slice_rows, stride = min(SLICE_ROWS, recorder.limits.tokens), vocab + -vocab % 16
         logits = Activations(recorder.scratch((2, slice_rows, stride), torch.float32), stride, count)
         edited_offset = slice_rows * stride
-        operands = recorder.activations(x, Rows.SAMPLES, head.inputs), recorder.matrix(head), recorder.vector(bias, vocab)
+        operands = (
+            recorder.activations(x, Rows.SAMPLES, head.inputs),
+            recorder.matrix(head),
+            recorder.vector(bias, vocab),
+        )
         block = min(8192, max(512, triton.next_power_of_2(vocab)))  # Sums follow it, so it can't depend on the step.
         options = {"BLOCK": block, "num_warps": max(4, block // 512)}
         for size in recorder.sizes:
@@ -132,7 +136,8 @@ class _Wanted(NamedTuple):
 def _logprobs(scores: Scores, samples: slice, which: int, top: int) -> tuple[Logprobs, ...]:
     rows = zip(*(tensor[samples, which, : 1 + top].tolist() for tensor in scores), strict=True)
     return tuple(
-        Logprobs(chosen, tuple(zip(tokens, logprobs, strict=True)), rank) for (chosen, *logprobs), (rank, *tokens) in rows
+        Logprobs(chosen, tuple(zip(tokens, logprobs, strict=True)), rank)
+        for (chosen, *logprobs), (rank, *tokens) in rows
     )
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
 from greenroom.kernels.triton.functions import LOG2_E, log1p
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS
@@ -51,8 +50,8 @@ _LEAST_FINITE = tl.constexpr(-0x7F800000 * MAX_VOCAB)  # The lowest order that a
 def edit(logits, first, vocab, settings, edited_offset, BLOCK: tl.constexpr):
     """Writes a row's edited logits `edited_offset` past the model's own.
 
-    Edits are doubles: the numbers of mask bytes (-1 for no mask), of biases and of counts; the repetition, frequency and
-    presence penalties; the biased tokens and their biases, where -inf bans; the counted tokens and their counts.
+    Edits are doubles: the numbers of mask bytes (-1 for no mask), of biases and of counts; the repetition, frequency
+    and presence penalties; the biased tokens and their biases, where -inf bans; the counted tokens and their counts.
     The mask's bytes follow.
     """
     sample = first + tl.program_id(0)

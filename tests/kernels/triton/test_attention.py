@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
@@ -51,7 +52,9 @@ class Sequence:
         self.options = {"softcap": case.softcap, "sinks": 2 * torch.randn(case.heads) if case.sinks else None}
         self.scale = 2 * case.dim**-0.5
         # A layer's pages lie apart, among the other layers'.
-        self.memory = torch.empty(self.pages, 2, case.kv_heads, 2 * PAGE_TOKENS * case.dim, dtype=case.dtype, device=DEVICE)
+        self.memory = torch.empty(
+            self.pages, 2, case.kv_heads, 2 * PAGE_TOKENS * case.dim, dtype=case.dtype, device=DEVICE
+        )
         cache = KVPages(self.memory[:, 1], 0, case.dim, case.kind, case.window)
         self.rows = placed(self.qkv)
         self.ops = ops = program(case.tokens, case.dtype, positions=case.tokens)
@@ -95,8 +98,8 @@ def test_attention_matches_the_reference_with_the_same_bits_in_prefill_decode_an
     assert sequence.memory[sorted(set(range(sequence.pages)) - set(sequence.table))].isnan().all()
 
     sequence.forget(1)
-    cuts = [0, 1, 14, last // 2, last // 2 + 1, last - 2]
-    chunked = [sequence.attend(range(start, end)) for start, end in zip(cuts, cuts[1:], strict=False)]
+    cuts = [0, 1, 7, last // 2, last // 2 + 1, last - 2]
+    chunked = [sequence.attend(range(start, end)) for start, end in pairwise(cuts)]
     chunked += [sequence.attend(range(position, position + 1)) for position in range(last - 2, case.tokens)]  # Split.
     assert same_bits(torch.cat(chunked), whole)
 

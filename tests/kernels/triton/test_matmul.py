@@ -40,7 +40,12 @@ def test_every_kind_of_tile_gives_the_same_bits():
     rows, outputs, inputs = 150, 72, 88
     x, weight = torch.randn(rows, inputs).to(HALF), torch.randn(outputs, inputs).to(HALF)
     results = []
-    for swapped, tma, persistent in [(False, False, False), (True, False, False), (True, True, False), (False, True, True)]:
+    for swapped, tma, persistent in [
+        (False, False, False),
+        (True, False, False),
+        (True, True, False),
+        (False, True, True),
+    ]:
         ops, out = program(rows + 20, HALF), placed(torch.zeros(rows + 20, outputs))
         recorder, tile = ops.recorder, Tile(16, 32, 64, 4, 2, swapped, tma, persistent)
         operands = recorder.tokens(placed(torch.cat([x, x[:20]]))), placed(weight), None, recorder.tokens(out)

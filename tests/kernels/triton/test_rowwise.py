@@ -24,7 +24,9 @@ def test_embeddings_match_the_reference(dtype):
     assert same_bits(by_position[:4], table[[20, 21, 22, 3]])
 
 
-@pytest.mark.parametrize(("width", "span", "weights"), [(1, None, 1), (1100, None, 1100), (54, 18, 18), (54, 18, 54), (54, 18, 0)])
+@pytest.mark.parametrize(
+    ("width", "span", "weights"), [(1, None, 1), (1100, None, 1100), (54, 18, 18), (54, 18, 54), (54, 18, 0)]
+)
 def test_rms_norm_matches_the_reference(dtype, width, span, weights):
     x, before, weight = random(width, dtype), random(width, dtype), torch.randn(weights) if weights else None
     expected = reference.rms_norm(x.float(), weight, 0.1, span)

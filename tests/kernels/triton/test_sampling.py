@@ -1,4 +1,4 @@
-"""The noise is the CPU sampler's, whose draws are tested against the reference's distribution. So picks must be equal."""
+"""Picks must equal those of the CPU's sampler, which has the same noise and is tested against the reference."""
 
 import math
 
@@ -117,7 +117,9 @@ def test_a_target_scores_as_if_it_had_been_picked_in_any_slice_of_rows(monkeypat
     scores = tuple(pick.logprobs for pick in picks(logits, forced))
     scored = Chunk([0] * 5, 0, [], None, targets=targets, target_top=2)
     sampled = scored._replace(sampling=GREEDY)
-    assert picks(logits, [scored, chunk(None), sampled, forced[1]._replace(tokens=[0] * 3, targets=targets, target_top=2)]) == [
+    assert picks(
+        logits, [scored, chunk(None), sampled, forced[1]._replace(tokens=[0] * 3, targets=targets, target_top=2)]
+    ) == [
         Pick(0, None, scores),
         None,
         Pick(logits.argmax(), None, scores),
