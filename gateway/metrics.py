@@ -73,8 +73,9 @@ class Metrics(Collector):
         load, plan = self.load, self._plan
         yield GaugeMetricFamily("greenroom_sequences_running", "Sequences that have a seat.", load.running)
         yield GaugeMetricFamily("greenroom_sequences_waiting", "Sequences in the queue.", load.waiting)
-        usage = load.used_pages / plan.kv_pages
-        yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", "The share of pages that sequences hold.", usage)
+        usage = max(load.used_pages / max(plan.kv_pages, 1), load.used_slots / max(plan.state_slots, 1))
+        meaning = "The share of pages that sequences hold, or of state slots if that is larger."
+        yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", meaning, usage)
         for name, meaning, count in (
             ("preemptions", "Sequences that gave up their pages.", load.preemptions),
             ("computed_tokens", "Tokens run through the model, recomputation included.", load.computed_tokens),

@@ -109,3 +109,8 @@ class Plan(Value, frozen=True):
     def seats(self) -> int:
         """How many sequences the device remembers from one step to the next."""
         return self.step_sequences if self.overlaps else 0
+
+    @property
+    def pool_sizes(self) -> tuple[int, int]:
+        """For each `Pool`."""
+        return self.kv_pages, self.state_slots

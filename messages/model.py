@@ -1,11 +1,13 @@
 """What the actors know about the model, none of which needs torch."""
 
+from enum import IntEnum
 from typing import Literal
 
 from greenroom.messages.base import Value
 
 PAGE_TOKENS = 16
 NO_PAGE = -1  # In a page table, where no query will look again.
+SLOTS_PER_SEAT = 3  # A sequence's last checkpoint, and a slot for each step in flight to write.
 
 Precision = Literal["bfloat16", "float32"]
 Quantization = Literal["int8", "int4"]
@@ -24,20 +26,45 @@ def first_visible(kind: CacheKind, window: int, position: int) -> int:
     return position - position % window if kind == "chunked" else 0
 
 
+class Pool(IntEnum):
+    """The two parts of the cache's memory. Each is numbered from 0."""
+
+    PAGES = 0
+    SLOTS = 1
+
+
 class CacheGroup(Value, frozen=True):
     """Layers that keep their history in the same way. A sequence has one table for each group.
 
-    A table lists pages from position 0. The recurrent group's is two slots: that which a chunk reads its state from,
-    and that which it leaves its state in.
+    Between actors, a table has an entry for each page of tokens from position 0. The recurrent group's is the slot
+    with the state at the end of that page, or as far as it is computed. A chunk gets only two of them: the slot that
+    it reads its state from, and the slot that it leaves its state in.
     """
 
     kind: CacheKind
     layers: tuple[int, ...]
     window: int = 0  # In tokens, for the sliding and chunked kinds.
 
+    @property
+    def pool(self) -> Pool:
+        return Pool.SLOTS if self.kind == "recurrent" else Pool.PAGES
+
     def first_page(self, position: int) -> int:
         """The earliest page that a query at this position reads. No later query reads an earlier one."""
+        if self.kind == "recurrent":
+            return max(0, position - 1) // PAGE_TOKENS
         return first_visible(self.kind, self.window, position) // PAGE_TOKENS
+
+    def first_kept(self, full_pages: int) -> int:
+        """The earliest entry that a sequence with so many full pages holds, and that one needs to start there."""
+        first = self.first_page(full_pages * PAGE_TOKENS)
+        return first and min(first, full_pages - 1)
+
+    def most_pages(self, tokens: int, ahead_tokens: int = 0) -> int:
+        """The most that a sequence of this length holds at once, with so many of its tokens in steps in flight."""
+        if not self.window:
+            return pages_for(tokens)
+        return min(pages_for(tokens), pages_for(self.window) + 1 + max(1, pages_for(ahead_tokens)))
 
 
 class ModelInfo(Value, frozen=True):

@@ -1,6 +1,7 @@
 """Between the scheduler and the KV manager, which hears only of filled and released pages."""
 
 from greenroom.messages.base import Message, Value
+from greenroom.messages.model import Pool
 from greenroom.messages.steps import Pages
 
 
@@ -10,7 +11,7 @@ class Match(Message, frozen=True):
     id: str
     admission: int
     tokens: tuple[int, ...]
-    salt: str = ""
+    salt: str = ""  # All that shapes its KV, other than its tokens.
 
 
 class Matched(Message, frozen=True):
@@ -19,10 +20,14 @@ class Matched(Message, frozen=True):
     id: str
     admission: int
     pages: Pages
+    stops: tuple[int, ...] = ()  # A run should end after so many pages, for others to start from its state there.
 
 
 class Commit(Message, frozen=True):
-    """Scheduler to KV manager: the executor has filled this sequence's next pages with these tokens."""
+    """Scheduler to KV manager: the executor has filled this sequence's next pages with these tokens.
+
+    With that, the sequence lets go of every entry before its group's `first_kept`.
+    """
 
     id: str
     tokens: tuple[int, ...]
@@ -37,9 +42,10 @@ class Release(Message, frozen=True):
 
 
 class Want(Message, frozen=True):
-    """Scheduler to KV manager: lease me this many free pages. One is outstanding at a time."""
+    """Scheduler to KV manager: lease me this many free pages or slots. One is outstanding for each pool."""
 
     count: int
+    pool: Pool = Pool.PAGES
 
 
 class Grant(Message, frozen=True):
@@ -47,6 +53,7 @@ class Grant(Message, frozen=True):
 
     generation: int
     pages: tuple[int, ...]
+    pool: Pool = Pool.PAGES
 
 
 class Holding(Value, frozen=True):
@@ -62,5 +69,5 @@ class Holdings(Message, frozen=True):
     """Scheduler to KV manager, when either is new or the generation is: all that I hold. Older grants are void."""
 
     generation: int
-    leased: tuple[int, ...] = ()
+    leased: tuple[tuple[int, ...], ...]  # For each pool.
     sequences: tuple[Holding, ...] = ()

@@ -172,3 +172,4 @@ class Load(Message, frozen=True):
     used_pages: int = 0
     preemptions: int = 0
     computed_tokens: int = 0
+    used_slots: int = 0

@@ -3,7 +3,7 @@
 from greenroom.messages.base import Message, Value
 from greenroom.messages.sampling import Logprobs, Sampling
 
-Pages = tuple[tuple[int, ...], ...]  # Page numbers, for each cache group.
+Pages = tuple[tuple[int, ...], ...]  # Entries of a table, for each cache group.
 
 
 class Grammar(Value, frozen=True):
@@ -28,6 +28,7 @@ class Terms(Value, frozen=True):
     stop_ids: tuple[int, ...] = ()
     rules: Rules = Rules()
     prompt_logprobs: int | None = None
+    regime: int = 0  # Which of the model's RoPE frequencies it runs with.
 
 
 class Join(Message, frozen=True):

@@ -1,8 +1,10 @@
 """Stand-ins for the model and the tokenizer, so that the real cores run in microseconds."""
 
+from msgspec.structs import replace
+
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
 from greenroom.messages.config import Plan
-from greenroom.messages.model import PAGE_TOKENS, CacheGroup, ModelInfo
+from greenroom.messages.model import PAGE_TOKENS, SLOTS_PER_SEAT, CacheGroup, ModelInfo, pages_for
 from greenroom.messages.sampling import Logprobs
 from greenroom.models.dialects import Dialect
 from greenroom.models.grammar import GrammarError
@@ -23,10 +25,19 @@ class Segfault(BaseException):
     """The end of the process that raises it. No `except Exception` can stop it."""
 
 
-def toy_plan(*, pages=64, context_tokens=128, step_tokens=32, seats=8, groups=1):
-    cache_groups = tuple(CacheGroup("full", (layer,)) for layer in range(groups))
-    model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, cache_groups, 1 << 20, 1 << 10, "toy", "", "")
-    return Plan("toy", "", model, context_tokens, pages, step_tokens, min(seats, step_tokens), 1, "toy")
+def toy_groups(kinds):
+    """From words such as "full sliding:20 recurrent", where a number is a window."""
+    words = [word.partition(":") for word in kinds.split()]
+    return tuple(CacheGroup(kind, (layer,), int(window or 0)) for layer, (kind, _, window) in enumerate(words))
+
+
+def toy_plan(*, pages=64, context_tokens=128, step_tokens=32, seats=8, kinds="full", cached_slots=16, short_rope=None):
+    groups, seats = toy_groups(kinds), min(seats, step_tokens)
+    model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, groups, 1 << 20, 1 << 10, "toy", "", "")
+    plan = Plan(
+        "toy", "", replace(model, short_rope_tokens=short_rope), context_tokens, pages, step_tokens, seats, 1, "toy"
+    )
+    return replace(plan, state_slots=seats * SLOTS_PER_SEAT + cached_slots) if "recurrent" in kinds else plan
 
 
 class ToyEncoder:
@@ -44,10 +55,15 @@ class ToyEncoder:
 
 
 class ToyModel:
-    """What it writes for a token depends on all that it reads back before it, so any wrong page changes the answer."""
+    """What it writes for a token depends on all that it reads back before it.
 
-    def __init__(self, pages):
-        self.arena = [[-page] * PAGE_TOKENS for page in range(pages)]
+    So the answer changes with any page or state that is wrong, given away too soon, or advanced twice by one token.
+    """
+
+    def __init__(self, plan):
+        self._groups = plan.model.cache_groups
+        self.pages = {page: [-page] * PAGE_TOKENS for page in range(plan.kv_pages)}
+        self.slots = {slot: [-slot] for slot in range(plan.state_slots)}
         self.computed_tokens = 0
 
     def check(self, chunks):
@@ -66,8 +82,8 @@ class ToyModel:
         if CRASHES in chunk.tokens:
             raise Segfault
         self.check([chunk])
-        groups = [self._attend(chunk, group, table) for group, table in enumerate(chunk.pages)]
-        states = list(zip(*groups, strict=True))
+        layers = enumerate(zip(self._groups, chunk.pages, strict=True))
+        states = list(zip(*(self._mix(chunk, layer, *own) for layer, own in layers), strict=True))
         if chunk.sampling is None and not chunk.targets:
             return None
         if NAN in states[-1]:
@@ -80,16 +96,38 @@ class ToyModel:
         tokens = [token for token in range(len(PIECES)) if allowed >> token & 1 and token not in chunk.banned]
         return Pick(tokens[draw % len(tokens)] if tokens else ALL_RULED_OUT, _logprobs(draw), scores)
 
-    def _attend(self, chunk, group, table):
-        history = [value for page in table[: chunk.start // PAGE_TOKENS + 1] for value in self.arena[page]]
-        state, states = group, []
-        for value in history[: chunk.start]:
-            state = NAN if NAN in (state, value) else hash((state, value))
+    def recall(self, tables, position):
+        """All that the token at this position would read."""
+        return [self._read(group, table, position) for group, table in zip(self._groups, tables, strict=True)]
+
+    def _read(self, group, table, position):
+        if group.kind == "recurrent":
+            return self.slots[table[0]][:] if position else []
+        first = _first_seen(group, position)
+        values = [value for page in table[first // PAGE_TOKENS : pages_for(position)] for value in self.pages[page]]
+        return values[first % PAGE_TOKENS :][: position - first]
+
+    def _mix(self, chunk, layer, group, table):
+        """Returns what each token writes."""
+        seen, written = self._read(group, table, chunk.start), []
         for position, token in enumerate(chunk.tokens, chunk.start):
-            value = NAN if state is NAN or token == GIVES_NAN else hash((state, token, position))
-            self.arena[table[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
-            states.append(state := NAN if value is NAN else hash((state, value)))
-        return states
+            del seen[: len(seen) - (position - _first_seen(group, position))]
+            value = NAN if token == GIVES_NAN or NAN in seen else hash((layer, chunk.regime, token, position, *seen))
+            if group.kind == "recurrent":
+                self.slots[table[1]][0] = value
+            else:
+                self.pages[table[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
+            seen.append(value)
+            written.append(value)
+        return written
+
+
+def _first_seen(group, position):
+    """Written apart from `CacheGroup.first_page`, so that it can catch that out."""
+    if group.kind == "chunked":
+        return position // group.window * group.window
+    reach = {"sliding": group.window - 1, "recurrent": 1}.get(group.kind, position)
+    return max(0, position - reach)
 
 
 class ToyGuide:

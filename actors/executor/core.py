@@ -15,6 +15,7 @@ from greenroom.actors.executor import arena
 from greenroom.actors.executor.lane import Lane
 from greenroom.actors.executor.passes import Model, Pass, Results, launch
 from greenroom.actors.executor.steering import Guide, Steering
+from greenroom.actors.executor.tables import Tabler, with_scratch
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
@@ -65,6 +66,7 @@ class Executor(Core[ExecutorState]):
         self._model = model
         self._make_guide = make_guide
         self._cold_cache = cold_cache
+        self._tabler = Tabler(plan)
         self._steerings: dict[str, Steering] = {}
         self._results: Callable[[], Results] = list  # Waits for those of the flight.
 
@@ -76,8 +78,8 @@ class Executor(Core[ExecutorState]):
 
     @classmethod
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
-        board = Board()
-        runner = arena.open_runner(arena.load_again(setup, plan), plan, board)
+        board, larger = Board(), with_scratch(plan)
+        runner = arena.open_runner(arena.load_again(setup, larger), larger, board)
         return cls(plan, board, runner, partial(_make_guide, plan), cold_cache=True)
 
     def front(self, setup: Setup, submit: Submit) -> Front:
@@ -184,8 +186,8 @@ class Executor(Core[ExecutorState]):
         lane = self.state.lanes.get(run.id)
         if lane is None:
             return False
-        for table, pages in zip(lane.tables, run.new_pages, strict=False):
-            table.extend(pages)
+        if run.new_pages:
+            self._tabler.extend(lane, run.new_pages)
         return run.start == lane.computed
 
     def _chunk(self, run: Run) -> Chunk:
@@ -193,8 +195,9 @@ class Executor(Core[ExecutorState]):
         lane.paused = end == len(lane.tokens) and lane.ticket != 0
         lane.computed = end = end - lane.paused  # The rest still runs, since others may be waiting for its pages.
         sampling = lane.terms.sampling if end == len(lane.tokens) else None
+        tokens, tables = lane.tokens[run.start : end], self._tabler.for_chunk(lane.tables, run.start, end)
         chunk = Chunk(
-            lane.tokens[run.start : end], run.start, lane.tables, sampling, seat=lane.seat, continues=lane.seated
+            tokens, run.start, tables, sampling, seat=lane.seat, continues=lane.seated, regime=lane.terms.regime
         )
         if (top := lane.terms.prompt_logprobs) is not None and run.start < lane.terms.prompt_tokens:
             chunk = chunk._replace(targets=lane.tokens[run.start + 1 : end + 1], target_top=top)
@@ -211,7 +214,7 @@ class Executor(Core[ExecutorState]):
             lane.seated = lane.seat != NO_SEAT
             if chunk.sampling:
                 lane.await_token()
-        return launch(self._model, chunks)
+        return launch(self._model, chunks, lambda id_: self._tabler.to_undo(self.state.lanes[id_], chunks[id_]))
 
     def _collect(self) -> None:
         flight, self.state.flight = self._wait_for_flight(), None
@@ -246,9 +249,8 @@ class Executor(Core[ExecutorState]):
             self._prepare_mask(sample.id, lane)
 
     def _recompute(self, lane: Lane) -> None:
-        for start in range(0, lane.computed, self.plan.step_tokens):
-            stop = min(start + self.plan.step_tokens, lane.computed)
-            self._model.launch([Chunk(lane.tokens[start:stop], start, lane.tables, None)])()
+        for chunk in self._tabler.to_rebuild(lane):
+            self._model.launch([chunk])()
 
 
 def _make_guide(plan: Plan, grammar: Grammar) -> Guide:

@@ -1,6 +1,6 @@
 """Forward passes, from the chunks of a step to what the scheduler is told of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import structlog
@@ -24,15 +24,18 @@ class Pass(NamedTuple):
     failed: bool = False  # Some chunk didn't run, so no later one of its sequence may.
 
 
-def launch(model: Model, chunks: dict[str, Chunk]) -> Pass:
-    """An exception fails its own request only. A `DeviceError` must end the process, as nothing can run after it."""
+def launch(model: Model, chunks: dict[str, Chunk], undoing: Callable[[str], Iterable[Chunk]]) -> Pass:
+    """An exception fails its own request only. A `DeviceError` must end the process, as nothing can run after it.
+
+    `undoing` gives the chunks that put a sequence back as it was before its own.
+    """
     try:
         wait = model.launch(list(chunks.values())) if chunks else list
     except DeviceError:
         raise
     except Exception as error:
-        if len(chunks) > 1:  # Redoing a chunk writes the same bits, so each can be tried alone.
-            results = [result for id_, chunk in chunks.items() for result in launch(model, {id_: chunk}).wait()]
+        if len(chunks) > 1:
+            results = [result for id_ in chunks for result in _try_alone(model, id_, [*undoing(id_), chunks[id_]])]
         else:
             (id_,) = chunks
             log.error("the forward pass failed", request_id=id_, error=describe(error))
@@ -44,6 +47,14 @@ def launch(model: Model, chunks: dict[str, Chunk]) -> Pass:
         return [result for (id_, chunk), pick in picked if pick for result in _results(id_, chunk, pick)]
 
     return Pass(wait_for_results)
+
+
+def _try_alone(model: Model, lane_id: str, chunks: list[Chunk]) -> Results:
+    """Only the last chunk has results, unless one before it fails."""
+    for chunk in chunks:
+        if results := launch(model, {lane_id: chunk}, lambda _: ()).wait():
+            return results
+    return []
 
 
 def _results(lane_id: str, chunk: Chunk, pick: Pick) -> Iterator[Sample | Scores]:

@@ -1,60 +1,62 @@
-"""The KV manager. Every page is free, leased to the scheduler, or in the prefix tree."""
+"""The KV manager. To it a checkpoint of recurrent state is one more page, from a pool of its own."""
 
 from collections import Counter
 from typing import Self
 
 import msgspec
 
-from greenroom.actors.kv_manager.tree import PrefixTree, page_keys, root_key
+from greenroom.actors.kv_manager.checkpoints import Surveyor, Trail
+from greenroom.actors.kv_manager.stock import Stock
+from greenroom.actors.kv_manager.tree import node_key, page_digests, root_digest
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.model import NO_PAGE, Pool
 from greenroom.messages.pages import Commit, Grant, Holdings, Match, Matched, Release, Want
 from greenroom.messages.steps import Pages
 from greenroom.messages.wire import CoreMessage
 
 
-class Path(msgspec.Struct):
-    """One sequence's way down the tree, in one cache group."""
+class Holder(msgspec.Struct):
+    """One sequence's way down the tree."""
 
     root: bytes
-    keys: list[bytes] = []
-    pages: list[int] = []
-
-
-class Holder(msgspec.Struct):
-    paths: list[Path]
-    claims: list[bytes] = []  # Pages of its known tokens that it is going to compute.
+    tables: list[list[int]]  # What it holds at each depth, for each cache group.
+    trail: Trail
+    claims: list[bytes]  # The places in its known tokens that it is going to make fit to start from.
+    digests: list[bytes] = []
 
 
 class Parked(msgspec.Struct):
     """A Match that waits for another sequence to compute a prefix that they share."""
 
     match: Match
-    keys: list[list[bytes]]
+    digests: list[bytes]
     awaited: bytes = b""
 
 
 class KvState(msgspec.Struct):
+    stocks: list[Stock]  # For each pool.
     generation: int = 0
-    tree: PrefixTree = msgspec.field(default_factory=PrefixTree)
+    surveyor: Surveyor = msgspec.field(default_factory=Surveyor)
     holders: dict[str, Holder] = {}
     parked: dict[str, Parked] = {}
     claimants: dict[bytes, str] = {}
-    leased: set[int] = set()
-    free: list[int] = []
-    # Pages from here up are free too. They go last, because the arena commits memory as pages are first written.
-    untouched: int = 0
+
+    @classmethod
+    def empty(cls, plan: Plan, generation: int = 0) -> Self:
+        return cls([Stock(capacity) for capacity in plan.pool_sizes], generation)
 
 
 class KvManager(Core[KvState]):
     actor = Actor.KV_MANAGER
 
     def __init__(self, plan: Plan, board: Board) -> None:
-        super().__init__(plan, board, KvState())
-        self._groups = range(len(plan.model.cache_groups))
+        super().__init__(plan, board, KvState.empty(plan))
+        self._groups = plan.model.cache_groups
+        self._has_state = self._groups[-1].pool is Pool.SLOTS
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
@@ -65,10 +67,11 @@ class KvManager(Core[KvState]):
             case Commit():
                 self._commit(message)
             case Want():
-                self._grant(message.count)
+                pages = self.state.stocks[message.pool].grant(message.count)
+                self.send(Actor.SCHEDULER, Grant(self.state.generation, pages, message.pool))
             case Match():
                 # The last known token is always computed again, since its logits aren't cached.
-                self._try_match(Parked(message, self._keys(message.tokens[:-1], message.salt)))
+                self._try_match(Parked(message, page_digests(root_digest(message.salt), message.tokens[:-1])))
             case Release():
                 self._release(message.id, spoiled=message.spoiled)
             case Holdings():
@@ -84,96 +87,118 @@ class KvManager(Core[KvState]):
         return len(self.state.holders) + len(self.state.parked)
 
     def audit(self) -> None:
-        """Check that every page has one owner, and that the tree agrees with its holders."""
-        state, tree = self.state, self.state.tree
-        cached = [page for node in tree.nodes.values() for page in node.copies]
-        assert sorted([*state.free, *state.leased, *cached]) == list(range(state.untouched)), "a page has no one owner"
-        assert state.untouched <= self.plan.kv_pages
-        paths = [path for holder in state.holders.values() for path in holder.paths]
-        held = Counter(pair for path in paths for pair in zip(path.keys, path.pages, strict=True))
-        counted = {(key, page): n for key, node in tree.nodes.items() for page, n in node.copies.items() if n}
-        assert held == counted, "the tree miscounts its holders"
-        assert tree.idle.keys() == tree.nodes.keys() - {key for key, _ in held}
-        evicted: set[bytes] = set()
-        for key in tree.idle:
-            parent = tree.nodes[key].parent
-            assert parent is None or (parent in tree.nodes and parent not in evicted), "a parent would go first"
-            evicted.add(key)
+        """Check that every page and slot has one owner, and that the trees agree with their holders."""
+        state = self.state
+        held: list[Counter[tuple[bytes, int]]] = [Counter() for _ in Pool]
+        for holder in state.holders.values():
+            for number, (group, table) in enumerate(zip(self._groups, holder.tables, strict=True)):
+                first = group.first_kept(len(table))
+                assert table.count(NO_PAGE) == first and NO_PAGE not in table[first:], "a holder keeps the wrong pages"
+                keys = [node_key(digest, number) for digest in holder.digests[first:]]
+                held[group.pool].update(zip(keys, table[first:], strict=True))
+        for stock, counts in zip(state.stocks, held, strict=True):
+            stock.audit(counts)
+        state.stocks[Pool.PAGES].tree.audit_order({n for n, group in enumerate(self._groups) if not group.window})
         assert set(state.claimants.values()) <= state.holders.keys()
 
-    def _keys(self, tokens: tuple[int, ...], salt: str) -> list[list[bytes]]:
-        return [page_keys(root_key(group, salt), tokens) for group in self._groups]
-
     def _try_match(self, request: Parked) -> None:
-        state, match = self.state, request.match
-        depth = min(state.tree.depth(keys) for keys in request.keys)  # Every group must be able to resume there.
-        missing = request.keys[0][depth:]
-        if missing and missing[0] in state.claimants:
-            request.awaited = missing[0]
+        state, match, digests = self.state, request.match, request.digests
+        depth = self._resumable_depth(digests)
+        if awaited := next((digest for digest in reversed(digests[depth:]) if digest in state.claimants), None):
+            request.awaited = awaited
             state.parked[match.id] = request
             return
-        pages = tuple(tuple(state.tree.page(key) for key in keys[:depth]) for keys in request.keys)
-        self._add_holder(match.id, match.salt, request.keys, pages)
-        self.send(Actor.SCHEDULER, Matched(match.id, match.admission, pages))
+        pages = tuple(self._cached_table(number, digests[:depth]) for number in range(len(self._groups)))
+        holder = self._add_holder(match.id, match.salt, len(match.tokens), digests, pages)
+        self.send(Actor.SCHEDULER, Matched(match.id, match.admission, pages, holder.trail.stops))
 
-    def _add_holder(self, holder_id: str, salt: str, keys: list[list[bytes]], pages: Pages) -> None:
-        claims = [key for key in keys[0][len(pages[0]) :] if key not in self.state.claimants]
-        self.state.claimants.update(dict.fromkeys(claims, holder_id))
-        self.state.holders[holder_id] = holder = Holder([Path(root_key(group, salt)) for group in self._groups], claims)
-        for path, group_keys, group_pages in zip(holder.paths, keys, pages, strict=True):
-            self._extend(path, group_keys, group_pages)
+    def _resumable_depth(self, digests: list[bytes]) -> int:
+        """The longest prefix of which every group has all that it would keep."""
+        depth, settled = len(digests), False
+        while not settled:
+            settled = True
+            for number, group in enumerate(self._groups):
+                tree = self.state.stocks[group.pool].tree
+                # A page that is missing for one depth is missing for every depth down to its own.
+                while (hole := tree.first_missing(digests, number, group.first_kept(depth), depth)) < depth:
+                    depth, settled = hole, False
+        return depth
 
-    def _extend(self, path: Path, keys: list[bytes], pages: tuple[int, ...]) -> None:
-        for key, page in zip(keys, pages, strict=False):
-            self.state.free += self.state.tree.hold(path.keys[-1] if path.keys else None, key, page)
-            path.keys.append(key)
-            path.pages.append(page)
+    def _cached_table(self, number: int, digests: list[bytes]) -> tuple[int, ...]:
+        group = self._groups[number]
+        tree, first = self.state.stocks[group.pool].tree, group.first_kept(len(digests))
+        return (*[NO_PAGE] * first, *[tree.page(node_key(digest, number)) for digest in digests[first:]])
+
+    def _add_holder(self, holder_id: str, salt: str, tokens: int, digests: list[bytes], pages: Pages) -> Holder:
+        state, depth = self.state, len(pages[0])
+        trail, coming = Trail(), digests[depth:]
+        if self._has_state:
+            trail = state.surveyor.plan(digests, tokens, depth)
+            coming = [digests[stop - 1] for stop in trail.stops]
+        claims = [digest for digest in coming if digest not in state.claimants]
+        state.claimants.update(dict.fromkeys(claims, holder_id))
+        state.holders[holder_id] = holder = Holder(root_digest(salt), [[] for _ in self._groups], trail, claims)
+        self._extend(holder, digests[:depth], pages, lasting=True)
+        return holder
 
     def _commit(self, commit: Commit) -> None:
-        for path, pages in zip(self.state.holders[commit.id].paths, commit.pages, strict=True):
-            keys = page_keys(path.keys[-1] if path.keys else path.root, commit.tokens)
-            self.state.leased.difference_update(pages)
-            self._extend(path, keys, pages)
-            self._withdraw_claims(commit.id, keys)
+        holder = self.state.holders[commit.id]
+        before = len(holder.digests)
+        digests = page_digests(holder.digests[-1] if before else holder.root, commit.tokens)
+        depth = before + len(digests)
+        self._extend(holder, digests, commit.pages, lasting=holder.trail.lasts(depth))
+        self._withdraw_claims(commit.id, digests)
+        for number, group in enumerate(self._groups):
+            self.state.stocks[group.pool].leased.difference_update(commit.pages[number])
+            for index in range(group.first_kept(before), group.first_kept(depth)):
+                self._let_go(holder, number, index)
+        if self._has_state and (needless := holder.trail.add(depth)):
+            slots = self.state.stocks[Pool.SLOTS]
+            slots.free += slots.tree.forget(node_key(holder.digests[needless - 1], len(self._groups) - 1))
 
-    def _withdraw_claims(self, holder_id: str, keys: list[bytes]) -> None:
-        for key in keys:
-            if self.state.claimants.get(key) == holder_id:
-                del self.state.claimants[key]
+    def _extend(self, holder: Holder, digests: list[bytes], pages: Pages, *, lasting: bool) -> None:
+        parents = [holder.digests[-1] if holder.digests else None, *digests]
+        for number, group in enumerate(self._groups):
+            stock = self.state.stocks[group.pool]
+            for parent, digest, page in zip(parents, digests, pages[number], strict=False):
+                if page != NO_PAGE:
+                    parent_key = parent and node_key(parent, number)
+                    stock.free += stock.tree.hold(parent_key, node_key(digest, number), page, lasting=lasting)
+            holder.tables[number] += pages[number]
+        holder.digests += digests
+
+    def _let_go(self, holder: Holder, number: int, index: int) -> None:
+        table, stock = holder.tables[number], self.state.stocks[self._groups[number].pool]
+        if table[index] != NO_PAGE:
+            stock.free += stock.tree.let_go(node_key(holder.digests[index], number), table[index])
+            table[index] = NO_PAGE
+
+    def _withdraw_claims(self, holder_id: str, digests: list[bytes]) -> None:
+        for digest in digests:
+            if self.state.claimants.get(digest) == holder_id:
+                del self.state.claimants[digest]
 
     def _release(self, holder_id: str, *, spoiled: bool = False) -> None:
-        state = self.state
+        state, numbers = self.state, range(len(self._groups))
         if state.parked.pop(holder_id, None):
             return
         holder = state.holders.pop(holder_id)
         self._withdraw_claims(holder_id, holder.claims)
-        for depth in reversed(range(len(holder.paths[0].keys))):
-            for path in holder.paths:
-                state.free += state.tree.let_go(path.keys[depth], path.pages[depth])
-        if spoiled:
-            state.free += state.tree.prune(key for path in holder.paths for key in path.keys)
-
-    def _grant(self, count: int) -> None:
-        state = self.state
-        pages = [state.free.pop() for _ in range(min(count, len(state.free)))]
-        fresh = range(state.untouched, min(state.untouched + count - len(pages), self.plan.kv_pages))
-        state.untouched += len(fresh)
-        pages += fresh
-        while len(pages) < count and state.tree.idle:
-            pages.append(state.tree.evict())
-        state.leased.update(pages)
-        self.send(Actor.SCHEDULER, Grant(state.generation, tuple(pages)))
+        for index in reversed(range(len(holder.digests))):
+            for number in numbers:
+                self._let_go(holder, number, index)
+        for stock in state.stocks if spoiled else ():
+            stock.free += stock.tree.prune(node_key(digest, number) for digest in holder.digests for number in numbers)
 
     def _adopt(self, holdings: Holdings) -> None:
         """Start from what the scheduler says that it holds. A predecessor's full pages stay cached."""
         if holdings.generation != self.state.generation:
-            self.state = KvState(holdings.generation)
+            self.state = KvState.empty(self.plan, holdings.generation)
         state = self.state
         for holder_id in [*state.parked, *state.holders]:
             self._release(holder_id)
         for holding in holdings.sequences:
-            self._add_holder(holding.id, holding.salt, self._keys(holding.tokens, holding.salt), holding.pages)
-        state.leased = set(holdings.leased)
-        taken = state.leased.union(page for node in state.tree.nodes.values() for page in node.copies)
-        state.untouched = max(taken, default=-1) + 1
-        state.free = [page for page in reversed(range(state.untouched)) if page not in taken]
+            digests = page_digests(root_digest(holding.salt), holding.tokens)
+            self._add_holder(holding.id, holding.salt, len(holding.tokens), digests, holding.pages)
+        for stock, leased in zip(state.stocks, holdings.leased, strict=True):
+            stock.adopt(leased)

@@ -1,32 +1,37 @@
 """The prefix cache: a radix tree with one page of tokens on each edge.
 
-A node's key is a digest of its parent's key and its own tokens, so it stands for all that shaped its KV, and a
-dictionary finds it with no walk from the root.
+A page's digest covers its parent's digest and its own tokens, so it stands for all that shaped its KV. A node's key is
+that and its cache group, so a dictionary finds it with no walk from the root. That lets the tree of a group which
+keeps only its latest pages have gaps.
 """
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from hashlib import blake2b
 
 import msgspec
 
 from greenroom.messages.model import PAGE_TOKENS
 
-_KEY_BYTES = 16
+_DIGEST_BYTES = 16
 
 
-def root_key(group: int, salt: str) -> bytes:
-    return blake2b(f"{group}:{salt}".encode(), digest_size=_KEY_BYTES, person=b"root").digest()
+def root_digest(salt: str) -> bytes:
+    return blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"root").digest()
 
 
-def page_keys(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
-    """The keys of the full pages that these tokens make below `parent`."""
-    keys = []
+def page_digests(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
+    """The digests of the full pages that these tokens make below `parent`."""
+    digests = []
     for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
         edge = array("I", tokens[stop - PAGE_TOKENS : stop]).tobytes()
-        keys.append(parent := blake2b(parent + edge, digest_size=_KEY_BYTES).digest())
-    return keys
+        digests.append(parent := blake2b(parent + edge, digest_size=_DIGEST_BYTES).digest())
+    return digests
+
+
+def node_key(digest: bytes, group: int) -> bytes:
+    return b"%b%c" % (digest, group)
 
 
 class Node(msgspec.Struct, array_like=True):
@@ -34,27 +39,29 @@ class Node(msgspec.Struct, array_like=True):
     # Each page with this content, and how many sequences hold it. Sequences that computed the same page at the same
     # time keep their own, since nothing is copied or moved. An idle node has one page, which nobody holds.
     copies: dict[int, int]
+    lasting: bool = False  # It has been of use, or is likely to be, so only eviction removes it.
 
 
 class PrefixTree(msgspec.Struct):
     nodes: dict[bytes, Node] = {}
-    # Idle nodes and their pages, least recently used first. A sequence holds its whole path and lets go from the
-    # tip, so a child always comes before its parent, and the first node is a leaf.
+    # Idle nodes and their pages, least recently used first. Where a sequence holds its whole path, it lets go
+    # from the tip, so a child comes before its parent.
     idle: dict[bytes, int] = {}
 
     def __post_init__(self) -> None:
         self.idle = OrderedDict(self.idle)  # A plain dict gets slow at finding its first key as keys are deleted.
 
-    def depth(self, keys: Sequence[bytes]) -> int:
-        """How many of these keys, from the first, are cached."""
-        return next((index for index, key in enumerate(keys) if key not in self.nodes), len(keys))
+    def first_missing(self, digests: Sequence[bytes], group: int, first: int, stop: int) -> int:
+        """The first index in this range whose page isn't cached, or else `stop`."""
+        return next((index for index in range(first, stop) if node_key(digests[index], group) not in self.nodes), stop)
 
     def page(self, key: bytes) -> int:
         return next(iter(self.nodes[key].copies))
 
-    def hold(self, parent: bytes | None, key: bytes, page: int) -> list[int]:
+    def hold(self, parent: bytes | None, key: bytes, page: int, *, lasting: bool) -> list[int]:
         """Hold a page, which may be new to the tree. Returns the idle page, if any, that it makes needless."""
         node = self.nodes.setdefault(key, Node(parent, {}))
+        node.lasting |= lasting
         displaced = self.idle.pop(key, page)
         node.copies[page] = node.copies.get(page, 0) + 1
         if displaced == page:
@@ -77,15 +84,29 @@ class PrefixTree(msgspec.Struct):
     def evict(self) -> int:
         return self._remove(next(iter(self.idle)))
 
+    def forget(self, key: bytes) -> list[int]:
+        """Remove a node if it is idle and isn't lasting. Returns its page."""
+        return [self._remove(key)] if key in self.idle and not self.nodes[key].lasting else []
+
     def prune(self, keys: Iterable[bytes]) -> list[int]:
         """Remove those of these nodes that are idle, and all below them. Returns their pages."""
-        doomed = {key for key in keys if key in self.idle}
-        pages = []
-        for key in reversed(list(self.idle)):
-            if key in doomed or self.nodes[key].parent in doomed:
-                doomed.add(key)
+        children: dict[bytes | None, list[bytes]] = {}
+        for key in self.idle:
+            children.setdefault(self.nodes[key].parent, []).append(key)
+        doomed, pages = list(keys), []
+        while doomed:
+            if (key := doomed.pop()) in self.idle:
                 pages.append(self._remove(key))
+                doomed += children.get(key, ())
         return pages
+
+    def audit_order(self, groups: Collection[int]) -> None:
+        """Check that these groups, which need a whole path, are evicted from the tips."""
+        evicted: set[bytes] = set()
+        for key in self.idle:
+            if key[-1] in groups and (parent := self.nodes[key].parent):
+                assert parent in self.nodes and parent not in evicted, "a parent would go first"
+            evicted.add(key)
 
     def _remove(self, key: bytes) -> int:
         del self.nodes[key]

@@ -4,9 +4,10 @@ from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
 
+from greenroom.actors.runtime import cache_sizes
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
-from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
+from greenroom.messages.model import SLOTS_PER_SEAT, ModelInfo
 
 _HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.
 
@@ -22,29 +23,32 @@ def make_plan(
     shapers = (version("greenroom"), model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
     formats = (options.chat_template, options.tool_call_parser, options.reasoning_parser)
     digest = blake2b(repr((shapers, formats)).encode(), digest_size=6).hexdigest()
+    cache_bytes = _cache_bytes(options, model, context_tokens, available_bytes)
+    kv_pages, state_slots = cache_sizes.divide(model, context_tokens, options.max_num_seqs, cache_bytes)
+    seats = min(options.max_num_seqs, state_slots // SLOTS_PER_SEAT or options.max_num_seqs)
     return Plan(
         served_name=options.served_model_name or options.model,
         folder=str(folder),
         model=model,
         context_tokens=context_tokens,
-        kv_pages=_kv_pages(options, model, context_tokens, available_bytes),
+        kv_pages=kv_pages,
+        state_slots=state_slots,
         step_tokens=step_tokens,
-        step_sequences=min(options.max_num_seqs, step_tokens),  # Every stream gets a token in every step.
+        step_sequences=min(seats, step_tokens),  # Every stream gets a token in every step.
         threads=threads,
         fingerprint="-".join(filter(None, ["gr", model.kernel_path, model.dtype, model.quantization, digest])),
     )
 
 
-def _kv_pages(options: Options, model: ModelInfo, context_tokens: int, available_bytes: int) -> int:
-    """The pool holds at least one whole context, so that no answer depends on how much memory was free."""
-    groups = len(model.cache_groups)
-    context_bytes = pages_for(context_tokens) * groups * model.page_bytes
+def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, available_bytes: int) -> int:
+    context_bytes = cache_sizes.least_bytes(model, context_tokens)
+    useful_bytes = cache_sizes.useful_bytes(model, context_tokens, options.max_num_seqs)
     spare_bytes = available_bytes - model.weight_bytes - _HEADROOM_BYTES
-    usual_bytes = max(context_bytes, min(spare_bytes // 2, options.max_num_seqs * context_bytes))
+    usual_bytes = max(context_bytes, min(spare_bytes // 2, useful_bytes))
     kv_bytes = options.kv_cache_memory_bytes or usual_bytes
     if kv_bytes < context_bytes:
         raise StartError(
-            f"a KV cache of {size(kv_bytes)} holds {kv_bytes // model.page_bytes // groups * PAGE_TOKENS} tokens, but "
+            f"a KV cache of {size(kv_bytes)} holds {cache_sizes.longest_context(model, kv_bytes)} tokens, but "
             f"one context of {context_tokens} needs {size(context_bytes)}: raise --kv-cache-memory-bytes or lower "
             "--max-model-len"
         )
@@ -55,7 +59,7 @@ def _kv_pages(options: Options, model: ModelInfo, context_tokens: int, available
             f"actors {size(_HEADROOM_BYTES)}, but {size(available_bytes)} is available: "
             + (f"lower {flag}" if spare_bytes > 0 else "free some memory or choose a smaller model")
         )
-    return kv_bytes // model.page_bytes
+    return kv_bytes
 
 
 def size(count_bytes: int) -> str:

@@ -9,7 +9,8 @@ import structlog
 
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
-from greenroom.actors.scheduler.account import PageAccount
+from greenroom.actors.scheduler.account import Account
+from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.budget import divide, line_ups
 from greenroom.actors.scheduler.forecast import Forecast
 from greenroom.actors.scheduler.queue import Queue
@@ -17,8 +18,8 @@ from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.model import PAGE_TOKENS, pages_for
-from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Want
+from greenroom.messages.model import PAGE_TOKENS, Pool, pages_for
+from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release
 from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence
 from greenroom.messages.steps import CacheHit, Collect, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
 from greenroom.messages.wire import CoreMessage
@@ -26,11 +27,10 @@ from greenroom.messages.wire import CoreMessage
 log = structlog.get_logger()
 
 _STEPS_IN_FLIGHT = 2  # The executor always has its next step waiting.
-_SPARE_PAGES = 4  # Asked for beyond the need, so that leases come in batches.
 
 
 class SchedulerState(msgspec.Struct):
-    account: PageAccount
+    accounts: list[Account] = []  # For each pool.
     forecast: Forecast = msgspec.field(default_factory=Forecast)
     queue: Queue = msgspec.field(default_factory=Queue)
     running: list[Track] = []  # In order of seniority.
@@ -49,9 +49,9 @@ class Scheduler(Core[SchedulerState]):
     actor = Actor.SCHEDULER
 
     def __init__(self, plan: Plan, board: Board) -> None:
-        super().__init__(plan, board, SchedulerState(PageAccount(plan.kv_pages)))
-        self._groups = len(plan.model.cache_groups)
+        super().__init__(plan, board, SchedulerState())
         self._tracks: dict[str, Track] = {}
+        self._open_accounts()
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
@@ -70,12 +70,13 @@ class Scheduler(Core[SchedulerState]):
             case Cancel() if track := self._tracks.get(message.id):
                 self._cancel(track)
             case Matched() if (track := self._tracks.get(message.id)) and track.admission == message.admission:
-                self.state.account.append(track, message.pages)
+                self._allocator.append(track, message.pages)
+                track.stops = message.stops
                 track.cached_tokens = track.computed = track.pages * PAGE_TOKENS
                 track.move(Stage.READY)
             case Grant() if message.generation == self.roster.generation:
-                self.state.account.free[:0] = reversed(message.pages)
-                self.state.account.asked = False
+                account = self.state.accounts[message.pool]
+                account.free[:0], account.asked = reversed(message.pages), False
             case Resume() if (track := self._tracks.get(message.id)) and track.stage is Stage.PAUSED:
                 track.move(Stage.JOINED, first_step=self.state.steps + 1)
             case Census():
@@ -90,7 +91,8 @@ class Scheduler(Core[SchedulerState]):
         if self.plan.overlaps and len(self.state.in_flight) == 1 and self.state.collected_step < self.state.steps:
             self.state.collected_step = self.state.steps
             self.send(Actor.EXECUTOR, Collect())
-        self._lease()
+        for want in self._allocator.wants(self.state.running):
+            self.send(Actor.KV_MANAGER, want)
 
     def recast(self, before: Roster) -> None:
         distrusted = self.roster.generation != before.generation
@@ -102,7 +104,7 @@ class Scheduler(Core[SchedulerState]):
                 self.send(Actor.DETOKENIZER, Cancel(track_id))
             self._tracks.clear()
             self.state.queue, self.state.running = Queue(), []
-            self.state.account = PageAccount(self.plan.kv_pages)
+            self._open_accounts()
         if distrusted or self.roster.replaced(before, Actor.KV_MANAGER):
             self._declare_holdings()
         for track in [track for track in self._tracks.values() if track.sequence.gateway not in gateways]:
@@ -113,16 +115,23 @@ class Scheduler(Core[SchedulerState]):
 
     def restored(self) -> None:
         self._tracks = {track.id: track for track in (*self.state.running, *self.state.queue.tracks())}
+        self._open_accounts(self.state.accounts)
+
+    def _open_accounts(self, accounts: list[Account] | None = None) -> None:
+        self.state.accounts = accounts or [Account(capacity) for capacity in self.plan.pool_sizes]
+        ahead_tokens = _STEPS_IN_FLIGHT * self.plan.step_tokens
+        self._allocator = Allocator(self.plan.model.cache_groups, self.state.accounts, ahead_tokens)
 
     def _load(self) -> Load:
         state, running = self.state, len(self.state.running)
         waiting = len(self._tracks) - running
-        return Load(running, waiting, len(state.account.users), state.preemptions, state.computed_tokens)
+        pages, slots = (len(state.accounts[pool].users) for pool in Pool)
+        return Load(running, waiting, pages, state.preemptions, state.computed_tokens, slots)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if earlier := self._tracks.get(sequence.id):
             self._remove(earlier)
-        self._tracks[sequence.id] = track = Track.of(sequence, float(self.rank(sequence)), self._groups)
+        self._tracks[sequence.id] = track = Track.of(sequence, float(self.rank(sequence)), self.plan.model)
         self.state.queue.enter(track)
         job = sequence.job
         begin = Begin(sequence.id, sequence.attempt, sequence.gateway, job.stopping, sequence.output_ids, job.reading)
@@ -141,14 +150,14 @@ class Scheduler(Core[SchedulerState]):
             return True
         if len(state.running) >= self.plan.step_sequences:
             return False
-        future_pages = sum(max(0, state.forecast.final_pages(t) - t.pages) for t in [*state.running, newcomer])
-        return future_pages * self._groups <= state.account.unused
+        # Alone it always fits, if only in shorter runs.
+        return not state.running or self._allocator.can_hold([*state.running, newcomer], state.forecast.final_tokens)
 
     def _ask_for_match(self, track: Track) -> None:
         self.state.admissions += 1
         track.admission = self.state.admissions
         track.first_admission = track.first_admission or track.admission
-        self.send(Actor.KV_MANAGER, Match(track.id, track.admission, track.matchable, track.sequence.job.cache_salt))
+        self.send(Actor.KV_MANAGER, Match(track.id, track.admission, track.matchable, track.salt))
 
     def _plan_runs(self) -> tuple[Run, ...]:
         behind = [track for track in self.state.running if track.gap]
@@ -174,12 +183,12 @@ class Scheduler(Core[SchedulerState]):
         """Find pages for a run, and have the executor know its sequence. Returns how much of the run can be done."""
         if not track.gap:  # Preempted a moment ago, for a run earlier in this step.
             return 0, ()
-        start, old_pages = track.planned, track.pages
+        start, old_pages, count = track.planned, track.pages, self._allocator.cut(track, count)
         if start == old_pages * PAGE_TOKENS:
             self._make_room_for(track)
         # A prompt can wait for the next lease. A stream would miss a step.
         reserve = sum(other.is_at_page_end for other in self.state.running) if count > 1 else 0
-        new_pages = self.state.account.grow(track, pages_for(start + count) - old_pages, reserve)
+        new_pages = self._allocator.grow(track, pages_for(start + count) - old_pages, reserve)
         count = min(count, track.pages * PAGE_TOKENS - start)
         if count and not track.first_step:
             pages = track.page_range(0, old_pages)
@@ -189,26 +198,15 @@ class Scheduler(Core[SchedulerState]):
 
     def _make_room_for(self, track: Track) -> None:
         """Preempt from the back, but never a sequence ahead of this one: so the first always advances."""
-        if self.state.account.unused >= self._groups:
+        if not self._allocator.is_spent:
             return
         for victim in reversed(self.state.running[self.state.running.index(track) + 1 :]):
-            if victim.pages and self.state.account.unused < self._groups:
+            if victim.pages and self._allocator.is_spent:
                 log.info("preempted", request_id=victim.id, tokens=victim.computed)
                 self.state.preemptions += 1
                 self._vacate(victim)
                 victim.preempted = True
                 self.state.queue.put_back(victim)
-
-    def _lease(self) -> None:
-        """Keep enough pages at hand for the next steps, and no more, since a lease may evict cached pages."""
-        account, running = self.state.account, self.state.running
-        if account.asked or account.unused == len(account.free):
-            return
-        soon = sum([track.pages_due for track in running])
-        needed = self._groups * min(soon, len(running) + _STEPS_IN_FLIGHT * pages_for(self.plan.step_tokens))
-        if needed > len(account.free):
-            account.asked = True
-            self.send(Actor.KV_MANAGER, Want(needed - len(account.free) + _SPARE_PAGES))
 
     def _finish_step(self, sampled: Sampled) -> None:
         step = self.state.in_flight.pop(0)
@@ -258,6 +256,7 @@ class Scheduler(Core[SchedulerState]):
             first, stop = (track.computed - count) // PAGE_TOKENS, track.full_pages
             tokens = tuple(track.tokens[first * PAGE_TOKENS : stop * PAGE_TOKENS])
             self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(first, stop)))
+            self._allocator.move_on(track, first)
             self.state.queue.charge(track, len(tokens))
 
     def _cancel(self, track: Track) -> None:
@@ -275,28 +274,28 @@ class Scheduler(Core[SchedulerState]):
             self.send(Actor.EXECUTOR, Leave(track.id))
         self.send(Actor.KV_MANAGER, Release(track.id, spoiled))
         self.state.running.remove(track)
-        self.state.account.empty(track)
+        self._allocator.empty(track)
         track.admission = track.computed = 0
         track.move(Stage.WAITING)
 
     def _rewind(self) -> None:
-        """The steps in flight are lost. All that was acknowledged is still in the arena."""
+        """The steps in flight are lost. What was acknowledged is still in the arena, unless they changed it."""
         self.state.in_flight.clear()
         self.state.solos_first = True  # Or a step that crashes would keep the canary from ever running.
         for track in self.state.running:
             if track.on_executor:
+                self._allocator.rewind(track)
                 track.move(Stage.READY)
 
     def _declare_holdings(self) -> None:
-        account = self.state.account
-        account.asked = False
+        for account in self.state.accounts:
+            account.asked = False
         matched = [track for track in self.state.running if track.stage is not Stage.MATCHING]
-        unfilled = [page for track in matched for table in track.tables for page in table[track.full_pages :]]
         sequences = tuple(
-            Holding(track.id, tuple(track.tokens), track.sequence.job.cache_salt, track.page_range(0, track.full_pages))
+            Holding(track.id, tuple(track.tokens), track.salt, track.page_range(0, track.full_pages))
             for track in matched
         )
-        self.send(Actor.KV_MANAGER, Holdings(self.roster.generation, (*account.free, *unfilled), sequences))
+        self.send(Actor.KV_MANAGER, Holdings(self.roster.generation, self._allocator.leased(matched), sequences))
         for track in self.state.running:
             if track.stage is Stage.MATCHING:
                 self._ask_for_match(track)

@@ -3,7 +3,6 @@
 import msgspec
 
 from greenroom.actors.scheduler.track import Track
-from greenroom.messages.model import pages_for
 
 _WINDOW = 64
 
@@ -17,11 +16,11 @@ class Forecast(msgspec.Struct):
         self.lengths = [*self.lengths[1 - _WINDOW :], output_tokens]
         self.usual_tokens = sorted(self.lengths)[len(self.lengths) * 9 // 10]
 
-    def final_pages(self, track: Track) -> int:
+    def final_tokens(self, track: Track) -> int:
         job = track.sequence.job
         can_stop_early = job.stopping.eos_ids or job.stopping.stop_ids or job.stopping.strings
         if track.preempted or not can_stop_early:
-            return pages_for(track.limit)
+            return track.limit
         # An answer that has outrun the forecast is taken to be half done.
         output_tokens = max(self.least_tokens, self.usual_tokens, 2 * track.produced)
-        return pages_for(min(track.limit, len(job.prompt_ids) + output_tokens))
+        return min(track.limit, len(job.prompt_ids) + output_tokens)

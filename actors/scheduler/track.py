@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from greenroom.messages.model import PAGE_TOKENS, pages_for
+from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
 from greenroom.messages.requests import Sequence
 from greenroom.messages.steps import Pages, Terms
 
@@ -38,6 +38,7 @@ class Track(msgspec.Struct, eq=False):
     stop_ids: tuple[int, ...]
     tables: list[list[int]]  # Its pages, for each cache group.
     solo: bool
+    regime: int
     stage: Stage = Stage.WAITING
     admission: int = 0
     first_admission: int = 0
@@ -47,20 +48,23 @@ class Track(msgspec.Struct, eq=False):
     gap: int = 0  # Tokens that a step could compute now. Prefill and decode differ only in this number.
     pages_due: int = 0  # How many more each table needs for the tokens known, and then one.
     cached_tokens: int = 0
+    stops: tuple[int, ...] = ()  # Where the KV manager would have its runs end.
     preempted: bool = False
 
     @classmethod
-    def of(cls, sequence: Sequence, rank: float, groups: int) -> Self:
+    def of(cls, sequence: Sequence, rank: float, model: ModelInfo) -> Self:
         job = sequence.job
+        limit = len(job.prompt_ids) + job.stopping.max_tokens - 1
         return cls(
             sequence,
             sequence.id,
             rank,
             tokens=[*job.prompt_ids, *sequence.output_ids],
-            limit=len(job.prompt_ids) + job.stopping.max_tokens - 1,
+            limit=limit,
             stop_ids=job.stopping.eos_ids + job.stopping.stop_ids,
-            tables=[[] for _ in range(groups)],
+            tables=[[] for _ in model.cache_groups],
             solo=sequence.solo,
+            regime=int(model.short_rope_tokens is not None and limit > model.short_rope_tokens),
         )
 
     @property
@@ -76,7 +80,11 @@ class Track(msgspec.Struct, eq=False):
     def terms(self) -> Terms:
         job = self.sequence.job
         prompt_logprobs = None if self.produced else job.prompt_logprobs  # They go out with the first token.
-        return Terms(job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs)
+        return Terms(job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs, self.regime)
+
+    @property
+    def salt(self) -> str:
+        return f"{self.regime}:{self.sequence.job.cache_salt}"
 
     @property
     def matchable(self) -> tuple[int, ...]:
@@ -93,7 +101,7 @@ class Track(msgspec.Struct, eq=False):
 
     @property
     def full_pages(self) -> int:
-        """The leading pages of each table that the KV manager knows as this sequence's. The rest are leased."""
+        """The leading entries of each table that the KV manager knows as this sequence's. The rest are leased."""
         return self.computed // PAGE_TOKENS
 
     @property

@@ -7,12 +7,12 @@ import sys
 import time
 from typing import Any
 
+from greenroom.actors.runtime import cache_sizes
 from greenroom.actors.runtime.planning import size
 from greenroom.actors.runtime.supervisor.main import supervise
 from greenroom.gateway.cli.flags import signature, to_options
 from greenroom.messages.config import KEY_VARIABLES, Options, Plan
 from greenroom.messages.control import Loaded, Loading
-from greenroom.messages.model import PAGE_TOKENS
 
 
 def serve(**values: Any) -> None:
@@ -41,9 +41,9 @@ class Terminal:
         self._show_progress(100)
         self._plan = plan = news.plan
         model = plan.model
-        kv_tokens = plan.kv_pages // len(model.cache_groups) * PAGE_TOKENS
+        room = cache_sizes.describe(model, plan.context_tokens, *plan.pool_sizes)
         print(f"Weights: {size(model.weight_bytes)} of {model.dtype}; {plan.threads} threads, {model.kernel_path}")
-        print(f"KV cache: up to {size(plan.kv_pages * model.page_bytes)}, {kv_tokens:,} tokens", flush=True)
+        print(f"KV cache: up to {size(model.cache_bytes(*plan.pool_sizes))}, {room}", flush=True)
 
     def ready(self, url: str) -> None:
         assert self._plan

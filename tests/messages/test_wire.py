@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "f7536068c6573fb9"}
+DIGESTS = {1: "28bcbf8244f95699"}
 
 
 def without_prose(schema):

@@ -12,6 +12,7 @@ from greenroom.messages.sampling import Sampling
 from greenroom.messages.structure import Constraint
 from greenroom.models.runner import Chunk
 from tests import toys
+from tests.models.tables import Tables
 
 POISONS = (toys.CRASHES, toys.RAISES, toys.GIVES_NAN)
 
@@ -28,15 +29,16 @@ class Client:
 def right_answer(plan, request):
     """Tokens and logprobs, the prompt's first, and the text, worked out with no scheduler, cache or streaming."""
     settings, prompt = request.settings, list(request.prompt.ids)
-    pages = pages_for(plan.context_tokens)
-    groups = len(plan.model.cache_groups)
-    model, tables = toys.ToyModel(pages * groups), [range(g * pages, (g + 1) * pages) for g in range(groups)]
+    groups, longest = plan.model.cache_groups, len(prompt) + settings.max_tokens - 1
+    pages, regime = len(groups) * pages_for(longest), int(longest > (plan.model.short_rope_tokens or longest))
+    model = toys.ToyModel(replace(plan, kv_pages=pages, state_slots=1))
+    tables = Tables(groups, range(pages)).for_chunk(0, longest)
     picks, output, data, computed = [], [], b"", 0
     if settings.prompt_logprobs is not None and prompt[1:]:
-        (pick,) = model.run([Chunk(prompt, 0, tables, None, targets=prompt[1:])])
+        (pick,) = model.run([Chunk(prompt, 0, tables, None, targets=prompt[1:], regime=regime)])
         picks = [(token, score.chosen) for token, score in zip(prompt[1:], pick.scores, strict=True)]
     while len(output) < settings.max_tokens:
-        chunk = Chunk((prompt + output)[computed:], computed, tables, Sampling(seed=request.seed))
+        chunk = Chunk((prompt + output)[computed:], computed, tables, Sampling(seed=request.seed), regime=regime)
         if settings.constraint:
             chunk = chunk._replace(allowed=toys.ToyGuide(None).mask(output))
         if settings.frequency_penalty:

@@ -6,12 +6,25 @@ from collections import Counter
 from msgspec.structs import replace
 
 from greenroom.messages.cast import Actor
-from greenroom.messages.model import pages_for
+from greenroom.messages.model import Pool
 from tests import toys
 from tests.simulation.clients import Clients
 from tests.simulation.world import World
 
 CONTEXT_TOKENS = 96
+# Windows are shorter than a page, as long as one, and longer but no multiple of it.
+KINDS = (
+    "full",
+    "full",
+    "latent latent",
+    "sliding:20",
+    "sliding:5 chunked:16",
+    "full sliding:17 sliding:17",
+    "full chunked:40",
+    "recurrent",
+    "full recurrent",
+    "latent sliding:32 chunked:24 recurrent",
+)
 
 
 def run_seed(seed):
@@ -25,13 +38,16 @@ def run_seed(seed):
 class Storm:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        groups = rng.choice((1, 1, 2))
+        kinds, spare_pages = rng.choice(KINDS), rng.choice((0, 1, 3, 6, 40))
+        paged = [group for group in toys.toy_groups(kinds) if group.pool is Pool.PAGES]
         plan = toys.toy_plan(
-            pages=groups * (pages_for(CONTEXT_TOKENS) + rng.choice((0, 1, 3, 6, 40))),
+            pages=sum(group.most_pages(CONTEXT_TOKENS) + spare_pages for group in paged),
             context_tokens=CONTEXT_TOKENS,
             step_tokens=rng.choice((3, 16, 40, 200)),
             seats=rng.choice((1, 3, 8, 8)),
-            groups=groups,
+            kinds=kinds,
+            cached_slots=rng.choice((0, 2, 20)),
+            short_rope=rng.choice((None, None, 50)),
         )
         self.world = World(rng, replace(plan, overlaps=seed % 3 == 1))
         self.clients = Clients(self.world)
@@ -123,8 +139,9 @@ class Storm:
 def check_nothing_is_left(world):
     for process in world.processes.values():
         assert process.core.queue_depth() == 0, f"{process.name} still holds a request"
-    account, kv = world.player(Actor.SCHEDULER).core.state.account, world.player(Actor.KV_MANAGER).core.state
-    assert not world.player(Actor.SCHEDULER).core.state.queue.lines, "a tenant is still in the queue"
-    assert not account.users, "a request still owns a page"
-    assert sorted(account.free) == sorted(kv.leased), "the scheduler and the KV manager disagree about a lease"
-    assert len(kv.tree.idle) == len(kv.tree.nodes)
+    scheduler, kv = world.player(Actor.SCHEDULER).core.state, world.player(Actor.KV_MANAGER).core.state
+    assert not scheduler.queue.lines, "a tenant is still in the queue"
+    for account, stock in zip(scheduler.accounts, kv.stocks, strict=True):
+        assert not account.users, "a request still owns a page or a slot"
+        assert sorted(account.free) == sorted(stock.leased), "the scheduler and the KV manager disagree about a lease"
+        assert len(stock.tree.idle) == len(stock.tree.nodes)

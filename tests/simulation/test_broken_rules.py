@@ -8,12 +8,16 @@ import pytest
 
 from greenroom.actors.detokenizer import Detokenizer
 from greenroom.actors.executor import Executor
+from greenroom.actors.executor.tables import Tabler
 from greenroom.actors.kv_manager import KvManager
+from greenroom.actors.kv_manager.tree import PrefixTree
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler
-from greenroom.actors.scheduler.account import PageAccount
+from greenroom.actors.scheduler.allocator import Allocator
+from greenroom.actors.scheduler.policies import Recurrent
 from greenroom.gateway.ledger import Ledger
+from greenroom.messages.model import CacheGroup
 from tests.simulation.storm import run_seed
 from tests.simulation.world import World
 
@@ -59,22 +63,18 @@ RULES = {
         "self.roster.replaced(before, Actor.KV_MANAGER)",
         "False",
     ),
-    "the holdings include unfilled pages": (
-        Scheduler._declare_holdings,
-        "(*account.free, *unfilled)",
-        "(*account.free,)",
-    ),
+    "the holdings include unfilled pages": (Allocator.leased, "in tracks", "in ()"),
     "only acknowledged pages are shared": (
         Scheduler._advance,
         "track.computed += count",
         "count = track.planned - track.computed; track.computed += count",
     ),
     "the oldest sequence always advances": (Scheduler._make_room_for, "if victim.pages and", "if False and"),
-    "a shared page is freed by the KV manager": (PageAccount.empty, "table[track.full_pages :]", "table"),
+    "a shared page is freed by the KV manager": (Allocator.empty, "track.full_pages", "0"),
     "a match stops before the last token": (KvManager.receive, "message.tokens[:-1]", "message.tokens"),
     "a new generation empties the cache": (
         KvManager._adopt,
-        "KvState(holdings.generation)",
+        "KvState.empty(self.plan, holdings.generation)",
         "msgspec.structs.replace(self.state, generation=holdings.generation)",
     ),
     "an executor's own fault raises the generation": (Casting.died, "and own_fault", "and False"),
@@ -84,8 +84,8 @@ RULES = {
     "held-back text is rebuilt from the tokens": (Detokenizer._catch_up, "transcript.add(token)", "pass"),
     "an exception fails its own request only": (
         Executor._launch,
-        "launch(self._model, chunks)",
-        "self._model.check(chunks.values()) or launch(self._model, chunks)",
+        "return launch(",
+        "return self._model.check(chunks.values()) or launch(",
     ),
     "a step that none follows is collected": (Scheduler.settle, "len(self.state.in_flight) == 1", "False"),
     "a departed sequence's pick is dropped": (Executor._answer, "set(flight.departed)", "()"),
@@ -93,6 +93,26 @@ RULES = {
     "a rule that reads the last token waits for it": (Executor._needs_its_last_token, ".reads_tokens", " is None"),
     "a paused sequence is resumed": (Executor.receive, "if lane.paused:", "if False:"),
     "a run planned before a pause is dropped": (Executor._extend, "run.start == lane.computed", "True"),
+    "a window keeps all that its next query reads": (
+        CacheGroup.first_page,
+        "self.window, position",
+        "self.window, position + 1",
+    ),
+    "a window moves on only with acknowledged steps": (
+        Allocator.move_on,
+        "first_kept(track.full_pages)",
+        "first_kept(track.planned // 16)",
+    ),
+    "a window gives back what it has passed": (KvManager._commit, "self._let_go(holder, number, index)", "pass"),
+    "every group must be able to start from a match": (KvManager._resumable_depth, "hole, False", "hole, True"),
+    "state that a lost step may have changed is computed again": (Recurrent.intact, " - computed % PAGE_TOKENS", ""),
+    "state is put back before a chunk is tried again": (Tabler.to_undo, "if self._has_state", "if False"),
+    "a run in place stays within its page": (Recurrent.cut, "if offset or", "if"),
+    "a run that may pause doesn't skip a checkpoint": (Recurrent.cut, "(len(track.tokens) - 1)", "len(track.tokens)"),
+    "a checkpoint is never written again": (Tabler.for_chunk, "(end - 1) // PAGE_TOKENS", "max(0, end - 2) // 16"),
+    "a checkpoint that is held isn't forgotten": (PrefixTree.forget, "key in self.idle", "key in self.nodes"),
+    "a replay rebuilds the last checkpoint": (Tabler.to_rebuild, "group.first_kept(full_pages)", "full_pages"),
+    "the RoPE regime is part of the prefix key": (Scheduler._ask_for_match, "track.salt", "'0:'"),
     "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
     "a canary passes before a conviction": (Ledger._judge_suspects, "is Standing.CONVICTED", "is Standing.BENCHED"),
     "a crash loop ends open requests": (Ledger.recast, "if roster.problem:", "if False:"),

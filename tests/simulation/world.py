@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from greenroom.actors.detokenizer import Detokenizer
 from greenroom.actors.executor import Executor
+from greenroom.actors.executor.tables import with_scratch
 from greenroom.actors.kv_manager import KvManager
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
@@ -62,7 +63,7 @@ class World:
         self.rng = rng
         self.plan = plan
         self.on_client = on_client
-        self.model = ToyModel(plan.kv_pages)
+        self.model = ToyModel(plan)
         self.casting = Casting()
         self.processes = {}
         self.loss = 0.0
@@ -144,11 +145,19 @@ class World:
 
     def restore_from_snapshot(self, process):
         """As a replay does after the journal has rotated. Nothing may come of it."""
+        try:
+            snapshot = process.core.snapshot()
+        except Segfault:  # In the step that the device had yet to finish.
+            self._crash_on_poison(process)
+            return
         core = self._build(process.actor)
         if process.actor is Actor.EXECUTOR:  # Its restore writes KV, which is harmless only in an arena of its own.
-            core._model = ToyModel(self.plan.kv_pages)
-        core.restore(process.core.snapshot())
+            core._model = ToyModel(with_scratch(self.plan))
+        core.restore(snapshot)
         if process.actor is Actor.EXECUTOR:
+            for lane in core.state.lanes.values():
+                reading = core._tabler.for_chunk(lane.tables, lane.computed, lane.computed), lane.computed
+                assert core._model.recall(*reading) == self.model.recall(*reading), "a replay would go astray"
             core._model = self._device()
         core.backstage, process.core = process.core.backstage, core
 
@@ -160,9 +169,7 @@ class World:
                 raise Segfault
             sends = core.handle(*messages)
         except Segfault:
-            self.events["poison crashes"] += 1
-            self.kill(process, own_fault=self.rng.random() < 0.5)
-            self._halt(process)
+            self._crash_on_poison(process)
             return
         if process.dies_in_next_turn:  # Its work is done, or some of it, and nobody hears.
             core.board.work_on(core.suspects(self.rng.choice(messages)))
@@ -180,6 +187,11 @@ class World:
                 self.on_client(process, message)
             elif to is Outside.SUPERVISOR:
                 self._chores.append(lambda news=message: self._hear(news))
+
+    def _crash_on_poison(self, process):
+        self.events["poison crashes"] += 1
+        self.kill(process, own_fault=self.rng.random() < 0.5)
+        self._halt(process)
 
     def _build(self, actor):
         board = Board()
@@ -233,7 +245,8 @@ class World:
 
     def _halt(self, process):
         if process.running and process.own_fault and process.actor is Actor.EXECUTOR:
-            for page in self.rng.sample(self.model.arena, len(self.model.arena) // 2):
+            arena = [*self.model.pages.values(), *self.model.slots.values()]
+            for page in self.rng.sample(arena, len(arena) // 2):
                 page[self.rng.randrange(len(page))] = self.rng.getrandbits(60)
         process.running = False
         self._ready = {key: None for key in self._ready if key[1] is not process}

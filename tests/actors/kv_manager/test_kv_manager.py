@@ -92,13 +92,13 @@ def test_the_pages_of_a_failed_sequence_are_not_served_again():
 
 def test_a_new_manager_learns_what_is_taken_from_the_holdings():
     bench = Bench(pages=6)
-    bench.tell(Holdings(0, leased=(4,), sequences=(Holding("running", A + B + LAST, "", ((3, 1),)),)))
+    bench.tell(Holdings(0, leased=((4,), ()), sequences=(Holding("running", A + B + LAST, "", ((3, 1),)),)))
     assert bench.match("newcomer", A + LAST) == (3,)
     assert set(bench.lease(6)) == {0, 2, 5}
 
 
 def test_the_audit_notices_a_page_with_two_owners():
     bench = Bench()
-    bench.manager.state.free += bench.lease(1)
+    bench.manager.state.stocks[0].free += bench.lease(1)
     with pytest.raises(AssertionError, match="one owner"):
         bench.manager.audit()
