@@ -1,19 +1,33 @@
 """Mixtures of experts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
 from greenroom.kernels.operations.experts import Choices, ClampedSwiglu, ExpertMlps, Projections, Routing
+from greenroom.models.config import Natural, SmallCount
 from greenroom.models.errors import ModelError
 from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.mlp import find_activation
 from greenroom.models.layers.protocols import Residual
+from greenroom.models.layers.standard import StandardConfig
 from greenroom.models.parts import Part, transposed
 from greenroom.models.weights import Matrix, Vector, Weights
+
+
+class MixtureConfig(StandardConfig, frozen=True, kw_only=True):
+    """The number of experts has two spellings. A family gives its default for the second."""
+
+    num_experts: Natural | None = None
+    num_local_experts: Natural
+    num_experts_per_tok: SmallCount
+
+    @property
+    def experts(self) -> int:
+        return self.num_local_experts if self.num_experts is None else self.num_experts
 
 
 class Router:
@@ -90,7 +104,7 @@ def fused(name: str, sizes: Sizes, expert: int, otherwise: Sequence[Part] = ()) 
 def fused_transposed(name: str, sizes: Sizes, expert: int) -> ExpertParts:
     """Tensors of [expert, input, output], or the expert's own three."""
     gate_and_up, down = (
-        part._replace(shape=(sizes.experts, *reversed(part.selected_shape)), view=transposed)
+        replace(part, shape=(sizes.experts, *reversed(part.selected_shape)), view=transposed)
         for part in fused(name, sizes, expert)[:2]
     )
     return ExpertParts(gate_and_up, down)
