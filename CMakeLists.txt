@@ -19,11 +19,22 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS ${native}/kernels/*.cpp)
 # A compiler that is free to fuse a multiply and an add may do so in one tile shape and not in another.
 set(strict_options -ffp-contract=off -fno-fast-math -Wall -Wextra)
 
+# Most files take longer to parse their headers than to compile. A compiler cache can't work with precompiled ones.
+function(precompile_headers target)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    target_precompile_headers(${target} PRIVATE <algorithm> <atomic> <cmath> <memory> <span> <thread> <vector> ${ARGN})
+  endif()
+endfunction()
+
 nanobind_add_module(_native NOMINSIZE ${shared_sources})
 target_compile_options(_native PRIVATE ${strict_options})
 target_include_directories(_native PRIVATE ${native})
 target_compile_definitions(_native PRIVATE KERNEL_PATH=portable KERNEL_PATH_HEADER="vector/portable.h")  # For packing.
 target_link_libraries(_native PRIVATE Threads::Threads)
+precompile_headers(_native <functional> <string>)
+if(TARGET nanobind-static AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
 install(TARGETS _native LIBRARY DESTINATION greenroom/kernels/cpu)
 
 # Compiles every kernel into the namespace greenroom::<name>, over vector/<name>.h.
@@ -32,7 +43,12 @@ function(add_kernel_path name)
   target_include_directories(${name} PRIVATE ${native})
   target_compile_definitions(${name} PRIVATE KERNEL_PATH=${name} KERNEL_PATH_HEADER="vector/${name}.h")
   target_compile_options(${name} PRIVATE ${strict_options} ${ARGN})
-  target_link_libraries(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+  if(name MATCHES "^avx")
+    precompile_headers(${name} <immintrin.h>)
+  else()
+    precompile_headers(${name})
+  endif()
+  target_link_libraries(_native PRIVATE "$<FILTER:$<TARGET_OBJECTS:${name}>,EXCLUDE,[.][gp]ch$>")
   add_dependencies(_native ${name})
 endfunction()
 
