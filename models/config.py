@@ -1,5 +1,6 @@
 """config.json, read without transformers, whose import alone takes seconds."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -11,7 +12,7 @@ from greenroom.models.errors import ModelError
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Natural = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 SmallCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # For what is looped over before any tensor can confirm it.
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 LayerTypes = tuple[Literal["full_attention", "sliding_attention"], ...]
@@ -90,11 +91,21 @@ def read_config(folder: Path) -> bytes:
         raise ModelError(f"can't read config.json in {folder}: {error.strerror}") from None
 
 
+def decode_options(text: bytes) -> object:
+    """transformers writes infinity as Python does, which is not JSON, or of late as {"__float__": "Infinity"}."""
+
+    def untagged(options: dict[str, Any]) -> object:
+        return float(str(options["__float__"])) if options.keys() == {"__float__"} else options
+
+    return json.loads(text, object_hook=untagged)
+
+
 def parse_config(text: bytes, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        options = decode_options(text)
+    except (ValueError, RecursionError) as error:
         raise ModelError(f"config.json is not valid: {error}") from None
+    return convert_config(options, kind)
 
 
 def convert_config(options: object, kind: type[T], within: str = "") -> T:

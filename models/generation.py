@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from greenroom.models.config import decode_options
 from greenroom.models.errors import ModelError
 
 _MAX_TEMPLATE_BYTES = 1 << 17
@@ -16,11 +17,11 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 
 class GenerationDefaults(msgspec.Struct, frozen=True):
     eos_token_id: int | tuple[int, ...] | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
+    temperature: Annotated[float, Meta(ge=0, lt=1e38)] | None = None
     top_k: int | None = None
     top_p: Share | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -32,8 +33,8 @@ def load_generation_defaults(folder: Path) -> GenerationDefaults:
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.is_file():
             try:
-                return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=GenerationDefaults)
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                return msgspec.convert(decode_options(path.read_bytes()), GenerationDefaults)
+            except (msgspec.ValidationError, ValueError, RecursionError) as error:
                 raise ModelError(f"can't read {path}: {error}") from error
     return GenerationDefaults()
 

@@ -1,6 +1,7 @@
 """From a checkpoint's folder to packed weights in the arena."""
 
 import hashlib
+import json
 import mmap
 import os
 import threading
@@ -10,13 +11,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from torch import Tensor
 
 from greenroom.kernels.device import Device, whole_granules
 from greenroom.messages.model import ModelInfo, Precision, Quantization
 from greenroom.models import registry
-from greenroom.models.config import Config, parse_config, read_config
+from greenroom.models.config import Config, decode_options, parse_config, read_config
 from greenroom.models.errors import ModelError
 from greenroom.models.manifest import Manifest
 from greenroom.models.shards import DTYPES, Shards
@@ -103,7 +103,7 @@ class Checkpoint:
         return next((name for name in self.device.precisions if stored == {f"torch.{name}"}), "float32")
 
     def _digest(self) -> str:
-        digest = hashlib.sha256(msgspec.json.encode(msgspec.json.decode(self.config_json), order="sorted"))
+        digest = hashlib.sha256(json.dumps(decode_options(self.config_json), sort_keys=True).encode())
         for name, tensor in {source.part.name: source.tensor for source in self._sources}.items():
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             digest.update(tensor.read_samples(DIGEST_SAMPLES, DIGEST_SAMPLE_BYTES))
