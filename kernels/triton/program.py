@@ -12,6 +12,7 @@ from greenroom.kernels.operations import Activation, KVPages, PackedMatrix
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.kernels.triton import attention, matmul, rope, rowwise
 from greenroom.kernels.triton.chips import INTERPRETER, Chip, chip_of
+from greenroom.kernels.triton.experts import Experts
 from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Recorder
@@ -34,6 +35,7 @@ class Program(devices.Program):
         self.recorder = Recorder(limits, device, dtype, chip or chip_of(device))
         require(self.recorder.chip != INTERPRETER or dtype != torch.bfloat16, "Triton's interpreter has no bfloat16")
         self.sampler = Sampler(self.recorder)
+        self.experts = Experts(self.recorder)
         self._limits = limits
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._replay: OneByOne | Graphs = OneByOne(self.recorder.launches, device, self._progress)

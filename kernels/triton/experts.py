@@ -1,0 +1,237 @@
+"""Mixtures of experts.
+
+A choice is one row's choice of one expert, numbered `row * top + i`. Each expert lists its choices, and a program of a
+projection takes a tile of one expert's list. The grid allows for the worst spread of choices, so it needs no count
+from the device. A choice's results lie at its own number, so they don't depend on its place in a list.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from greenroom.kernels.operations import Activation, PackedMatrix
+from greenroom.kernels.operations.experts import (
+    Choices,
+    ClampedSwiglu,
+    ExpertMlps,
+    ExpertOperations,
+    Projections,
+    Routing,
+)
+from greenroom.kernels.triton.functions import activation
+from greenroom.kernels.triton.matmul import matmul
+from greenroom.kernels.triton.recorder import Recorder
+from greenroom.kernels.triton.routing import route
+from greenroom.kernels.triton.sizes import Rows
+from greenroom.kernels.triton.tiles import tile_for
+
+_BLOCK_ELEMENTS = 1024
+
+
+class _Lists(NamedTuple):
+    choices: Tensor  # [expert, room]. No row chooses an expert twice, so the room is a step's rows.
+    lengths: Tensor
+    room: int
+
+
+class Experts(ExpertOperations):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def route(
+        self,
+        x: Tensor,
+        router: PackedMatrix,
+        routing: Routing,
+        *,
+        bias: Tensor | None = None,
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Choices:
+        routing.check(router.outputs)
+        logits = self._recorder.new(self._recorder.rows_of(x), router.outputs, torch.float32)
+        matmul(self._recorder, x, router, bias, logits, add=False)
+        return route(self._recorder, logits, routing, correction, scales)
+
+    def mix(self, x: Tensor, choices: Choices, mlps: ExpertMlps, *, add_to: Tensor | None = None) -> Tensor:
+        recorder, rows, width = self._recorder, self._recorder.rows_of(x), mlps.down.outputs
+        mlps.check(choices)
+        recorder.activations(x, rows, width)
+        lists, top = self._list(choices, rows), choices.experts.shape[1]
+        before, after = (choices.weights, None) if mlps.weighs_input else (None, choices.weights)
+        inner = self._project(x, rows, top, lists, mlps.gate_and_up, before, mlps.activation)
+        results = self._project(inner, rows, top, lists, mlps.down, after)
+        out = recorder.new(rows, width) if add_to is None else add_to
+        columns = min(_BLOCK_ELEMENTS, triton.next_power_of_2(width))
+        height = _BLOCK_ELEMENTS // columns
+        recorder.launch(
+            _add_results,
+            lambda size: (triton.cdiv(size.of(rows), height), triton.cdiv(width, columns)),
+            results,
+            recorder.activations(out, rows, width),
+            width,
+            TOP=top,
+            ADD=add_to is not None,
+            ROWS=height,
+            COLUMNS=columns,
+        )
+        return out
+
+    def _list(self, choices: Choices, rows: Rows) -> _Lists:
+        recorder, count, room = self._recorder, choices.among, self._recorder.limits.tokens
+        lists = _Lists(recorder.scratch((count, room), torch.int32), recorder.scratch((count,), torch.int32), room)
+        experts = recorder.activations(choices.experts, rows)
+        recorder.launch(_list_choices, lambda _: (count,), experts, lists, BLOCK=_BLOCK_ELEMENTS)
+        return lists
+
+    def _project(
+        self,
+        x: Tensor,
+        rows: Rows,
+        top: int,
+        lists: _Lists,
+        projections: Projections,
+        weights: Tensor | None,
+        gating: Activation | ClampedSwiglu | None = None,
+    ) -> Tensor:
+        """A row for each choice. `x` has one for each too, unless this is the gate and up projection."""
+        recorder, experts, outputs = self._recorder, len(projections.data), projections.outputs
+        first = recorder.matrix(projections.matrix(0))
+        out = recorder.scratch((lists.room * top, outputs // 2 if gating else outputs), recorder.dtype)
+        arguments = (
+            x,
+            x.stride(0),
+            lists,
+            first,
+            projections.data.stride(0) // first.itemsize,
+            recorder.vector(projections.bias, experts * outputs),
+            weights,
+            out,
+            outputs,
+            projections.inputs,
+            *(map(float, gating) if isinstance(gating, ClampedSwiglu) else (None, None)),
+        )
+        for size in recorder.sizes:
+            choices = size.of(rows) * top
+            chosen = min(choices, experts)
+            # Half as many rows again as an even spread gives, so that few experts need a second, thin tile.
+            usual_rows = min(size.of(rows), 3 * choices // (2 * chosen))
+            tile = tile_for(usual_rows, chosen * outputs, first.itemsize, recorder.chip, aligned=False)
+            recorder.launch_in(
+                size,
+                _project,
+                (triton.cdiv(outputs, tile.outputs), chosen + (choices - chosen) // tile.rows),
+                *arguments,
+                ROW_CHOICES=top if gating else 1,
+                GATING="clamped" if isinstance(gating, ClampedSwiglu) else gating,
+                EXPERTS=experts,
+                PADDED_EXPERTS=triton.next_power_of_2(experts),
+                ROWS=tile.rows,
+                OUTPUTS=tile.outputs,
+                INPUTS=tile.inputs,
+                SWAPPED=tile.swapped,
+                RAGGED=projections.inputs % tile.inputs > 0,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+        return out
+
+
+@triton.jit
+def _list_choices(experts, lists, BLOCK: tl.constexpr):
+    expert, choices, length = tl.program_id(0), tl.load(experts.rows) * experts.stride, 0
+    for first in range(0, choices, BLOCK):
+        choice = first + tl.arange(0, BLOCK)
+        mine = tl.load(experts.data + choice, choice < choices, -1) == expert
+        tl.store(lists.choices + expert * lists.room + length + tl.cumsum(mine.to(tl.int32)) - 1, choice, mine)
+        length += tl.sum(mine.to(tl.int32))
+    tl.store(lists.lengths + expert, length)
+
+
+@triton.jit
+def _project(
+    x, x_stride, lists, matrices, matrix_stride, bias, weights, out, outputs, inputs, alpha, limit,
+    ROW_CHOICES: tl.constexpr, GATING: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, RAGGED: tl.constexpr,
+):  # fmt: skip
+    expert, first_entry = _find_tile(lists.lengths, tl.program_id(1), EXPERTS, PADDED_EXPERTS, ROWS)
+    if expert < EXPERTS:
+        entry = first_entry + tl.arange(0, ROWS)[:, None]
+        live = entry < tl.load(lists.lengths + expert)
+        choice = tl.load(lists.choices + expert * lists.room + entry, live, 0).to(tl.int64)
+        output = tl.minimum(tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
+        if GATING is not None:  # Each of the gate's outputs goes beside the up projection's that it multiplies.
+            output = output // 2 + output % 2 * (outputs // 2)
+        weight_rows = matrices + expert.to(tl.int64) * matrix_stride + output.to(tl.int64)[:, None] * inputs
+        total = _product(x + choice // ROW_CHOICES * x_stride, live, weight_rows, inputs, INPUTS, SWAPPED, RAGGED)
+        if bias is not None:
+            total += tl.load(bias + expert * outputs + output)[None, :]
+        if weights is not None:
+            total *= tl.load(weights + choice, live, 0.0)
+        if GATING is None:
+            _store(out, choice, live, outputs, total)
+        else:
+            gate, up = tl.split(tl.reshape(total, (ROWS, OUTPUTS // 2, 2)))
+            _store(out, choice, live, outputs // 2, _gated(gate, up, alpha, limit, GATING))
+
+
+@triton.jit
+def _find_tile(lengths, tile, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """Its expert, and where in that expert's list it starts. A spare tile's expert is past the last."""
+    expert = tl.arange(0, PADDED_EXPERTS)
+    tiles = (tl.load(lengths + expert, expert < EXPERTS, 0) + ROWS - 1) // ROWS
+    passed = tl.cumsum(tiles) <= tile
+    return tl.sum(passed.to(tl.int32)), (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS
+
+
+@triton.jit
+def _product(x_rows, live, weight_rows, inputs, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, RAGGED: tl.constexpr):
+    """As the plain matmul's, but for rows at any addresses."""
+    rows: tl.constexpr = x_rows.shape[0]
+    outputs: tl.constexpr = weight_rows.shape[0]
+    total = tl.zeros((outputs, rows) if SWAPPED else (rows, outputs), tl.float32)
+    column = tl.arange(0, INPUTS)[None, :]
+    x_at, weight_at = x_rows + column, weight_rows + column
+    for first in range(0, inputs, INPUTS):
+        if RAGGED:
+            inside = column < inputs - first
+            left, right = tl.load(x_at + first, live & inside, 0.0), tl.load(weight_at + first, inside, 0.0)
+        else:
+            left, right = tl.load(x_at + first, live, 0.0), tl.load(weight_at + first)
+        if SWAPPED:
+            total = tl.dot(right, left.to(right.dtype).T, total, input_precision="ieee")
+        else:
+            total = tl.dot(left.to(right.dtype), right.T, total, input_precision="ieee")
+    return total.T if SWAPPED else total
+
+
+@triton.jit
+def _gated(gate, up, alpha, limit, GATING: tl.constexpr):
+    if GATING == "clamped":  # `tl.minimum` would lose a NaN.
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        result = gate * activation(alpha * gate, "sigmoid") * (up + 1)
+    else:
+        result = activation(gate, GATING) * up
+    return result
+
+
+@triton.jit
+def _store(out, choice, live, width, block):
+    columns: tl.constexpr = block.shape[1]
+    column = tl.program_id(0) * columns + tl.arange(0, columns)[None, :]
+    tl.store(out + choice * width + column, block, live & (column < width))
+
+
+@triton.jit
+def _add_results(results, out, width, TOP: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, inside = out.data + row * out.stride + column, (row < tl.load(out.rows)) & (column < width)
+    total = tl.load(at, inside, 0.0).to(tl.float32) if ADD else tl.zeros((ROWS, COLUMNS), tl.float32)
+    for index in tl.static_range(TOP):
+        total += tl.load(results + (row * TOP + index).to(tl.int64) * width + column, inside, 0.0).to(tl.float32)
+    tl.store(at, total, inside)
