@@ -14,6 +14,7 @@ from greenroom.kernels.triton import attention, matmul, rope, rowwise
 from greenroom.kernels.triton.chips import INTERPRETER, Chip, chip_of
 from greenroom.kernels.triton.experts import Experts
 from greenroom.kernels.triton.inputs import Layout
+from greenroom.kernels.triton.latent import Latent
 from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.replay import Graphs, OneByOne
@@ -36,6 +37,7 @@ class Program(devices.Program):
         require(self.recorder.chip != INTERPRETER or dtype != torch.bfloat16, "Triton's interpreter has no bfloat16")
         self.sampler = Sampler(self.recorder)
         self.experts = Experts(self.recorder)
+        self.latent = Latent(self.recorder)
         self._limits = limits
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._replay: OneByOne | Graphs = OneByOne(self.recorder.launches, device, self._progress)

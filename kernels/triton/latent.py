@@ -1,0 +1,267 @@
+"""Latent attention. A program takes some heads of one token, so it loads only the slots that its token may see.
+
+Keys are cut at absolute positions into spans, which are dealt in turn to a fixed number of strands. Each strand is an
+online softmax, and strands are folded in order: by the program that walked them all, or, in a step with too few tokens
+to fill the chip, by a second kernel. So the memory for a split step doesn't grow with the context.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from greenroom.kernels.operations.latent import LatentOperations, LatentPages, rows_per_head
+from greenroom.kernels.operations.tensors import PackedMatrix
+from greenroom.kernels.triton.chips import INTERPRETER, Chip
+from greenroom.kernels.triton.functions import LOG2_E
+from greenroom.kernels.triton.packing import require
+from greenroom.kernels.triton.recorder import Recorder
+from greenroom.kernels.triton.sizes import Rows
+from greenroom.kernels.triton.softmax import EMPTY, SUM_COLUMNS, add_tile, fold
+from greenroom.messages.model import PAGE_TOKENS
+
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_SPAN = tl.constexpr(256)
+_STRANDS = tl.constexpr(32)
+_LAP = tl.constexpr(_STRANDS.value * _SPAN.value)  # From a span to the next of its strand.
+_LEAST_DOT = 16  # The shortest side that `tl.dot` takes.
+
+
+class _Pages(NamedTuple):
+    data: Tensor
+    stride: int
+    tables: Tensor
+    table_starts: Tensor
+    row_chunks: Tensor
+    positions: Tensor
+
+
+class _Tile(NamedTuple):
+    """It is part of the result, so it depends on the model and the chip, and never on the step."""
+
+    heads: int
+    keys: int
+    stages: int
+
+
+class Latent(LatentOperations):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def project_heads(self, x: Tensor, weight: PackedMatrix, outputs: int) -> Tensor:
+        recorder, rows, heads = self._recorder, self._recorder.rows_of(x), x.shape[-1] // weight.inputs
+        require(weight.outputs == heads * rows_per_head(outputs) > 0, "each head needs a matrix")
+        out = recorder.new(rows, heads * outputs)
+        operands = recorder.activations(x, rows, heads * weight.inputs), recorder.matrix(weight)
+        for size in recorder.sizes:
+            tile_rows = 64 if size.of(rows) > 32 or recorder.chip == INTERPRETER else 16
+            recorder.launch_in(
+                size,
+                _project_heads,
+                (triton.cdiv(size.of(rows), tile_rows), triton.cdiv(outputs, 64), heads),
+                *operands,
+                recorder.activations(out, rows),
+                INPUTS=weight.inputs,
+                OUTPUTS=outputs,
+                HEAD_ROWS=rows_per_head(outputs),
+                ROWS=tile_rows,
+                SIDE=64,
+                num_stages=2,
+            )
+        return out
+
+    def store(self, latents: Tensor, keys: Tensor, cache: LatentPages) -> None:
+        self._recorder.launch(
+            _store,
+            lambda size: (size.tokens,),
+            self._recorder.activations(latents, Rows.TOKENS, cache.rank),
+            self._recorder.activations(keys, Rows.TOKENS, cache.rotary_dim),
+            self._pages(cache),
+            **_widths(cache),
+        )
+
+    def attend(self, queries: Tensor, rotary_queries: Tensor, cache: LatentPages, scale: float) -> Tensor:
+        require(scale > 0, "attention's scale must be positive")
+        recorder, pages, heads = self._recorder, self._pages(cache), queries.shape[-1] // cache.rank
+        tile = _tile_for(heads, cache, recorder.chip)
+        bands = triton.cdiv(heads, tile.heads)
+        strands = min(_STRANDS.value, triton.cdiv(recorder.limits.positions, _SPAN.value))
+        split_rows = min(recorder.chip.processors // (2 * bands), recorder.limits.tokens) if strands > 1 else 0
+        out = recorder.new(Rows.TOKENS, queries.shape[-1])
+        result = recorder.activations(out, Rows.TOKENS)
+        sums = recorder.scratch((max(1, split_rows), heads, strands, cache.rank), torch.float32)
+        softmaxes = recorder.scratch((max(1, split_rows), heads, strands, 2), torch.float32)
+        for size in recorder.sizes:
+            split = size.tokens <= split_rows
+            recorder.launch_in(
+                size,
+                _attend,
+                (size.tokens * bands, strands if split else 1),
+                recorder.activations(queries, Rows.TOKENS, heads * cache.rank),
+                recorder.activations(rotary_queries, Rows.TOKENS, heads * cache.rotary_dim),
+                pages,
+                scale * LOG2_E.value,
+                *((sums, softmaxes) if split else (None, None)),
+                result,
+                **_widths(cache),
+                HEADS=heads,
+                BAND=tile.heads,
+                KEYS=tile.keys,
+                num_warps=tile.heads // 4,
+                num_stages=tile.stages,
+            )
+            if split:
+                block = _widths(cache)["RANK_BLOCK"]
+                arguments = sums, softmaxes, pages.positions, strands, result
+                recorder.launch_in(size, _merge, (size.tokens, heads), *arguments, RANK=cache.rank, RANK_BLOCK=block)
+        return out
+
+    def _pages(self, cache: LatentPages) -> _Pages:
+        data, group, rank, rotary_dim = cache
+        require(data.dtype == self._recorder.dtype and data[0].is_contiguous(), "a page is at the model's precision")
+        require(rank > 0 and rotary_dim >= 2, "a token needs a latent and a rotary key")
+        require(data.shape[1:] == (PAGE_TOKENS * (rank + rotary_dim),), "a page must fit its latents and keys")
+        self._recorder.limits.use_group(group, len(data), "latent")
+        step = self._recorder.inputs
+        return _Pages(data, data.stride(0), step.pages(group), step.table_starts, step.row_chunks, step.positions)
+
+
+def _widths(cache: LatentPages) -> dict[str, int]:
+    rank, rotary = (max(_LEAST_DOT, triton.next_power_of_2(width)) for width in (cache.rank, cache.rotary_dim))
+    return {"RANK": cache.rank, "ROTARY": cache.rotary_dim, "RANK_BLOCK": rank, "ROTARY_BLOCK": rotary}
+
+
+def _tile_for(heads: int, cache: LatentPages, chip: Chip) -> _Tile:
+    """The largest whose queries and keys in flight fit in shared memory. The two accumulators limit the heads."""
+    if chip == INTERPRETER:
+        return _Tile(16, 128, 1)
+    widths = _widths(cache)
+    row_bytes = (widths["RANK_BLOCK"] + widths["ROTARY_BLOCK"]) * cache.data.itemsize
+    band = 32 if heads > 16 and cache.data.itemsize == 2 else 16
+    tiles = [_Tile(band, 32, 3), _Tile(band, 32, 2), _Tile(16, 16, 2)] if cache.data.itemsize == 2 else []
+    fitting = (tile for tile in tiles if (tile.heads + tile.stages * tile.keys) * row_bytes < chip.shared_bytes)
+    return next(fitting, _Tile(16, 16, 1))
+
+
+@triton.jit
+def _project_heads(
+    x, weight, out,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEAD_ROWS: tl.constexpr, ROWS: tl.constexpr, SIDE: tl.constexpr,
+):  # fmt: skip
+    rows, head = tl.load(out.rows), tl.program_id(2)
+    if tl.program_id(0) * ROWS < rows:
+        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+        output = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
+        total = tl.zeros((ROWS, SIDE), tl.float32)
+        for first in range(0, INPUTS, SIDE):
+            column = first + tl.arange(0, SIDE)[None, :]
+            left = tl.load(x.data + row * x.stride + head * INPUTS + column, (row < rows) & (column < INPUTS), 0.0)
+            right = tl.load(weight + (head * HEAD_ROWS + output[:, None]) * INPUTS + column, column < INPUTS, 0.0)
+            total = tl.dot(left, right.T, total, input_precision="ieee")
+        at = out.data + row * out.stride + head * OUTPUTS + output[None, :]
+        tl.store(at, total.to(at.dtype.element_ty), (row < rows) & (output[None, :] < OUTPUTS))
+
+
+@triton.jit
+def _table_of(pages, row):
+    return pages.tables + tl.load(pages.table_starts + tl.load(pages.row_chunks + row))
+
+
+@triton.jit
+def _store(
+    latents, keys, pages,
+    RANK: tl.constexpr, ROTARY: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    if row < tl.load(latents.rows):
+        position = tl.load(pages.positions + row)
+        page = pages.data + tl.load(_table_of(pages, row) + position // _PAGE).to(tl.int64) * pages.stride
+        slot, dim, turned = position % _PAGE, tl.arange(0, RANK_BLOCK), tl.arange(0, ROTARY_BLOCK)
+        tl.store(page + slot * RANK + dim, tl.load(latents.data + row * latents.stride + dim, dim < RANK), dim < RANK)
+        key = tl.load(keys.data + row * keys.stride + turned, turned < ROTARY)
+        tl.store(page + _PAGE * RANK + slot * ROTARY + turned, key, turned < ROTARY)
+
+
+@triton.jit
+def _attend(
+    queries, rotary_queries, pages, gain, split_sums, split_softmaxes, out,
+    RANK: tl.constexpr, ROTARY: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    bands = (HEADS + BAND - 1) // BAND
+    row = tl.program_id(0) // bands
+    if row < tl.load(out.rows):
+        heads = tl.program_id(0) % bands * BAND + tl.arange(0, BAND)
+        head, dim, turned = heads[:, None], tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, ROTARY_BLOCK)[None, :]
+        real = (head < HEADS) & (dim < RANK)
+        query = tl.load(queries.data + row * queries.stride + head * RANK + dim, real, 0.0)
+        rotary_at = rotary_queries.data + row * rotary_queries.stride + head * ROTARY + turned
+        rotary_query = tl.load(rotary_at, (head < HEADS) & (turned < ROTARY), 0.0)
+        table, end = _table_of(pages, row), tl.load(pages.positions + row) + 1
+
+        peak, total, sums = _empty(BAND, RANK_BLOCK)
+        for strand in range(tl.program_id(1), _count_strands(end), tl.num_programs(1)):
+            its_peak, its_total, its_sums = _walk(
+                query, rotary_query, pages, table, strand, end, gain, RANK, ROTARY, RANK_BLOCK, ROTARY_BLOCK, BAND, KEYS
+            )
+            if split_sums is None:
+                peak, total, sums = fold(peak, total, sums, its_peak, its_total, its_sums)
+            else:
+                share = (row * HEADS + heads) * tl.num_programs(1) + strand
+                tl.store(split_softmaxes + 2 * share, its_peak, heads < HEADS)
+                tl.store(split_softmaxes + 2 * share + 1, its_total, heads < HEADS)
+                tl.store(split_sums + share[:, None] * RANK + dim, its_sums, real)
+        if split_sums is None:
+            tl.store(out.data + row * out.stride + head * RANK + dim, (sums / total[:, None]).to(query.dtype), real)
+
+
+@triton.jit
+def _merge(split_sums, split_softmaxes, positions, strands, out, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr):
+    row, head = tl.program_id(0), tl.program_id(1)
+    if row < tl.load(out.rows):
+        dim = tl.arange(0, RANK_BLOCK)[None, :]
+        peak, total, sums = _empty(1, RANK_BLOCK)
+        for strand in range(_count_strands(tl.load(positions + row) + 1)):
+            share = (row * tl.num_programs(1) + head) * strands + strand + tl.arange(0, 1)
+            its_peak, its_total = tl.load(split_softmaxes + 2 * share), tl.load(split_softmaxes + 2 * share + 1)
+            its_sums = tl.load(split_sums + share[:, None] * RANK + dim, dim < RANK, 0.0)
+            peak, total, sums = fold(peak, total, sums, its_peak, its_total, its_sums)
+        at = out.data + row * out.stride + head * RANK + dim
+        tl.store(at, (sums / total[:, None]).to(at.dtype.element_ty), dim < RANK)
+
+
+@triton.jit
+def _count_strands(end):
+    return tl.minimum((end + _SPAN - 1) // _SPAN, _STRANDS)
+
+
+@triton.jit
+def _empty(HEADS: tl.constexpr, DIMS: tl.constexpr):
+    peak, total = tl.full((HEADS,), EMPTY, tl.float32), tl.full((HEADS,), 0.0, tl.float32)
+    return peak, total, tl.full((HEADS, DIMS), 0.0, tl.float32)
+
+
+@triton.jit
+def _walk(
+    query, rotary_query, pages, table, strand, end, gain,
+    RANK: tl.constexpr, ROTARY: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr,
+    BAND: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One strand's softmax."""
+    dim, turned = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, ROTARY_BLOCK)[None, :]
+    peak, _, sums = _empty(BAND, RANK_BLOCK)
+    totals = tl.full((BAND, SUM_COLUMNS), 0.0, tl.float32)
+    first = strand * _SPAN
+    for walked in range(0, (end - first) // _LAP * _SPAN + tl.minimum((end - first) % _LAP, _SPAN), KEYS):
+        index = walked + tl.arange(0, KEYS)
+        key = first + index // _SPAN * _LAP + index % _SPAN
+        seen, slot = (key < end)[:, None], (key % _PAGE)[:, None]
+        page = pages.data + tl.load(table + key // _PAGE, key < end, 0).to(tl.int64)[:, None] * pages.stride
+        latents = tl.load(page + slot * RANK + dim, seen & (dim < RANK), 0.0)
+        keys = tl.load(page + _PAGE * RANK + slot * ROTARY + turned, seen & (turned < ROTARY), 0.0)
+        scores = tl.dot(rotary_query, keys.T, tl.dot(query, latents.T, input_precision="ieee"), input_precision="ieee")
+        scores = tl.where(key[None, :] < end, scores, float("-inf"))
+        peak, totals, sums = add_tile(peak, totals, sums, scores, gain, latents)
+    return peak, tl.max(totals, 1), sums

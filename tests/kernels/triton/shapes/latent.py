@@ -1,0 +1,19 @@
+from greenroom.kernels.operations.latent import LatentPages
+from greenroom.messages.model import PAGE_TOKENS
+from tests.kernels.triton.shapes import activations, matrix, untouched
+
+
+def attention(ops, heads):
+    cache = LatentPages(untouched(64, PAGE_TOKENS * 576, dtype=ops.recorder.dtype), 0, 512, 64)
+    queries, rotary_queries = activations(ops, heads * 192).split([heads * 128, heads * 64], 1)
+    ops.latent.store(activations(ops, 512), activations(ops, 576)[:, 512:], cache)
+    queries = ops.latent.project_heads(queries, matrix(ops, heads * 512, 128), 512)
+    ops.latent.project_heads(ops.latent.attend(queries, rotary_queries, cache, 0.1), matrix(ops, heads * 128, 512), 128)
+
+
+def record_deepseek_v3(ops):
+    attention(ops, 128)
+
+
+def record_deepseek_lite(ops):
+    attention(ops, 16)
