@@ -1,25 +1,19 @@
 """All that models and the executor know of the hardware."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations, PackedMatrix, WeightFormat
 from greenroom.kernels.step import Chunk, Pick, StepLimits
-from greenroom.messages.model import Precision
-
-GRANULE_BYTES = 2 << 20  # A huge page, on the host and on a GPU alike.
+from greenroom.messages.model import DeviceName, Precision, Quantization
 
 Picks = list[Pick | None]  # One for each chunk. It is None unless the chunk has `sampling` or `targets`.
 
 
 class DeviceError(Exception):
     """The device has failed, and this process can run nothing more on it."""
-
-
-def whole_granules(size_bytes: int) -> int:
-    return size_bytes + -size_bytes % GRANULE_BYTES
 
 
 class Program(Operations, Protocol):
@@ -48,10 +42,39 @@ class Memory(Protocol):
         """Finishes all writes and unmaps the memory. No view of it may be used afterwards."""
 
 
+class Gauge(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+
+
+class Store(Protocol):
+    """Where a device's memory comes from."""
+
+    lasting: bool  # Whether memory can belong to a descriptor, and so outlive a process. If not, only `allocate` works.
+
+    def gauge(self) -> Gauge | None:
+        """None if the memory is the host's."""
+
+    def allocate(self, size_bytes: int) -> Memory:
+        """At least so much, for this process alone."""
+
+    def create(self, name: str, size_bytes: int) -> int:
+        """Returns a descriptor."""
+
+    def map(self, fd: int, size_bytes: int, *, writable: bool) -> Memory:
+        """The size is that which it was created with."""
+
+    def seal(self, fd: int) -> None:
+        """Forbids all later writing, as far as that can be done. Nothing may have it mapped as writable."""
+
+
 class Device(Protocol):
+    name: DeviceName
+    store: Store
     path: str  # Which kernels run on which chip, such as "avx2".
     build: str  # Changes whenever the arithmetic or the packed layout may have.
     precisions: tuple[Precision, ...]  # Those that its weights and its cache can have, the smallest first.
+    quantizations: tuple[Quantization, ...]
 
     def packed_bytes(self, outputs: int, inputs: int, format: WeightFormat) -> int:
         """The size of a packed matrix, with its padding."""
@@ -62,8 +85,5 @@ class Device(Protocol):
     def widen_vector(self, source: Tensor, target: Tensor) -> None:
         """Copies a contiguous vector from the host, as float32."""
 
-    def map(self, fd: int, size_bytes: int, *, writable: bool) -> Memory:
-        """The start of the memory that a descriptor owns."""
-
-    def program(self, limits: StepLimits, threads: int, progress: memoryview) -> Program:
+    def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Program:
         """`progress` is 8 bytes of a counter that rises while a step is computed, however long the step is."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from greenroom.messages.base import Value
-from greenroom.messages.model import ModelInfo, Quantization
+from greenroom.messages.model import DeviceName, ModelInfo, Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
@@ -19,8 +19,15 @@ class Options(Value, frozen=True):
     served_model_name: Annotated[str | None, Meta(description="The name clients ask for. Default: MODEL.")] = None
     host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on. 0 picks a free one.")] = 8000
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Meta(description="cuda is the first visible GPU, ROCm's too. auto takes one if torch finds it.")
+    ] = "auto"
     dtype: Annotated[
-        Literal["auto", "bfloat16", "float32"], Meta(description="Precision of the weights and the KV cache.")
+        Literal["auto", "bfloat16", "float16", "float32"],
+        Meta(description="Precision of the weights and the KV cache. auto loses nothing. float16 needs a GPU."),
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], Meta(description="dummy reads no weights, and runs the config with random ones.")
     ] = "auto"
     quantization: Annotated[
         Quantization | None, Meta(description="Quantize the weights while loading. The KV cache keeps its dtype.")
@@ -29,15 +36,20 @@ class Options(Value, frozen=True):
         Annotated[int, Meta(ge=16)] | None,
         Meta(description="Tokens in one prompt and its answer. Default: the model's context length."),
     ] = None
-    max_num_seqs: Annotated[int, Meta(ge=1, le=1024, description="Sequences that run at once.")] = 64
+    max_num_seqs: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="Sequences that run at once. Default: 64, or 256 on a GPU.")
+    ] = None
     max_num_batched_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
-        Meta(description="Tokens in one step. Default: 64 a thread, from 128 to 2048."),
+        Meta(description="Tokens in one step. Default: 64 a thread, from 128 to 2048, or 4096 on a GPU."),
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 60)] | None,
-        Meta(description="Size of the KV cache, such as 512M or 4G. Default: half of the memory left after weights."),
+        Meta(description="Size of the KV cache, such as 512M or 4G. Default: on a CPU, half of the memory left after weights."),
     ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1, description="The share of a GPU's memory to use. The KV cache gets what is left of it.")
+    ] = 0.9
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
@@ -104,6 +116,17 @@ class Plan(Value, frozen=True):
     fingerprint: str  # Servers with the same fingerprint give the same answers.
     state_slots: int = 0
     overlaps: bool = False  # The executor launches a step before it waits for the one before.
+    device: DeviceName = "cpu"
+    lasting_arena: bool = True  # Otherwise each executor loads the weights again, and starts with an empty cache.
+
+    @property
+    def scratch(self) -> int:
+        """How many pages and slots lie past those counted above, for a standby to warm up on."""
+        return int(self.device != "cpu")
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.model.cache_bytes(self.kv_pages + self.scratch, self.state_slots + self.scratch)
 
     @property
     def seats(self) -> int:

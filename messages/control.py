@@ -14,7 +14,7 @@ class Hello(Message, frozen=True):
 
 
 class Setup(Message, frozen=True):
-    """Supervisor to understudy, in answer to Hello. A descriptor is -1 for the actors that don't inherit it."""
+    """Supervisor to understudy, in answer to Hello. Only the gateway's inherits the listener."""
 
     actor: Actor
     implementation: str
@@ -22,25 +22,25 @@ class Setup(Message, frozen=True):
     folder: str
     plan: Plan | None = None  # None while the first executor has yet to load the weights.
     listener_fd: int = -1
-    weights_fd: int = -1
-    kv_fd: int = -1
+    arena_fds: tuple[int, ...] = ()  # Filled in for each executor as it is forked.
     run_folder: str = ""  # Private to this server, and removed when it stops.
 
 
 class Loading(Message, frozen=True):
-    """The first executor's understudy to supervisor, as it fills the arena."""
+    """The loader to supervisor, as it fills the arena. It is a fork of the first executor's understudy."""
 
     share: float
+    note: str = ""  # For the operator, of a slow stage that follows.
 
 
 class Loaded(Message, frozen=True):
-    """The first executor's understudy to supervisor: the arena is full and sealed."""
+    """The loader to supervisor: the arena is full and sealed. Its descriptors come with this, if it is a lasting one."""
 
     plan: Plan
 
 
 class Fork(Message, frozen=True):
-    """Supervisor to understudy, with the descriptors of a link and a board: make me a process."""
+    """Supervisor to understudy, with the descriptors of a link, a board and any arena: make me a process."""
 
     plan: Plan
 

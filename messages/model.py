@@ -9,7 +9,8 @@ PAGE_TOKENS = 16
 NO_PAGE = -1  # In a page table, where no query will look again.
 SLOTS_PER_SEAT = 3  # A sequence's last checkpoint, and a slot for each step in flight to write.
 
-Precision = Literal["bfloat16", "float32"]
+DeviceName = Literal["cpu", "cuda"]  # As in torch, "cuda" is ROCm too.
+Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "int4"]
 AttentionKind = Literal["full", "sliding", "chunked"]
 CacheKind = AttentionKind | Literal["latent", "recurrent"]

@@ -20,10 +20,11 @@ _TOKENIZER_FILES = (
     "generation_config.json",
 )
 _INDEX = "model.safetensors.index.json"
-_FILES = ["config.json", "model*.safetensors", _INDEX, *_TOKENIZER_FILES]
+_SMALL_FILES = ["config.json", *_TOKENIZER_FILES]
+_FILES = [*_SMALL_FILES, "model*.safetensors", _INDEX]
 
 
-def find_model(model: str, revision: str | None = None) -> Path:
+def find_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """A folder is used as it is. A hub model that is already on disk starts with no network."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -32,7 +33,7 @@ def find_model(model: str, revision: str | None = None) -> Path:
         raise ModelError(f"{model} is a file: give the folder that holds config.json and the weights")
     if model.startswith(("/", ".", "~")):
         raise ModelError(f"there is no folder {model}")
-    return _whole_snapshot(model, revision or "main") or _download(model, revision)
+    return _whole_snapshot(model, revision or "main") or _download(model, revision, weights)
 
 
 def tokenizer_digest(folder: Path) -> str:
@@ -60,17 +61,18 @@ def _whole_snapshot(name: str, revision: str) -> Path | None:
         return None
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder doesn't need it.
 
+    files = _FILES if weights else _SMALL_FILES
     try:
-        cached = Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, local_files_only=True))
-        if _looks_complete(cached):
+        cached = Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True))
+        if _looks_complete(cached, weights):
             return cached
     except (OSError, ValueError):
         pass
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated: accept its terms on Hugging Face, then set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -82,10 +84,10 @@ def _download(name: str, revision: str | None) -> Path:
         raise ModelError(f"model {name} is not a folder, and could not be downloaded: {cause}") from error
 
 
-def _looks_complete(folder: Path) -> bool:
+def _looks_complete(folder: Path, weights: bool = True) -> bool:
     """An interrupted download, or another program's, leaves a snapshot with only some of the files."""
     index = folder / _INDEX
     shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
     present = {path.name for path in folder.iterdir() if path.exists()}
     has_vocabulary = bool({"tokenizer.json", "tokenizer.model"} & present)
-    return has_vocabulary and {"config.json", "tokenizer_config.json", *shards} <= present
+    return has_vocabulary and {"config.json", "tokenizer_config.json", *(shards if weights else ())} <= present

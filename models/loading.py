@@ -3,20 +3,19 @@
 import hashlib
 import json
 import mmap
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
 from torch import Tensor
 
-from greenroom.kernels.device import Device, whole_granules
+from greenroom.kernels.device import Device, Memory
 from greenroom.messages.model import ModelInfo, Precision, Quantization
 from greenroom.models import registry
 from greenroom.models.config import Config, decode_options, parse_config, read_config
+from greenroom.models.dummy import DummyShards
 from greenroom.models.errors import ModelError
 from greenroom.models.manifest import Manifest
 from greenroom.models.shards import DTYPES, Shards
@@ -36,11 +35,17 @@ class Checkpoint:
         dtype: Literal["auto"] | Precision,
         quantization: Quantization | None = None,
         device: Device | None = None,
+        *,
+        dummy: bool = False,
     ) -> None:
-        self.device = device = device or registry.default_device()
+        self.device = device = device or registry.find_device()
+        if dtype not in ("auto", *device.precisions):
+            raise ModelError(f"--dtype {dtype} doesn't run on {device.path}, which has {', '.join(device.precisions)}")
+        if quantization not in (None, *device.quantizations):
+            raise ModelError(f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu")
         self.config_json = read_config(folder)
         architecture = registry.find_architecture(parse_config(self.config_json, Config))
-        self._shards = Shards(folder)
+        self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
         precision = self._lossless_precision() if dtype == "auto" else dtype
         model, self.weights, cache = registry.build(self.config_json, precision, quantization, device)
         self._sources = list(find_sources(self.weights.declared, self._shards))
@@ -60,20 +65,21 @@ class Checkpoint:
             short_rope_tokens=model.short_rope_tokens,
         )
 
-    def load(self, weights_fd: int, threads: int, on_progress: Callable[[float], None]) -> None:
-        """Fills an empty memfd. No mapping or thread outlives the call, so the caller may seal the memfd and fork."""
-        size_bytes = whole_granules(self.info.weight_bytes)
-        try:
-            os.ftruncate(weights_fd, size_bytes)
-            with closing(self.device.map(weights_fd, size_bytes, writable=True)) as memory:
-                memory.commit(threads, lambda share: on_progress(share / 2))
-                self.fill(memory.tensor, threads, lambda share: on_progress(0.5 + share / 2))
-            Manifest(self.info, self.config_json, self.weights.table()).append_to(weights_fd)
-        except OSError as error:
-            raise ModelError(f"can't load {size_bytes:,} bytes of weights: {error.strerror}") from None
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest(self.info, self.config_json, self.weights.table())
 
-    def fill(self, memory: Tensor, threads: int, on_progress: Callable[[float], None]) -> None:
-        """The memory must be zero already."""
+    def load(self, memory: Memory, threads: int, on_progress: Callable[[float], None]) -> None:
+        """Fills a new memory of `info.weight_bytes`."""
+        memory.commit(threads, lambda share: on_progress(share / 2))
+        self._fill(memory.tensor, threads, lambda share: on_progress(0.5 + share / 2))
+
+    def load_privately(self, threads: int, on_progress: Callable[[float], None] = lambda share: None) -> Memory:
+        memory = self.device.store.allocate(self.info.weight_bytes)
+        self.load(memory, threads, on_progress)
+        return memory
+
+    def _fill(self, memory: Tensor, threads: int, on_progress: Callable[[float], None]) -> None:
         pieces = [piece for source in self._sources for piece in source.pieces()]
         buffer_bytes = max(piece.size_bytes for piece in pieces)
         # Each thread holds a piece, and perhaps a rearranged copy. Together they must stay within a shard.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from greenroom.kernels.device import Device
-from greenroom.kernels.devices import open_device
+from greenroom.kernels.devices import Choice, open_device
 from greenroom.messages.model import Precision, Quantization
 from greenroom.models import families
 from greenroom.models.cache import Cache
@@ -62,9 +62,9 @@ def find_family(architecture: str) -> Family[Any]:
     return family
 
 
-def default_device() -> Device:
+def find_device(choice: Choice = "cpu") -> Device:
     try:
-        return open_device()
+        return open_device(choice)
     except ValueError as error:
         raise ModelError(str(error)) from None
 
@@ -76,7 +76,7 @@ def build(
     family = find_family(find_architecture(config))
     if config.quantization_config is not None:
         raise ModelError("quantized checkpoints are not supported, and config.json has a quantization_config")
-    weights, cache = Weights(precision, quantization, device or default_device()), Cache(getattr(torch, precision))
+    weights, cache = Weights(precision, quantization, device or find_device()), Cache(getattr(torch, precision))
     return Blueprint(family.build(parse_decoder_config(config_json, family.config), weights, cache), weights, cache)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from greenroom.models.dummy import DummyShards, DummyTensor
 from greenroom.models.parts import Part
 from greenroom.models.shards import Shards, StoredTensor
 from greenroom.models.weights import Weight
@@ -18,7 +19,7 @@ class Source(NamedTuple):
     """One of the checkpoint's tensors, or one slice of it, and where it goes."""
 
     part: Part
-    tensor: StoredTensor
+    tensor: StoredTensor | DummyTensor
     weight: Weight
     first_row: int
 
@@ -56,7 +57,7 @@ class Piece(NamedTuple):
             first_row += len(rows)
 
 
-def find_sources(weights: Iterable[Weight], shards: Shards) -> Iterator[Source]:
+def find_sources(weights: Iterable[Weight], shards: Shards | DummyShards) -> Iterator[Source]:
     for weight in weights:
         first_row = 0
         for part in _as_stored(weight.parts, shards):
@@ -65,7 +66,7 @@ def find_sources(weights: Iterable[Weight], shards: Shards) -> Iterator[Source]:
         assert first_row == weight.rows, f"the spellings of {weight.parts[0].name} differ in size"
 
 
-def _as_stored(parts: Iterable[Part], shards: Shards) -> Iterator[Part]:
+def _as_stored(parts: Iterable[Part], shards: Shards | DummyShards) -> Iterator[Part]:
     """If no spelling is there, the first is the one that is reported missing."""
     for part in parts:
         others = [] if part.name in shards else list(_as_stored(part.otherwise, shards))

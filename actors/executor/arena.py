@@ -1,61 +1,71 @@
-"""The executor's side of the arena: filling it once, and mapping it for each incarnation."""
+"""The executor's side of the arena: opening it for each incarnation, or loading again where there is none."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from greenroom.actors.runtime.arena import Arena, seal
+from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.machine import available_bytes, usable_cores
-from greenroom.actors.runtime.planning import make_plan
+from greenroom.kernels.device import Device, Memory
+from greenroom.kernels.step import Chunk
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.models.hub import tokenizer_digest
+from greenroom.messages.sampling import Sampling
 from greenroom.models.loading import Checkpoint
+from greenroom.models.manifest import Manifest
+from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
 
 
-def load(setup: Setup, on_progress: Callable[[float], None]) -> Plan:
-    """Size everything, then pack the weights into the arena. This happens once in a server's life."""
-    folder = Path(setup.folder)
-    checkpoint = Checkpoint(folder, setup.options.dtype, setup.options.quantization)
-    plan = make_plan(
-        setup.options, folder, checkpoint.info, tokenizer_digest(folder), available_bytes(), usable_cores()
-    )
-    _fill(setup, plan, checkpoint, on_progress)
-    return plan
-
-
-def load_again(setup: Setup, plan: Plan) -> Setup:
-    """Make an arena like that of a server which is gone."""
-    checkpoint = Checkpoint(Path(plan.folder), plan.model.dtype, plan.model.quantization)
-    for name in ("weights_digest", "kernel_build", "kernel_path"):
-        recorded, found = getattr(plan.model, name), getattr(checkpoint.info, name)
-        if recorded != found:
-            raise StartError(f"the recording's {name} is {recorded} and here it is {found}, so the bits would differ")
-    arena = Arena.create()
-    setup = replace(setup, weights_fd=arena.weights_fd, kv_fd=arena.kv_fd)
-    _fill(setup, plan, checkpoint, lambda share: None)
-    return setup
-
-
 def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
-    return Runner(
-        weights_fd=setup.weights_fd,
-        kv_fd=setup.kv_fd,
-        kv_pages=plan.kv_pages,
-        state_slots=plan.state_slots,
-        max_model_len=plan.context_tokens,
-        max_step_tokens=plan.step_tokens,
-        threads=plan.threads,
-        progress=board.progress_counter,
-    )
+    """Returns one that is warm. It has written to no page that the plan counts, as another executor may be live."""
+    with advising_on_memory("starting an executor", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
+        device, cache = find_device(plan.device), None
+        if setup.arena_fds:
+            arena = Arena(*setup.arena_fds)
+            manifest = Manifest.read(arena.manifest_fd)
+            weights = device.store.map(arena.weights_fd, plan.model.weight_bytes, writable=False)
+            cache = device.store.map(arena.kv_fd, plan.cache_bytes, writable=True)
+        else:
+            manifest, weights = _load_again(setup, plan, device, board)
+        runner = Runner(
+            manifest,
+            device,
+            weights,
+            cache,
+            kv_pages=plan.kv_pages + plan.scratch,
+            state_slots=plan.state_slots + plan.scratch,
+            max_model_len=plan.context_tokens,
+            max_step_tokens=plan.step_tokens,
+            seats=plan.seats,
+            threads=plan.threads,
+            progress=board.progress_counter,
+        )
+        runner.warm_up()
+        if plan.scratch:  # A real step, for all that torch and the driver set up on first use.
+            kinds = (group.kind for group in plan.model.cache_groups)
+            tables = [[plan.state_slots] * 2 if kind == "recurrent" else [plan.kv_pages] for kind in kinds]
+            runner.run([Chunk([0], 0, tables, Sampling())])
+        return runner
 
 
-def _fill(setup: Setup, plan: Plan, checkpoint: Checkpoint, on_progress: Callable[[float], None]) -> None:
-    checkpoint.load(setup.weights_fd, plan.threads, on_progress)
-    seal(setup.weights_fd)
-    os.ftruncate(setup.kv_fd, plan.model.cache_bytes(plan.kv_pages, plan.state_slots))
+@contextmanager
+def advising_on_memory(deed: str, advice: str) -> Iterator[None]:
+    """torch, Triton and the driver each have their own exceptions for this, but all use the same words."""
+    try:
+        yield
+    except Exception as error:
+        if "out of memory" in str(error).lower():
+            raise StartError(f"the GPU ran out of memory while {deed}: {advice}") from error
+        raise
+
+
+def _load_again(setup: Setup, plan: Plan, device: Device, board: Board) -> tuple[Manifest, Memory]:
+    dummy = setup.options.load_format == "dummy"
+    checkpoint = Checkpoint(Path(plan.folder), plan.model.dtype, plan.model.quantization, device, dummy=dummy)
+    for name in ("weights_digest", "kernel_build", "kernel_path"):
+        first, found = getattr(plan.model, name), getattr(checkpoint.info, name)
+        if first != found:
+            raise StartError(f"the server's {name} was {first} and now it is {found}, so the bits would differ")
+    return checkpoint.manifest, checkpoint.load_privately(plan.threads, lambda share: board.advance())

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
-from greenroom.actors.executor import arena
+from greenroom.actors.executor import arena, loader
 from greenroom.actors.executor.lane import Lane
 from greenroom.actors.executor.passes import Model, Pass, Results, launch
 from greenroom.actors.executor.steering import Guide, Steering
@@ -19,6 +20,7 @@ from greenroom.actors.executor.tables import Tabler, with_scratch
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
+from greenroom.kernels.devices import preload_device
 from greenroom.kernels.step import NO_SEAT, Chunk
 from greenroom.messages.backstage import Prepared, Slow
 from greenroom.messages.base import Message
@@ -28,6 +30,7 @@ from greenroom.messages.control import Setup, Snapshot
 from greenroom.messages.steps import Collect, Grammar, Join, Leave, Resume, Run, Sample, Sampled, Scores, Step
 from greenroom.messages.wire import CoreMessage
 from greenroom.models.grammar import GrammarError, load_grammars
+from greenroom.models.registry import own_families
 
 _PROBATION_MASKS = 8  # After a slow mask, so many in a row must be quick before a step waits for one again.
 
@@ -49,7 +52,7 @@ class ExecutorState(msgspec.Struct):
 
 class Executor(Core[ExecutorState]):
     actor = Actor.EXECUTOR
-    load = staticmethod(arena.load)
+    load = staticmethod(loader.load)
 
     def __init__(
         self,
@@ -71,15 +74,18 @@ class Executor(Core[ExecutorState]):
         self._results: Callable[[], Results] = list  # Waits for those of the flight.
 
     @classmethod
+    def preload(cls, setup: Setup) -> None:
+        own_families()
+        preload_device(setup.plan.device if setup.plan else setup.options.device)
+
+    @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        runner = arena.open_runner(setup, plan, board)
-        runner.warm_up()
-        return cls(plan, board, runner, partial(_make_guide, plan))
+        return cls(plan, board, arena.open_runner(setup, plan, board), partial(_make_guide, plan))
 
     @classmethod
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
-        board, larger = Board(), with_scratch(plan)
-        runner = arena.open_runner(arena.load_again(setup, larger), larger, board)
+        board = Board()
+        runner = arena.open_runner(replace(setup, arena_fds=()), with_scratch(plan), board)
         return cls(plan, board, runner, partial(_make_guide, plan), cold_cache=True)
 
     def front(self, setup: Setup, submit: Submit) -> Front:

@@ -1,20 +1,14 @@
 """Weights and KV pages, in memory that belongs to descriptors and so outlives any executor."""
 
-import fcntl
-import os
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 
 class Arena(NamedTuple):
+    """The loader makes these, the supervisor keeps them, and each executor is sent copies.
+
+    They are memfds, except that a GPU's driver makes the last two. Holding one takes no context on the GPU.
+    """
+
+    manifest_fd: int
     weights_fd: int
     kv_fd: int
-
-    @classmethod
-    def create(cls) -> Self:
-        flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
-        return cls(os.memfd_create("greenroom-weights", flags), os.memfd_create("greenroom-kv", flags))
-
-
-def seal(fd: int) -> None:
-    """From now on the kernel lets no process write this memory or change its size."""
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)

@@ -1,5 +1,6 @@
 """A channel for small control messages: between the supervisor and a child, or a debug command."""
 
+import os
 import socket
 from array import array
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from greenroom.messages.control import Refused
 from greenroom.messages.wire import decode_message, encode
 
 _MAX_MESSAGE_BYTES = 1 << 18
-_MAX_DESCRIPTORS = 2
+_MAX_DESCRIPTORS = 5  # A Fork's link, board and arena.
 
 
 class Link:
@@ -47,16 +48,21 @@ class Link:
             data, fds, _, _ = socket.recv_fds(self.socket, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS)
         except ConnectionError:
             return None, []
+        for fd in fds:
+            os.set_inheritable(fd, False)
         try:
             return (decode_message(data) if data else None), fds
         except msgspec.DecodeError as error:
             return Refused(f"the other side speaks another message version ({error})"), fds
 
     async def receive(self) -> Message | None:
+        return (await self.receive_with_fds())[0]
+
+    async def receive_with_fds(self) -> tuple[Message | None, list[int]]:
         with suppress(anyio.ClosedResourceError):
             if self.socket.fileno() >= 0:
                 await anyio.wait_readable(self.socket)
-        return self.wait()[0] if self.socket.fileno() >= 0 else None
+        return self.wait() if self.socket.fileno() >= 0 else (None, [])
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:

@@ -6,7 +6,9 @@ import gc
 import os
 import shutil
 import signal
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,9 +17,12 @@ import anyio
 import anyio._backends._asyncio  # anyio imports this on first use, which is too late: a restart would wait for it.
 import structlog
 import uvloop  # noqa: F401
+from msgspec.structs import replace
 
+from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, StartError, import_core
+from greenroom.actors.runtime.fates import ended_early
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.logs import configure_logs, describe
 from greenroom.actors.runtime.prctl import set_name, signal_when_parent_dies
@@ -28,6 +33,10 @@ from greenroom.messages.control import Born, Fork, Hello, Loaded, Loading, Ready
 from greenroom.models.errors import ModelError
 
 log = structlog.get_logger()
+
+Load = Callable[[Setup, Board, Callable[[Loading], None]], tuple[Plan, Arena | None]]
+
+_PROGRESS_INTERVAL_S = 5.0
 
 
 class Understudy:
@@ -62,16 +71,47 @@ class Understudy:
         gc.freeze()  # The collector has been off since the entrance, and need never look at what the imports made.
         gc.enable()
         if setup.plan is None and (load := getattr(core, "load", None)):
-            self._link.send(Loaded(load(setup, lambda share: self._link.send(Loading(share)))))
+            self._load(load, setup)
         _shrink()
         self._link.send(Ready())
         while True:
             command, fds = self._link.wait()
             if not isinstance(command, Fork):
                 return
-            self._fork(core, setup, command.plan, *fds)
+            link_fd, board_fd, *arena_fds = fds
+            self._fork(core, replace(setup, arena_fds=tuple(arena_fds)), command.plan, link_fd, board_fd)
             for fd in fds:
                 os.close(fd)
+
+    def _load(self, load: Load, setup: Setup) -> None:
+        """In a fork, since a process that has used a GPU can have no forks that do."""
+        understudy_pid = os.getpid()
+        if loader := os.fork():
+            if exit_code := os.waitstatus_to_exitcode(os.waitpid(loader, 0)[1]):
+                raise StartError(ended_early("loader", exit_code))
+            return
+        status = 1
+        try:
+            signal.signal(signal.SIGCONT, signal.SIG_DFL)
+            signal_when_parent_dies(signal.SIGKILL)
+            if os.getppid() == understudy_pid:
+                set_name("gr-loader")
+                threading.Thread(target=self._pass_on_progress, args=(board := Board(),), daemon=True).start()
+                plan, arena = load(setup, board, self._link.send)
+                self._link.send(Loaded(plan), arena or ())
+                status = 0
+        except Exception as error:
+            self._link.send(_refusal(error))
+        finally:
+            os._exit(status)
+
+    def _pass_on_progress(self, board: Board) -> None:
+        """The supervisor gives up on a loader that is silent, as one that compiles kernels would be for minutes."""
+        while True:
+            seen = board.progress
+            time.sleep(_PROGRESS_INTERVAL_S)
+            if board.progress != seen:
+                self._link.send(Loading(1.0))
 
     def _fork(self, core: type[Core[Any]], setup: Setup, plan: Plan, link_fd: int, board_fd: int) -> None:
         """Fork twice, so that the supervisor adopts the actor: only a parent can reap it and learn how it died."""

@@ -37,12 +37,15 @@ class Terminal:
     def loading(self, news: Loading | Loaded) -> None:
         if isinstance(news, Loading):
             self._show_progress(int(news.share * 100))
+            if news.note:
+                print(news.note, flush=True)
             return
         self._show_progress(100)
         self._plan = plan = news.plan
         model = plan.model
         room = cache_sizes.describe(model, plan.context_tokens, *plan.pool_sizes)
-        print(f"Weights: {size(model.weight_bytes)} of {model.dtype}; {plan.threads} threads, {model.kernel_path}")
+        threads = f"{plan.threads} threads, " if plan.device == "cpu" else ""
+        print(f"Weights: {size(model.weight_bytes)} of {model.dtype}; {threads}{model.kernel_path}")
         print(f"KV cache: up to {size(model.cache_bytes(*plan.pool_sizes))}, {room}", flush=True)
 
     def ready(self, url: str) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from greenroom.kernels.cpu import packing
-from greenroom.kernels.cpu.memory import SharedMemory
+from greenroom.kernels.cpu.memory import HostStore
 from greenroom.kernels.cpu.paths import KERNEL_BUILD, choose_path
 from greenroom.kernels.cpu.program import Program
 from greenroom.kernels.device import Device, Picks
 from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.messages.model import Precision
 
 
 class CpuProgram(Program):
@@ -22,8 +23,11 @@ class CpuProgram(Program):
 
 
 class Cpu(Device):
+    name = "cpu"
+    store = HostStore()
     build = KERNEL_BUILD
     precisions = ("bfloat16", "float32")
+    quantizations = ("int8", "int4")
     packed_bytes = staticmethod(packing.packed_bytes)
     pack_rows = staticmethod(packing.pack_rows)
     widen_vector = staticmethod(packing.widen_vector)
@@ -31,8 +35,5 @@ class Cpu(Device):
     def __init__(self) -> None:
         self.path = choose_path()
 
-    def map(self, fd: int, size_bytes: int, *, writable: bool) -> SharedMemory:
-        return SharedMemory(fd, size_bytes, writable=writable)
-
-    def program(self, limits: StepLimits, threads: int, progress: memoryview) -> CpuProgram:
+    def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> CpuProgram:
         return CpuProgram(self.path, limits, threads, progress)

@@ -1,6 +1,8 @@
 """Shared memory as tensors."""
 
+import fcntl
 import mmap
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.cpu import _native
+from greenroom.kernels.device import Store
 
 HUGE_PAGE_BYTES = _native.HUGE_PAGE_BYTES
 
@@ -22,13 +25,13 @@ class SharedMemory:
     def commit(self, threads: int, on_progress: Callable[[float], None]) -> None:
         huge_pages = range(0, len(self.tensor), HUGE_PAGE_BYTES)
         with ThreadPoolExecutor(threads) as pool:
-            for done, _ in enumerate(pool.map(self.allocate_huge_page, huge_pages), 1):
+            for done, _ in enumerate(pool.map(self._allocate_huge_page, huge_pages), 1):
                 on_progress(done / len(huge_pages))
 
     def warm_up(self) -> None:
         self._mapping.populate()
 
-    def allocate_huge_page(self, offset_bytes: int) -> None:
+    def _allocate_huge_page(self, offset_bytes: int) -> None:
         """Best effort, for a range that is still empty, where it saves both the small pages' faults and their copy."""
         self._mapping.array()[offset_bytes] = 0  # The kernel won't collapse a range with no page in it.
         self._mapping.collapse(offset_bytes, HUGE_PAGE_BYTES)
@@ -36,6 +39,31 @@ class SharedMemory:
     def close(self) -> None:
         """Unmaps the memory at once. No view of it may be used afterwards."""
         self._mapping.close()
+
+
+class HostStore(Store):
+    lasting = True
+
+    def gauge(self) -> None:
+        return None
+
+    def allocate(self, size_bytes: int) -> SharedMemory:
+        fd = self.create("private", size_bytes)
+        try:
+            return self.map(fd, size_bytes, writable=True)
+        finally:
+            os.close(fd)
+
+    def create(self, name: str, size_bytes: int) -> int:
+        fd = os.memfd_create(f"greenroom-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(fd, whole_huge_pages(size_bytes))
+        return fd
+
+    def map(self, fd: int, size_bytes: int, *, writable: bool) -> SharedMemory:
+        return SharedMemory(fd, whole_huge_pages(size_bytes), writable=writable)
+
+    def seal(self, fd: int) -> None:
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
 
 
 def private_memory(size_bytes: int) -> mmap.mmap:

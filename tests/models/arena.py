@@ -1,43 +1,56 @@
-"""A checkpoint loaded as the supervisor loads it, and runners over it."""
+"""A checkpoint loaded as the server loads it, and runners over it."""
 
-import fcntl
 import os
+from contextlib import closing
 from pathlib import Path
 
 from greenroom.models.loading import Checkpoint
+from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
 
 
 class Arena:
+    """`device="cuda"` is the Triton backend, which with no GPU runs in the interpreter."""
+
     def __init__(
-        self, folder: Path, dtype: str = "auto", pages: int = 256, quantization: str | None = None, slots: int = 16
+        self,
+        folder: Path,
+        dtype: str = "auto",
+        pages: int = 256,
+        quantization: str | None = None,
+        slots: int = 16,
+        *,
+        device: str = "cpu",
+        dummy: bool = False,
     ) -> None:
-        checkpoint = Checkpoint(folder, dtype, quantization)
+        checkpoint = Checkpoint(folder, dtype, quantization, find_device(device), dummy=dummy)
         self.info, self.pages, self.slots = checkpoint.info, pages, slots
         self.progress = memoryview(bytearray(8))
-        self.weights_fd, self.kv_fd = os.memfd_create("weights", os.MFD_ALLOW_SEALING), os.memfd_create("kv")
-        checkpoint.load(self.weights_fd, 2, lambda _: None)
-        fcntl.fcntl(self.weights_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
-        os.ftruncate(self.kv_fd, self.info.cache_bytes(pages, slots))
+        self._manifest, store, size_bytes = checkpoint.manifest, checkpoint.device.store, self.info.weight_bytes
+        self._device = device
+        self._fd = store.create("weights", size_bytes)
+        with closing(store.map(self._fd, size_bytes, writable=True)) as memory:
+            checkpoint.load(memory, 2, lambda _: None)
+        store.seal(self._fd)
+        self.weights = store.map(self._fd, size_bytes, writable=False)
+        self.cache = store.allocate(self.info.cache_bytes(pages, slots))
 
     def __enter__(self) -> "Arena":
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self.weights_fd)
-        os.close(self.kv_fd)
+        os.close(self._fd)
 
     def runner(self, **settings: int) -> Runner:
         defaults = {
-            "weights_fd": self.weights_fd,
-            "kv_fd": self.kv_fd,
             "kv_pages": self.pages,
             "state_slots": self.slots,
             "max_model_len": 2048,
             "max_step_tokens": 512,
             "threads": 2,
         }
-        return Runner(progress=self.progress, **defaults | settings)
+        device = find_device(self._device)
+        return Runner(self._manifest, device, self.weights, self.cache, progress=self.progress, **defaults | settings)
 
     def fill_kv_with_nan(self) -> None:
-        os.pwrite(self.kv_fd, b"\xff" * self.info.cache_bytes(self.pages, self.slots), 0)
+        self.cache.tensor[: self.info.cache_bytes(self.pages, self.slots)] = 0xFF

@@ -44,8 +44,8 @@ def test_a_cut_off_file_is_refused(folder, kept_bytes):
 def test_a_file_that_shrinks_while_it_is_loaded_is_refused(folder):
     checkpoint = Checkpoint(folder, "auto")
     os.truncate(folder / WEIGHTS, 50_000)
-    with os.fdopen(os.memfd_create("weights")) as arena, pytest.raises(ModelError, match="is cut off"):
-        checkpoint.load(arena.fileno(), 2, lambda _: None)
+    with pytest.raises(ModelError, match="is cut off"):
+        checkpoint.load_privately(2)
 
 
 @pytest.mark.parametrize("content", [b"version https://git-lfs.github.com/spec/v1\n", b"\x02" + bytes(7) + b"[]"])
@@ -128,8 +128,7 @@ def test_the_digest_follows_the_weights_and_the_config_but_not_the_sharding(tmp_
 
 def test_progress_rises_to_one(folder):
     shares = []
-    with os.fdopen(os.memfd_create("weights")) as arena:
-        Checkpoint(folder, "auto").load(arena.fileno(), 2, shares.append)
+    Checkpoint(folder, "auto").load_privately(2, shares.append)
     assert shares == sorted(shares)
     assert 0 < shares[0] < shares[-1] == 1
 

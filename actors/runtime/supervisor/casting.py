@@ -16,6 +16,7 @@ class Casting:
         self.problem: str | None = STARTING
         self.restarts: Counter[Actor] = Counter()
         self.version = 0
+        self.lasting_arena = True
         self._members: list[Member] = []
         self._epochs: Counter[Actor] = Counter()
         # Counted apart for each request that was alone at one, since many poison requests are no crash loop.
@@ -26,6 +27,8 @@ class Casting:
 
     def seat(self, actor: Actor, address: str) -> Member:
         """Call this only once the actor's last incarnation has been reaped, unless that is a draining gateway."""
+        if actor is Actor.EXECUTOR and self._epochs[actor] and not self.lasting_arena:  # The cache went with the last.
+            self._generation += 1
         self._epochs[actor] += 1
         self._members.append(member := Member(actor, self._epochs[actor], address, self.restarts[actor]))
         return member

@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup
 
 from greenroom.actors.runtime.board import Board, create_board_fd
 from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.fates import ended_early, fate_of
 from greenroom.actors.runtime.link import Link
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Member
@@ -28,9 +29,13 @@ Expected = TypeVar("Expected", bound=Message)
 LOOK_INTERVAL_S = 0.25
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _UNDERSTUDY = "greenroom.actors.runtime.entrance"
-_START_TIMEOUT_S = 120.0  # For each stage of starting. Loading weights reports as it goes, so its length is free.
+_START_TIMEOUT_S = 120.0  # With no sign of progress. Loading and compiling give those, so their length is free.
 # The kernels' pool is the only one that computes. These would each start a thread for every core of the host.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+# A library that asks torch whether there is a GPU would otherwise initialize CUDA, which then fails in every fork.
+_SAFE_TO_FORK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+Report = Callable[[Loading | Loaded, list[int]], None]  # With any descriptors that came with the news.
 
 
 class Script(NamedTuple):
@@ -71,10 +76,7 @@ class Child:
 
     @property
     def fate(self) -> str:
-        if self._hung:
-            return "a hang"
-        code = self.exit_code or 0
-        return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+        return "a hang" if self._hung else fate_of(self.exit_code or 0)
 
     def kill(self) -> None:
         if self.alive:  # Until it is reaped, its pid can't be anyone else's.
@@ -111,26 +113,29 @@ class Children:
         self._hang_timeout_s = hang_timeout_s
         self._unborn = 0
 
-    async def start_understudy(self, setup: Setup, script: Script, report: Callable[[Loading | Loaded], None]) -> Child:
+    async def start_understudy(self, setup: Setup, script: Script, report: Report) -> Child:
         child = self._spawn(setup, script)
         with _starting(child):
-            hello = await _expect(child, Hello)
+            hello, _ = await _expect(child, Hello)
             if hello.message_version != MESSAGE_VERSION:
                 raise StartError(
                     f"{script.implementation} speaks message version {hello.message_version}, and this server "
                     f"speaks {MESSAGE_VERSION}"
                 )
             child.tell(setup)
-            while isinstance(news := await _expect(child, Message), Loading | Loaded):
-                report(news)
+            while True:
+                news, fds = await _expect(child, Message)
+                if not isinstance(news, Loading | Loaded):
+                    break
+                report(news, fds)
         return child
 
-    async def fork(self, understudy: Child, name: str, plan: Plan) -> Child:
+    async def fork(self, understudy: Child, name: str, plan: Plan, arena_fds: Sequence[int]) -> Child:
         """Returns a process that has built its core, and stands by for its cue."""
         link, theirs = Link.pair()
         board_fd = create_board_fd()
         board = Board(board_fd)
-        understudy.tell(Fork(plan), [theirs.fileno(), board_fd])
+        understudy.tell(Fork(plan), [theirs.fileno(), board_fd, *arena_fds])
         theirs.close()
         os.close(board_fd)
         born = None
@@ -147,7 +152,7 @@ class Children:
             raise StartError(f"the {understudy.name} could not fork")
         child = self._adopt(Child(name, born.pid, link, board))
         with _starting(child):
-            child.address = (await _expect(child, Ready)).address
+            child.address = (await _expect(child, Ready))[0].address
         return child
 
     def look(self) -> None:
@@ -166,13 +171,13 @@ class Children:
 
     def _spawn(self, setup: Setup, script: Script) -> Child:
         link, theirs = Link.pair()
-        fds = [fd for fd in (theirs.fileno(), setup.listener_fd, setup.weights_fd, setup.kv_fd) if fd >= 0]
+        fds = [fd for fd in (theirs.fileno(), setup.listener_fd) if fd >= 0]
         arguments = [setup.actor, script.implementation, theirs.fileno(), os.getpid(), self._run_folder]
         with theirs:
             pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-P", "-m", _UNDERSTUDY, *map(str, arguments), *script.search_path],
-                {**os.environ, **_ONE_THREAD, "TOKENIZERS_PARALLELISM": "false"},
+                {**os.environ, **_ONE_THREAD, **_SAFE_TO_FORK},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, fd) for fd in fds],  # This clears close-on-exec.
                 setsigmask=STOP_SIGNALS,  # Until it can ignore them, or an early Ctrl-C would print its traceback.
             )
@@ -229,14 +234,15 @@ def _starting(child: Child) -> Iterator[None]:
     child.started = True
 
 
-async def _expect(child: Child, kind: type[Expected]) -> Expected:
-    with anyio.move_on_after(_START_TIMEOUT_S):
-        message = await child.link.receive()
-        if isinstance(message, Refused):
-            raise StartError(message.reason)
-        if isinstance(message, kind):
-            return message
-        await child.gone.wait()
-        hint = "; the machine may be out of memory" if child.exit_code == -signal.SIGKILL else ""
-        raise StartError(f"the {child.name} ended while starting, with {child.fate}{hint}")
+async def _expect(child: Child, kind: type[Expected]) -> tuple[Expected, list[int]]:
+    seen = None
+    while seen != (seen := child.board.progress if child.board else 0):
+        with anyio.move_on_after(_START_TIMEOUT_S):
+            message, fds = await child.link.receive_with_fds()
+            if isinstance(message, Refused):
+                raise StartError(message.reason)
+            if isinstance(message, kind):
+                return message, fds
+            await child.gone.wait()
+            raise StartError(ended_early(child.name, child.exit_code or 0))
     raise StartError(f"the {child.name} made no progress in starting for {_START_TIMEOUT_S:.0f} s")

@@ -9,7 +9,6 @@ import structlog
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.supervisor.casting import STARTING, Casting
 from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Children, Script
@@ -57,7 +56,7 @@ class Company:
         self._listener = listener
         self._run_folder = run_folder
         self._report = report
-        self._arena = Arena.create()
+        self._arena_fds: list[int] = []
         self._plan: Plan | None = None
         self._verdict = Verdict(0)
         self._news = anyio.Event()
@@ -91,14 +90,15 @@ class Company:
                 await gateway.gone.wait()
 
     async def start_understudy(self, actor: Actor, script: Script) -> Child:
-        fds = {Actor.GATEWAY: {"listener_fd": self._listener.fileno()}, Actor.EXECUTOR: self._arena._asdict()}
-        setup = Setup(actor, script.implementation, self._options, str(self._folder), self._plan, **fds.get(actor, {}))
+        listener_fd = self._listener.fileno() if actor is Actor.GATEWAY else -1
+        setup = Setup(actor, script.implementation, self._options, str(self._folder), self._plan, listener_fd)
         setup = replace(setup, run_folder=str(self._run_folder))
         return await self.children.start_understudy(setup, script, self._hear_of_loading)
 
     async def fork(self, understudy: Child, actor: Actor) -> Child:
         assert self._plan
-        return await self.children.fork(understudy, f"{actor}_standby", self._plan)
+        arena_fds = self._arena_fds if actor is Actor.EXECUTOR else ()
+        return await self.children.fork(understudy, f"{actor}_standby", self._plan, arena_fds)
 
     def cue(self, child: Child, actor: Actor) -> None:
         child.name = actor
@@ -150,9 +150,10 @@ class Company:
         self._news.set()
         self._news = anyio.Event()
 
-    def _hear_of_loading(self, news: Loading | Loaded) -> None:
+    def _hear_of_loading(self, news: Loading | Loaded, fds: list[int]) -> None:
         if isinstance(news, Loaded):
-            self._plan = news.plan
+            self._plan, self._arena_fds = news.plan, fds
+            self.casting.lasting_arena = news.plan.lasting_arena
         self._report(news)
 
     async def _listen(self, child: Child) -> None:

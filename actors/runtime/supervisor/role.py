@@ -150,7 +150,9 @@ class Role:
             try:
                 async with self._preparing:
                     understudy = await self.prepare()
-                    if self.actor is Actor.EXECUTOR and not (self._standby and self._standby.alive):
+                    # With no arena to share, a standby would need as much memory again.
+                    wanted = self.actor is Actor.EXECUTOR and self._company.casting.lasting_arena
+                    if wanted and not (self._standby and self._standby.alive):
                         self._standby = await self._company.fork(understudy, self.actor)
             except StartError as error:
                 log.error("could not prepare a replacement", child=self.actor, reason=str(error))

@@ -1,0 +1,85 @@
+"""What is done once in a server's life, by a process that then exits: sizing everything, and filling the arena."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from greenroom.actors.executor.arena import advising_on_memory
+from greenroom.actors.runtime.arena import Arena
+from greenroom.actors.runtime.board import Board
+from greenroom.actors.runtime.machine import available_bytes, usable_cores
+from greenroom.actors.runtime.planning import GpuBudget, Hardware, make_plan
+from greenroom.kernels.device import Memory
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Loading, Setup
+from greenroom.models import same_bits
+from greenroom.models.hub import tokenizer_digest
+from greenroom.models.loading import Checkpoint
+from greenroom.models.registry import find_device
+from greenroom.models.runner import Runner
+
+log = structlog.get_logger()
+
+PRIVATE_VARIABLE = "GREENROOM_PRIVATE_MEMORY"
+_CONTEXT_BYTES = 768 << 20  # The most that is put down to this process's own context. The rest is other programs'.
+
+
+def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple[Plan, Arena | None]:
+    options, folder = setup.options, Path(setup.folder)
+    with advising_on_memory("loading the weights", "free some of it, or choose a smaller model"):
+        device = find_device(options.device)
+        store, gauge = device.store, device.store.gauge()
+        checkpoint = Checkpoint(folder, options.dtype, options.quantization, device, dummy=options.load_format == "dummy")
+        info, lasting = checkpoint.info, store.lasting and os.environ.get(PRIVATE_VARIABLE) != "1"
+        hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
+        if gauge:
+            context_bytes = min(gauge.total_bytes - gauge.free_bytes, _CONTEXT_BYTES)
+            budget = GpuBudget(gauge.total_bytes, gauge.free_bytes + context_bytes, context_bytes)
+            hardware = hardware._replace(gpu=budget)
+        plan_for = partial(make_plan, options, folder, info, tokenizer_digest(folder))
+        plan = plan_for(hardware)  # What can't fit is refused before the wait.
+        weights_fd = store.create("weights", info.weight_bytes) if lasting else -1
+        weights = store.map(weights_fd, info.weight_bytes, writable=True) if lasting else store.allocate(info.weight_bytes)
+        checkpoint.load(weights, plan.threads, lambda share: report(Loading(share)))
+
+    if device.name != "cpu":
+        report(Loading(1.0, "Compiling the GPU kernels, which takes minutes the first time, and trying them"))
+        with advising_on_memory("trying a step", "lower --max-num-batched-tokens or --max-num-seqs"):
+            used_bytes = _try_out(checkpoint, weights, plan, board)
+        if hardware.gpu:
+            budget = hardware.gpu._replace(executor_bytes=hardware.gpu.executor_bytes + used_bytes)
+            plan = plan_for(hardware._replace(gpu=budget))
+    if not lasting:
+        return plan, None
+    weights.close()
+    store.seal(weights_fd)
+    with advising_on_memory("making the KV cache", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
+        return plan, Arena(checkpoint.manifest.share(), weights_fd, store.create("kv", plan.cache_bytes))
+
+
+def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) -> int:
+    """Does all that an executor will, over a small cache. Returns how much of a GPU's memory that took."""
+    device, pages = checkpoint.device, same_bits.pages_needed(plan.model, plan.context_tokens)
+    cache = device.store.allocate(plan.model.cache_bytes(pages, same_bits.SLOTS))
+    before = device.store.gauge()
+    runner = Runner(
+        checkpoint.manifest,
+        device,
+        weights,
+        cache,
+        kv_pages=pages,
+        state_slots=same_bits.SLOTS,
+        max_model_len=plan.context_tokens,
+        max_step_tokens=plan.step_tokens,
+        seats=plan.seats,
+        threads=plan.threads,
+        progress=board.progress_counter,
+    )
+    runner.warm_up()
+    if not same_bits.gives_same_bits(runner, plan.step_sequences):
+        log.warning("the same-tokens check failed, so answers may depend on the load", kernel_path=device.path)
+    after = device.store.gauge()
+    return max(0, before.free_bytes - after.free_bytes) if before and after else 0
