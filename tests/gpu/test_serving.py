@@ -54,7 +54,7 @@ def calm(server):
 
 def answer_through(server, mishap):
     """The greedy answer, with a mishap after its first token, once a standby is ready."""
-    wait_until(lambda: (row := server.rows().get("executor_standby")) and (server.run_folder() / str(row.pid)).exists())
+    wait_until(lambda: "executor_standby" in server.rows())
     mishaps = [mishap]
 
     async def ask():

@@ -76,6 +76,8 @@ async def _tap(command: Tap, link: Link, company: Company) -> None:
 
 
 def _row(child: Child, company: Company) -> ProcessRow:
+    if child.board and not child.started:  # On a GPU it takes seconds to be fit to stand by.
+        return ProcessRow(child.name.replace("_standby", "_starting"), child.pid)
     if not (child.member and child.board):
         return ProcessRow(child.name, child.pid)
     actor, epoch = child.member.actor, child.member.epoch
