@@ -20,7 +20,8 @@ class Options(Value, frozen=True):
     host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on. 0 picks a free one.")] = 8000
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], Meta(description="cuda is the first visible GPU, ROCm's too. auto takes one if torch finds it.")
+        Literal["auto", "cpu", "cuda"],
+        Meta(description="cuda is the first visible GPU, ROCm's too. auto takes one if torch finds it."),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
@@ -37,7 +38,8 @@ class Options(Value, frozen=True):
         Meta(description="Tokens in one prompt and its answer. Default: the model's context length."),
     ] = None
     max_num_seqs: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="Sequences that run at once. Default: 64, or 256 on a GPU.")
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="Sequences that run at once. Default: 64, or 256 on a GPU."),
     ] = None
     max_num_batched_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
@@ -45,7 +47,9 @@ class Options(Value, frozen=True):
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 60)] | None,
-        Meta(description="Size of the KV cache, such as 512M or 4G. Default: on a CPU, half of the memory left after weights."),
+        Meta(
+            description="Size of the KV cache, such as 512M or 4G. Default on a CPU: half of what the weights leave."
+        ),
     ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="The share of a GPU's memory to use. The KV cache gets what is left of it.")

@@ -34,7 +34,7 @@ class Loading(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    """The loader to supervisor: the arena is full and sealed. Its descriptors come with this, if it is a lasting one."""
+    """The loader to supervisor: the arena is full and sealed. A lasting one's descriptors come with this."""
 
     plan: Plan
 

@@ -42,7 +42,9 @@ class Checkpoint:
         if dtype not in ("auto", *device.precisions):
             raise ModelError(f"--dtype {dtype} doesn't run on {device.path}, which has {', '.join(device.precisions)}")
         if quantization not in (None, *device.quantizations):
-            raise ModelError(f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu")
+            raise ModelError(
+                f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu"
+            )
         self.config_json = read_config(folder)
         architecture = registry.find_architecture(parse_config(self.config_json, Config))
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)

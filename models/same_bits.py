@@ -45,7 +45,9 @@ def _scores(runner: Runner, tokens: list[int], last_steps: list[tuple[int, int]]
     for count, others in steps:
         start, end = len(scores), min(length, len(scores) + count)
         if start < end:
-            own = Chunk(tokens[start:end], start, tables, None, targets=tokens[start + 1 : end + 1], target_top=_TOP_LOGPROBS)
+            own = Chunk(
+                tokens[start:end], start, tables, None, targets=tokens[start + 1 : end + 1], target_top=_TOP_LOGPROBS
+            )
             pick = runner.run([other] * others + [own])[-1]
             scores += pick.scores if pick else ()  # There are none if the logits aren't finite.
     return scores
@@ -53,6 +55,8 @@ def _scores(runner: Runner, tokens: list[int], last_steps: list[tuple[int, int]]
 
 def _tables(groups: tuple[CacheGroup, ...], first_page: int, pages: int, slot: int) -> list[list[int]]:
     return [
-        [slot, slot] if group.kind == "recurrent" else list(range(first_page + index, first_page + pages * len(groups), len(groups)))
+        [slot, slot]
+        if group.kind == "recurrent"
+        else list(range(first_page + index, first_page + pages * len(groups), len(groups)))
         for index, group in enumerate(groups)
     ]

@@ -160,7 +160,8 @@ class Server:
 @contextmanager
 def start(model, *flags, env=None):
     """Like `serve`, but doesn't wait for the server to be ready. Of a flag given twice, the later counts."""
-    flags = ["--port", "0", "--kv-cache-memory-bytes", "512M", *map(str, flags)]
+    cache = [] if "--gpu-memory-utilization" in flags else ["--kv-cache-memory-bytes", "512M"]
+    flags = ["--port", "0", *cache, *map(str, flags)]
     with tempfile.NamedTemporaryFile("ab", prefix="greenroom-test-", suffix=".log") as log:
         process = subprocess.Popen(
             [*GREENROOM, "serve", str(model), *flags],

@@ -32,7 +32,9 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
     with advising_on_memory("loading the weights", "free some of it, or choose a smaller model"):
         device = find_device(options.device)
         store, gauge = device.store, device.store.gauge()
-        checkpoint = Checkpoint(folder, options.dtype, options.quantization, device, dummy=options.load_format == "dummy")
+        checkpoint = Checkpoint(
+            folder, options.dtype, options.quantization, device, dummy=options.load_format == "dummy"
+        )
         info, lasting = checkpoint.info, store.lasting and os.environ.get(PRIVATE_VARIABLE) != "1"
         hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
         if gauge:
@@ -42,7 +44,9 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         plan_for = partial(make_plan, options, folder, info, tokenizer_digest(folder))
         plan = plan_for(hardware)  # What can't fit is refused before the wait.
         weights_fd = store.create("weights", info.weight_bytes) if lasting else -1
-        weights = store.map(weights_fd, info.weight_bytes, writable=True) if lasting else store.allocate(info.weight_bytes)
+        weights = (
+            store.map(weights_fd, info.weight_bytes, writable=True) if lasting else store.allocate(info.weight_bytes)
+        )
         checkpoint.load(weights, plan.threads, lambda share: report(Loading(share)))
 
     if device.name != "cpu":

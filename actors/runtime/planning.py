@@ -3,29 +3,43 @@
 from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from greenroom.actors.runtime import cache_sizes
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
-from greenroom.messages.model import SLOTS_PER_SEAT, ModelInfo
+from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo
 
 _HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.
 
 
-def make_plan(
-    options: Options, folder: Path, model: ModelInfo, tokenizer_digest: str, available_bytes: int, cores: int
-) -> Plan:
+class GpuBudget(NamedTuple):
+    total_bytes: int
+    available_bytes: int  # What other programs have left.
+    executor_bytes: int  # What each executor needs beside the arena: its context, activations and graphs.
+
+
+class Hardware(NamedTuple):
+    cores: int
+    available_bytes: int  # On the host.
+    device: DeviceName = "cpu"
+    lasting_arena: bool = True
+    gpu: GpuBudget | None = None  # None where the arena is in the host's memory, as in Triton's interpreter.
+
+
+def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest: str, hardware: Hardware) -> Plan:
     context_tokens = options.max_model_len or model.context_tokens
     if context_tokens > model.context_tokens:
         raise StartError(f"--max-model-len {context_tokens} is past the model's context of {model.context_tokens}")
-    threads = options.threads or cores
-    step_tokens = options.max_num_batched_tokens or min(max(64 * threads, 128), 2048)
+    threads, on_gpu = options.threads or hardware.cores, hardware.device != "cpu"
+    step_tokens = options.max_num_batched_tokens or (4096 if on_gpu else min(max(64 * threads, 128), 2048))
+    sequences = options.max_num_seqs or (256 if on_gpu else 64)
     shapers = (version("greenroom"), model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
     formats = (options.chat_template, options.tool_call_parser, options.reasoning_parser)
     digest = blake2b(repr((shapers, formats)).encode(), digest_size=6).hexdigest()
-    cache_bytes = _cache_bytes(options, model, context_tokens, available_bytes)
-    kv_pages, state_slots = cache_sizes.divide(model, context_tokens, options.max_num_seqs, cache_bytes)
-    seats = min(options.max_num_seqs, state_slots // SLOTS_PER_SEAT or options.max_num_seqs)
+    cache_bytes = _cache_bytes(options, model, context_tokens, sequences, hardware)
+    kv_pages, state_slots = cache_sizes.divide(model, context_tokens, sequences, cache_bytes)
+    seats = min(sequences, state_slots // SLOTS_PER_SEAT or sequences)
     return Plan(
         served_name=options.served_model_name or options.model,
         folder=str(folder),
@@ -37,15 +51,20 @@ def make_plan(
         step_sequences=min(seats, step_tokens),  # Every stream gets a token in every step.
         threads=threads,
         fingerprint="-".join(filter(None, ["gr", model.kernel_path, model.dtype, model.quantization, digest])),
+        overlaps=on_gpu,
+        device=hardware.device,
+        lasting_arena=hardware.lasting_arena,
     )
 
 
-def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, available_bytes: int) -> int:
+def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequences: int, hardware: Hardware) -> int:
     context_bytes = cache_sizes.least_bytes(model, context_tokens)
-    useful_bytes = cache_sizes.useful_bytes(model, context_tokens, options.max_num_seqs)
-    spare_bytes = available_bytes - model.weight_bytes - _HEADROOM_BYTES
-    usual_bytes = max(context_bytes, min(spare_bytes // 2, useful_bytes))
-    kv_bytes = options.kv_cache_memory_bytes or usual_bytes
+    available_bytes, overhead_bytes = _room(options, model, hardware)
+    spare_bytes = available_bytes - model.weight_bytes - overhead_bytes
+    # The host's memory is shared with all else that runs there. A GPU's share is the server's own.
+    useful_bytes = cache_sizes.useful_bytes(model, context_tokens, sequences)
+    usual_bytes = spare_bytes if hardware.gpu else min(spare_bytes // 2, useful_bytes)
+    kv_bytes = options.kv_cache_memory_bytes or max(context_bytes, usual_bytes)
     if kv_bytes < context_bytes:
         raise StartError(
             f"a KV cache of {size(kv_bytes)} holds {cache_sizes.longest_context(model, kv_bytes)} tokens, but "
@@ -54,12 +73,25 @@ def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, availa
         )
     if kv_bytes > spare_bytes:
         flag = "--kv-cache-memory-bytes" if options.kv_cache_memory_bytes else "--max-model-len"
+        advice = f"lower {flag}" if spare_bytes > 0 else "free some memory or choose a smaller model"
+        if hardware.gpu and available_bytes < hardware.gpu.available_bytes:
+            advice = f"raise --gpu-memory-utilization, or {advice}"
         raise StartError(
-            f"not enough memory: the weights need {size(model.weight_bytes)}, the KV cache {size(kv_bytes)} and the "
-            f"actors {size(_HEADROOM_BYTES)}, but {size(available_bytes)} is available: "
-            + (f"lower {flag}" if spare_bytes > 0 else "free some memory or choose a smaller model")
+            f"not enough {'GPU ' if hardware.gpu else ''}memory: the weights need {size(model.weight_bytes)}, the KV "
+            f"cache {size(kv_bytes)} and the actors {size(overhead_bytes)}, but {size(available_bytes)} is available: "
+            + advice
         )
     return kv_bytes
+
+
+def _room(options: Options, model: ModelInfo, hardware: Hardware) -> tuple[int, int]:
+    """How many bytes the server may use, and how many of those go to neither the weights nor the cache."""
+    if not (gpu := hardware.gpu):
+        return hardware.available_bytes, _HEADROOM_BYTES
+    share = 1.0 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
+    executors = 2 if hardware.lasting_arena else 1  # The second is the standby.
+    scratch_bytes = model.cache_bytes(1, 1)
+    return min(int(share * gpu.total_bytes), gpu.available_bytes), executors * gpu.executor_bytes + scratch_bytes
 
 
 def size(count_bytes: int) -> str:

@@ -108,7 +108,9 @@ class Driver:
 
     def _rounded(self, size_bytes: int) -> int:
         unit = c_size_t()
-        self._call("cuMemGetAllocationGranularity", byref(unit), byref(self._properties), _ALLOC_GRANULARITY_RECOMMENDED)
+        self._call(
+            "cuMemGetAllocationGranularity", byref(unit), byref(self._properties), _ALLOC_GRANULARITY_RECOMMENDED
+        )
         return size_bytes + -size_bytes % unit.value
 
     def _call(self, name: str, *arguments: object) -> None:

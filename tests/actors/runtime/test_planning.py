@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.planning import make_plan
+from greenroom.actors.runtime.planning import Hardware, make_plan
 from greenroom.messages.config import Options
 from tests.toys import toy_plan
 
@@ -14,7 +14,7 @@ MODEL = replace(toy_plan().model, context_tokens=1600, weight_bytes=700 * MIB, p
 
 
 def plan(free_mib=3000, cores=2, **options):
-    return make_plan(Options(**options), Path(), MODEL, "tokenizer", free_mib * MIB, cores)
+    return make_plan(Options(**options), Path(), MODEL, "tokenizer", Hardware(cores, free_mib * MIB))
 
 
 @pytest.mark.parametrize(
