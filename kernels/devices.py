@@ -12,10 +12,12 @@ from greenroom.messages.model import DeviceName
 
 Choice = Literal["auto"] | DeviceName
 
+_BUILT_FOR_GPUS = bool(torch.version.cuda or torch.version.hip)
+
 
 def preload_device(choice: Choice) -> None:
     """Does the imports for a GPU that may be chosen. It touches none, so the process may still fork."""
-    if (choice == "cuda" or (choice == "auto" and torch.backends.cuda.is_built())) and find_spec("triton"):
+    if (choice == "cuda" or (choice == "auto" and _BUILT_FOR_GPUS)) and find_spec("triton"):
         import_module("greenroom.kernels.gpu.device")
 
 
@@ -29,6 +31,6 @@ def open_device(choice: Choice = "cpu") -> Device:
     from greenroom.kernels.triton.chips import INTERPRETED
 
     if not (INTERPRETED or torch.cuda.is_available()):
-        cause = "finds none" if torch.backends.cuda.is_built() else "was built without CUDA or ROCm"
+        cause = "finds none" if _BUILT_FOR_GPUS else "was built without CUDA or ROCm"
         raise ValueError(f"--device cuda needs a GPU, but torch {torch.__version__} {cause}")
     return Gpu()

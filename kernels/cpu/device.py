@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from greenroom.kernels.cpu import packing
+from greenroom.kernels.cpu import program as launchers
 from greenroom.kernels.cpu.memory import HostStore
 from greenroom.kernels.cpu.paths import KERNEL_BUILD, choose_path
-from greenroom.kernels.cpu.program import Program
-from greenroom.kernels.device import Device, Picks
+from greenroom.kernels.device import Device, Picks, Program
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.messages.model import Precision
 
 
-class CpuProgram(Program):
+class CpuProgram(launchers.Program, Program):
     """The host is the device, so a step is done by the time that it is launched."""
 
     def prepare(self) -> None:
