@@ -17,6 +17,7 @@ from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.latent import Latent
 from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Recorder
+from greenroom.kernels.triton.recurrent import Recurrent
 from greenroom.kernels.triton.replay import Graphs, OneByOne
 from greenroom.kernels.triton.sampler import Sampler
 from greenroom.kernels.triton.sizes import Rows, Size
@@ -38,6 +39,7 @@ class Program(devices.Program):
         self.sampler = Sampler(self.recorder)
         self.experts = Experts(self.recorder)
         self.latent = Latent(self.recorder)
+        self.recurrent = Recurrent(self.recorder)
         self._limits = limits
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._replay: OneByOne | Graphs = OneByOne(self.recorder.launches, device, self._progress)

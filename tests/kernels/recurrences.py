@@ -63,21 +63,24 @@ class Piece(NamedTuple):
 class Bench:
     """One recurrence on a program. Its slots start as NaN, and each has a margin that nothing may write to."""
 
-    def __init__(self, recurrence, ops, rows, slots=4, device="cpu"):
+    def __init__(self, recurrence, ops, rows, slots=4, device="cpu", dtype=torch.float32):
         self.ops = ops
-        self.inputs = torch.zeros(rows, sum(recurrence.widths), device=device)
+        self.inputs = torch.zeros(rows, sum(recurrence.widths), device=device, dtype=dtype)
         self.pool = torch.full((slots, recurrence.state_elements + 16), torch.nan, device=device)
         self.slots = self.pool[:, :-16]
         arguments = recurrence.arguments(*self.inputs.split(recurrence.widths, 1))
         record = getattr(ops.recurrent, recurrence.name)
         self.out = record(*arguments, StateSlots(self.slots, 0), **recurrence.options)
 
+    def run(self, chunks):
+        self.ops.run(chunks)
+
     def step(self, *pieces):
         """The result for each piece."""
         rows = [piece.sequence[piece.start : piece.end] for piece in pieces]
         counts = [len(part) for part in rows]
         self.inputs.fill_(torch.nan)[: sum(counts)] = torch.cat(rows)
-        self.ops.run([Chunk([0] * (end - start), start, [slots], None) for _, start, end, *slots in pieces])
+        self.run([Chunk([0] * (end - start), start, [slots], None) for _, start, end, *slots in pieces])
         assert self.pool[:, -16:].isnan().all()
         return self.out[: sum(counts)].to("cpu", copy=True).split(counts)
 
