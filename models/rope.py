@@ -74,7 +74,10 @@ class RopeConfig(AttentionConfig, frozen=True, kw_only=True):
     original_max_position_embeddings: Count | None = None
 
     def rope_options(self, layer_type: str) -> dict[str, Any]:
-        options = self.rope_scaling or self.rope_parameters or {}
+        options = self.rope_parameters or {}
+        if self.rope_scaling:  # Users add one to newer configs too, and mean the rest to stay.
+            kept = {name: options[name] for name in ("rope_theta", "partial_rotary_factor") if name in options}
+            options = kept | self.rope_scaling
         return options[layer_type] if isinstance(options.get(layer_type), dict) else options
 
     def scaling(self, layer_type: str = FULL) -> RopeParameters:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from greenroom.models.dummy import DummyShards, DummyTensor
 from greenroom.models.parts import Part
@@ -53,7 +54,7 @@ class Piece(NamedTuple):
             values = values.reshape(part.count_rows(weight.row_elements), weight.row_elements)
         first_row += self.first_element // weight.row_elements
         for rows in torch.split(values.view(-1, weight.row_elements), self.source.piece_rows):
-            weight.fill(rows.contiguous(), first_row)
+            weight.fill(_contiguous(rows), first_row)
             first_row += len(rows)
 
 
@@ -71,3 +72,11 @@ def _as_stored(parts: Iterable[Part], shards: Shards | DummyShards) -> Iterator[
     for part in parts:
         others = [] if part.name in shards else list(_as_stored(part.otherwise, shards))
         yield from others if any(other.name in shards for other in others) else [part]
+
+
+def _contiguous(rows: Tensor) -> Tensor:
+    """A copy is mapped apart, since each thread's heap would keep several of them after they are freed."""
+    if rows.is_contiguous():
+        return rows
+    room = mmap.mmap(-1, rows.nbytes, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(room, dtype=rows.dtype).view(rows.shape).copy_(rows)

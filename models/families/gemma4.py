@@ -1,26 +1,21 @@
 """Gemma 4's text model. Its full layers have larger heads, and its last layers may read the KV of earlier ones."""
 
-from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import msgspec
 from msgspec.structs import replace
-from torch import Tensor
 
-from greenroom.kernels.operations import Operations
 from greenroom.models.cache import Cache, KeysAndValues
 from greenroom.models.config import FULL, SLIDING, Count, Natural, SmallCount
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Family, Model
-from greenroom.models.layers.attention import keys_and_values, qkv_widths
-from greenroom.models.layers.gemma import GemmaConfig, SandwichBlock, gemma_decoder, gemma_norm, sandwich
-from greenroom.models.layers.layer_inputs import LayerInput, LayerInputs
-from greenroom.models.layers.linear import Linear
-from greenroom.models.layers.protocols import Shared
+from greenroom.models.layers.attention import keys_and_values
+from greenroom.models.layers.gemma import GemmaConfig, gemma_decoder, sandwich
+from greenroom.models.layers.gemma4 import BesideExperts, Gemma4Block, LayerInput, LayerInputs, SharingAttention
 from greenroom.models.parts import Part
 from greenroom.models.weights import Vector, Weights
 
-_DEFAULT_ROPE = {
+_DEFAULT_ROPE: dict[str, dict[str, Any]] = {
     SLIDING: {"rope_theta": 10_000.0},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0},
 }
@@ -32,12 +27,12 @@ class Heads(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
-    refused = ("enable_moe_block",)
     zero_centered = False
 
     vocab_size: Count = 262_144
     num_hidden_layers: SmallCount = 30
     sliding_window: Count | None = 512
+    rope_scaling: None = None  # It wouldn't say which type of layer it is for.
     use_bidirectional_attention: Literal["vision"] | None = None  # Text is causal either way.
     per_layer_config: dict[str, Heads] | None = None  # The newer spelling of the next two.
     global_head_dim: SmallCount = 512
@@ -47,6 +42,10 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: Natural | None = 256
     vocab_size_per_layer_input: Natural = 262_144
+    enable_moe_block: bool = False
+    num_experts: SmallCount | None = None
+    top_k_experts: SmallCount | None = None
+    moe_intermediate_size: Count | None = None
 
     @property
     def period(self) -> int:
@@ -75,43 +74,10 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
         )
 
 
-class SharingAttention:
-    """A layer that `shares_kv` has only queries. In another, the keys' projection may give the values too."""
-
-    def __init__(self, config: Gemma4Config, weights: Weights, layer: int, name: str, kv: KeysAndValues) -> None:
-        widths, bias, self.writes = qkv_widths(config), config.attention_bias, not config.shares_kv(layer)
-        keys_are_values = config.attention_k_eq_v and config.layer_type(layer) == FULL
-        letters = "q" if not self.writes else "qk" if keys_are_values else "qkv"
-        stacked = {f"{name}.{letter}_proj": width for letter, width in zip(letters, widths, strict=False)}
-        self.qkv = Linear(weights, stacked, config.hidden_size, bias=bias, least_bits=8)
-        self.output = Linear(weights, {f"{name}.o_proj": config.hidden_size}, widths[0], bias=bias)
-        self.query_norm = gemma_norm(config, weights, f"{name}.q_norm", config.head_size)
-        self.key_norm = gemma_norm(config, weights, f"{name}.k_norm" if self.writes else None, config.head_size)
-        self.value_norm = gemma_norm(config, weights, None, config.head_size)
-        self.rope, self.kv = config.rope(config.layer_type(layer)), kv
-
-    def __call__(self, ops: Operations, x: Tensor, shared: Shared) -> Tensor:
-        queries, *others = self.qkv.each(ops, x)
-        queries = self.query_norm(ops, queries)
-        if self.writes:
-            keys, values = self.key_norm(ops, others[0]), self.value_norm(ops, others[-1])
-            ops.rope_and_store(queries, keys, values, shared(self.rope), self.kv.pages)
-        else:
-            ops.rope(queries, shared(self.rope), self.kv.head_dim)
-        return ops.attend(queries, self.kv.pages, 1.0)
-
-
-@dataclass
-class Gemma4Block:
-    body: SandwichBlock
-    layer_input: LayerInput | None
-    scalar: Vector
-
-    def __call__(self, ops: Operations, hidden: Tensor, shared: Shared, *, last: bool) -> Tensor:
-        hidden = self.body(ops, hidden, shared, last=last)
-        if self.layer_input:
-            hidden = self.layer_input(ops, hidden, shared, last=last)
-        return ops.multiply(hidden, self.scalar.data)
+class Gemma4UnifiedConfig(Gemma4Config, frozen=True, kw_only=True):
+    max_position_embeddings: Count = 262_144
+    sliding_window: Count | None = 1024
+    hidden_size_per_layer_input: Natural | None = 0
 
 
 def build(config: Gemma4Config, weights: Weights, cache: Cache) -> Model:
@@ -123,20 +89,26 @@ def build(config: Gemma4Config, weights: Weights, cache: Cache) -> Model:
         inputs = LayerInputs(config, weights, config.vocab_size_per_layer_input, width, lambda ops: decoder.embed(ops))
 
     def block(layer: int, name: str) -> Gemma4Block:
-        own, layer_type = config.of_layer(layer), config.layer_type(layer)
+        own, layer_type, projected = config.of_layer(layer), config.layer_type(layer), "q"
         if not config.shares_kv(layer):
             latest_kv[layer_type] = keys_and_values(own, cache, layer)
+            projected = "qk" if config.attention_k_eq_v and layer_type == FULL else "qkv"
         elif layer_type not in latest_kv:
             raise ModelError(f"num_kv_shared_layers leaves no {layer_type} layer for layer {layer} to share with")
-        attention = SharingAttention(own, weights, layer, f"{name}.self_attn", latest_kv[layer_type])
-        return Gemma4Block(
-            sandwich(own, weights, name, attention),
-            LayerInput(config, weights, layer, name, inputs) if inputs else None,
-            Vector(weights, [Part(f"{name}.layer_scalar", (1,))]),
-        )
+        kv, rope = latest_kv[layer_type], own.rope(layer_type)
+        body = sandwich(own, weights, name, SharingAttention(own, weights, f"{name}.self_attn", projected, kv, rope))
+        if config.enable_moe_block:
+            experts, top, inner = config.num_experts, config.top_k_experts, config.moe_intermediate_size
+            if not (experts and top and inner):
+                raise ModelError("enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size")
+            dense = body.feed_forward
+            body.feed_forward = BesideExperts(config, weights, name, dense, experts=experts, top=top, inner=inner)
+        layer_input = LayerInput(config, weights, layer, name, inputs) if inputs else None
+        return Gemma4Block(body, layer_input, Vector(weights, [Part(f"{name}.layer_scalar", (1,))]))
 
     decoder = gemma_decoder(config, weights, block)
     return decoder
 
 
 GEMMA4 = Family(("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"), Gemma4Config, build)
+UNIFIED = Family(("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"), Gemma4UnifiedConfig, build)

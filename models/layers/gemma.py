@@ -17,6 +17,8 @@ from greenroom.models.layers.protocols import Mixer, Shared
 from greenroom.models.rope import RopeConfig
 from greenroom.models.weights import Weights
 
+FeedForward = Callable[[Operations, Tensor], Tensor]  # From the hidden state, which it norms itself.
+
 
 class GemmaConfig(RopeConfig, frozen=True, kw_only=True):
     """A multimodal checkpoint's config leaves out whatever has its default."""
@@ -64,7 +66,7 @@ def gemma_mlp(config: GemmaConfig, weights: Weights, name: str) -> GatedMlp:
 @dataclass
 class SandwichBlock(MixerBlock):
     after_mixer: RmsNorm
-    feed_forward: Callable[[Operations, Tensor], Tensor]
+    feed_forward: FeedForward
     after_feed_forward: RmsNorm
 
     def __call__(self, ops: Operations, hidden: Tensor, shared: Shared, *, last: bool) -> Tensor:

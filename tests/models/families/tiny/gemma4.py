@@ -1,6 +1,6 @@
 from tests.models.families.cases import SIZES, VOCAB_SIZE, WINDOW, Case
 
-NO_EFFECT = {"num_experts", "top_k_experts", "moe_intermediate_size"}
+NO_EFFECT = set()
 
 TEXT = SIZES | {"sliding_window": WINDOW, "global_head_dim": 42, "final_logit_softcapping": 4.0}
 ROPE = {
@@ -23,8 +23,11 @@ KEYS_AS_VALUES = {
     "hidden_size_per_layer_input": 0,
     "use_bidirectional_attention": "vision",
 }
+EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 29}
 
 CASES = [
-    Case("e2b", "Gemma4ForCausalLM", TEXT | SHARING),
+    Case("e2b-with-experts", "Gemma4ForCausalLM", TEXT | SHARING | EXPERTS),
     Case("31b", "Gemma4ForConditionalGeneration", {"text_config": TEXT | KEYS_AS_VALUES | {"attention_bias": True}}),
+    Case("12b", "Gemma4UnifiedForConditionalGeneration", {"text_config": TEXT | KEYS_AS_VALUES}),
+    Case("12b-text", "Gemma4UnifiedForCausalLM", TEXT | {"num_global_key_value_heads": 1}),
 ]

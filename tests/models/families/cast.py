@@ -1,0 +1,64 @@
+"""The simulator's cast, with the real model in place of its toy."""
+
+import random
+
+from greenroom.actors.executor import Executor
+from greenroom.actors.runtime.board import Board
+from greenroom.messages.cast import Actor
+from greenroom.messages.config import Plan
+from greenroom.messages.requests import Delta, Failed
+from tests.simulation.storm import check_nothing_is_left
+from tests.simulation.world import World
+from tests.toys import ToyGuide
+
+CONTEXT_TOKENS = 160
+
+
+class Cast(World):
+    def __init__(self, arena, *, step_tokens, threads=1, pages=None, seats=4):
+        self._arena, self.deltas = arena, {}
+        arena.fill_kv_with_nan()
+        plan = Plan(
+            served_name="tiny",
+            folder="",
+            model=arena.info,
+            context_tokens=CONTEXT_TOKENS,
+            kv_pages=(pages or arena.pages) if arena.info.page_bytes else 0,
+            state_slots=arena.slots if arena.info.slot_bytes else 0,
+            step_tokens=step_tokens,
+            step_sequences=seats,
+            threads=threads,
+            fingerprint="",
+        )
+        super().__init__(random.Random(0), plan, self._hear_delta)
+        self.run_until_quiet()
+
+    def ask(self, requests):
+        self.deltas = {request.id: [] for request in requests}
+        for request in requests:
+            self.turn(self.player(Actor.GATEWAY), request)
+
+    def run_until_tokens(self, count):
+        while sum(map(len, self.deltas.values())) < count:
+            assert self.advance() or self.tick()
+
+    def answers(self):
+        """For each request, each token with its logprobs."""
+        self.run_until_quiet(most_events=1_000_000)
+        check_nothing_is_left(self)
+        scorings = ([delta.scoring for delta in deltas] for deltas in self.deltas.values())
+        return [[tuple((x.token, x.logprob) for x in (one.chosen, *one.top)) for one in each] for each in scorings]
+
+    def _hear_delta(self, _, message):
+        assert not isinstance(message, Failed), message
+        if isinstance(message, Delta):
+            self.deltas[message.id].append(message)
+
+    def _build(self, actor):
+        if actor is not Actor.EXECUTOR:
+            return super()._build(actor)
+        plan = self.plan
+        runner = self._arena.runner(
+            max_model_len=CONTEXT_TOKENS, max_step_tokens=plan.step_tokens, threads=plan.threads
+        )
+        return Executor(plan, Board(), runner, ToyGuide)
