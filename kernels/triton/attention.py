@@ -87,7 +87,8 @@ def _parts(recorder: Recorder, heads: int, dim: int) -> Parts:
 def _launch_options(chip: Chip, rows: int, tile: int, head_bytes: int, warps: int, stages: int) -> dict[str, int]:
     """As many of the stages as fit in shared memory beside the queries and their weights."""
     spare_bytes = chip.shared_bytes - rows * (head_bytes + 4 * tile)
-    stages = max(1, min(2 if chip.is_amd else stages, spare_bytes // (2 * tile * head_bytes)))
+    room = spare_bytes // (2 * tile * head_bytes)
+    stages = max(1, min(2, room + 1) if chip.is_amd else min(stages, room))  # AMD's last stage is in registers.
     return {"ROWS": rows, "TILE": tile, "num_warps": warps, "num_stages": stages}
 
 

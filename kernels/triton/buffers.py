@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 
 class Buffers:
@@ -22,7 +23,7 @@ class Buffers:
         free = self._free[shape, dtype]
         buffer = free.pop() if free else torch.empty(shape, dtype=dtype, device=self._device)
         self._by_address[buffer.data_ptr()] = buffer
-        lease = torch.from_dlpack(buffer)  # The same memory under a storage of its own, which dies with its last view.
+        lease = from_dlpack(buffer)  # The same memory under a storage of its own, which dies with its last view.
         weakref.finalize(lease.untyped_storage(), free.append, buffer)
         return lease
 

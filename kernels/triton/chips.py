@@ -1,6 +1,5 @@
 """What launchers need to know of a chip to choose their tiles."""
 
-import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -31,10 +30,9 @@ INTERPRETER = Chip("interpreter", 2**30, 4)
 INTERPRETED: bool = triton.knobs.runtime.interpret  # By TRITON_INTERPRET=1, from before Triton was imported.
 
 if INTERPRETED:
-    from triton.runtime.interpreter import interpreter_builder
+    from greenroom.kernels.triton import interpreter
 
-    # A third of the interpreter's time would go to testing integers for overflow, with results that it then ignores.
-    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    interpreter.adjust()
 
 
 def chip_of(device: torch.device) -> Chip:

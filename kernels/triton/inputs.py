@@ -81,6 +81,7 @@ class Inputs:
         rooms = _integers([length + -length % _ALIGNED for length in lengths])
         self._offsets = _offsets(rooms).tolist()
         self._words = torch.zeros(int(rooms.sum()), dtype=torch.int32, device=device)
+        fields: tuple[Tensor, ...] = self._words.split_with_sizes(rooms.tolist())
         (
             self._token_count,
             self._sample_count,
@@ -94,7 +95,7 @@ class Inputs:
             self.positions,
             self.row_chunks,
             self.sampled_rows,  # The row of each sample.
-        ) = self._words.split(rooms.tolist())  # type: ignore[no-untyped-call]
+        ) = fields
 
     def count(self, rows: Rows) -> Tensor:
         return self._token_count if rows is Rows.TOKENS else self._sample_count
@@ -123,7 +124,7 @@ class Inputs:
         tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in layout.chunks), np.int32)
         picked = np.flatnonzero(tokens == PICKED)
         tokens[picked] = [-1 - layout.chunks[index].seat for index in layout.row_chunks[picked]]
-        fields = (
+        fields: tuple[Sequence[int] | Integers, ...] = (
             [layout.size.tokens],
             [layout.size.samples],
             [layout.size.chunks],

@@ -49,7 +49,7 @@ class Program(devices.Program):
             self.capture_graphs()
 
     def capture_graphs(self) -> None:
-        graphs = Graphs(self._progress)
+        graphs = Graphs(self.recorder.device, self._progress)
         for size, launches in self.recorder.launches.items():
             self.recorder.inputs.upload(Layout([]), size)
             graphs.capture(size, launches)

@@ -21,6 +21,8 @@ from greenroom.kernels.triton.sizes import Rows, Size, ladder
 Grid = tuple[int, ...]
 Kernel = Any  # A function under `triton.jit`.
 
+# Left to itself, the compiler would choose for each tile which `a * b + c` to round only once.
+_EXACT = {"enable_fp_fusion": False}
 _LEAST_CHUNKS = 32  # However few the seats, as a check of the kernels runs chunks that have none.
 
 
@@ -39,10 +41,10 @@ class Launch(NamedTuple):
     options: dict[str, Any]  # The kernel's keyword arguments, and the compiler's.
 
     def run(self) -> None:
-        self.kernel[self.grid](*self.arguments, **self.options)
+        self.kernel[self.grid](*self.arguments, **self.options, **_EXACT)
 
     def compile(self) -> Any:
-        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options, **_EXACT)
 
 
 class Recorder:
@@ -114,8 +116,7 @@ class Recorder:
 
     def _append(self, size: Size, kernel: Kernel, grid: Grid, arguments: tuple[Any, ...], options: Any) -> None:
         if all(grid):
-            # Left to itself, the compiler would choose for each tile which `a * b + c` to round only once.
-            self.launches[size].append(Launch(kernel, grid, arguments, options | {"enable_fp_fusion": False}))
+            self.launches[size].append(Launch(kernel, grid, arguments, options))
 
     def unleased(self, value: Any) -> Any:
         """Its tensors, as ones that a launch can keep without holding up the reuse of their buffers."""

@@ -39,10 +39,11 @@ class OneByOne:
 class Graphs:
     """A graph for each size. Replaying one calls nothing in Triton, so nothing can be compiled while serving."""
 
-    def __init__(self, progress: ctypes.c_uint64) -> None:
+    def __init__(self, device: torch.device, progress: ctypes.c_uint64) -> None:
         self._progress = progress
         self._graphs: dict[Size, torch.cuda.CUDAGraph] = {}
-        self._pulse = torch.zeros(1, dtype=torch.int32, pin_memory=True)  # Kernels write it, and the host reads it.
+        # Host memory that kernels write.
+        self._pulse = torch.zeros(1, dtype=torch.int32, pin_memory=device.type == "cuda")
 
     def capture(self, size: Size, launches: list[Launch]) -> None:
         """The inputs must hold a step with no rows, as the launches are run once to compile and load them."""
@@ -64,7 +65,7 @@ class Graphs:
 
         def wait() -> None:
             seen = int(self._pulse)
-            while not size.decodes and not done.query():
+            while not size.decodes and not done.query():  # type: ignore[no-untyped-call]
                 time.sleep(_POLL_S)
                 before, seen = seen, int(self._pulse)
                 self._progress.value += seen != before
@@ -88,7 +89,7 @@ class Graphs:
 def with_beats(launches: list[Launch], pulse: torch.Tensor) -> list[Launch]:
     beating = []
     for first in range(0, len(launches), _LAUNCHES_PER_BEAT):
-        beating += [*launches[first : first + _LAUNCHES_PER_BEAT], Launch(_beat, (1,), (pulse, first), {})]
+        beating += [*launches[first : first + _LAUNCHES_PER_BEAT], Launch(_beat, (1,), (pulse, first + 1), {})]
     return beating
 
 

@@ -1,4 +1,4 @@
-"""Which tile a matmul uses. On a GPU no choice changes a bit, as every tile walks the inputs in order."""
+"""Which tile a matmul uses. No choice changes a bit, as every tile walks the inputs in order."""
 
 from typing import NamedTuple
 
@@ -33,8 +33,7 @@ _TABLE = {
 }
 _LARGEST = Tile(128, 256, 64, 8, 4, tma=True, persistent=True)
 
-# NumPy sums a tile's products before it adds them to the accumulator, so there the tile is part of the result.
-_INTERPRETED = Tile(32, 128, 128, 4, 1)
+_INTERPRETED = Tile(32, 128, 64, 4, 1)  # It pays for each program and for each product, padding included.
 
 
 def tile_for(rows: int, outputs: int, element_bytes: int, chip: Chip, *, aligned: bool) -> Tile:
@@ -66,4 +65,7 @@ def _from_table(rows: int, outputs: int, chip: Chip) -> Tile:
     programs = -(-rows // narrow.rows) * -(-outputs // narrow.outputs)
     if rows <= 256 and chip.processors < programs <= 2 * chip.processors:
         return narrow._replace(rows=2 * narrow.rows, stages=5, inputs=64 if rows > 64 else 128)
+    # Too few programs would leave the memory idle. Narrower tiles take longer strides, to keep as many bytes in flight.
+    while rows <= 32 and 5 * programs < 2 * chip.processors and narrow.outputs > 16:
+        narrow, programs = narrow._replace(outputs=narrow.outputs // 2, inputs=256), 2 * programs
     return narrow

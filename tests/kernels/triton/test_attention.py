@@ -7,10 +7,10 @@ import torch
 
 from greenroom.kernels import reference
 from greenroom.kernels.operations import KVPages
-from greenroom.kernels.step import Chunk, first_visible
+from greenroom.kernels.step import Chunk
 from greenroom.kernels.triton.chips import INTERPRETED
 from greenroom.kernels.triton.softmax import SEGMENT_TOKENS
-from greenroom.messages.model import PAGE_TOKENS, pages_for
+from greenroom.messages.model import PAGE_TOKENS, first_visible, pages_for
 from tests.kernels.triton.programs import DEVICE, HALF, assert_close, placed, program, run, same_bits
 
 LONG = (1 if INTERPRETED else 8) * SEGMENT_TOKENS + 75

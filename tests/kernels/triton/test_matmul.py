@@ -11,6 +11,12 @@ from greenroom.kernels.triton.tiles import Tile, tile_for
 from tests.kernels.triton.programs import HALF, assert_close, computed, packed, placed, program, run, same_bits
 
 ROWS = [1, 16, 32, 64, 128, 256, 512, 4096]
+KINDS_OF_TILE = [
+    Tile(16, 64, 128, 4, 2),  # More than one band of rows.
+    Tile(64, 32, 32, 4, 2, swapped=True),
+    Tile(64, 64, 64, 4, 2, swapped=True, tma=True),
+    Tile(32, 64, 64, 4, 2, tma=True, persistent=True),
+]
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (37, 131, 259), (5, 256, 128)])
@@ -40,14 +46,9 @@ def test_every_kind_of_tile_gives_the_same_bits():
     rows, outputs, inputs = 150, 72, 88
     x, weight = torch.randn(rows, inputs).to(HALF), torch.randn(outputs, inputs).to(HALF)
     results = []
-    for swapped, tma, persistent in [
-        (False, False, False),
-        (True, False, False),
-        (True, True, False),
-        (False, True, True),
-    ]:
+    for tile in KINDS_OF_TILE:
         ops, out = program(rows + 20, HALF), placed(torch.zeros(rows + 20, outputs))
-        recorder, tile = ops.recorder, Tile(16, 32, 64, 4, 2, swapped, tma, persistent)
+        recorder = ops.recorder
         operands = recorder.tokens(placed(torch.cat([x, x[:20]]))), placed(weight), None, recorder.tokens(out)
         matmul_in(recorder, recorder.sizes[-1], range(rows + 20), *operands, tile=tile)
         run(ops, [Chunk([0] * rows, 0, [], None)])

@@ -1,0 +1,28 @@
+"""Operations at real models' shapes, for scripts/compile-gpu-kernels. It calls each `record...(ops)` in this package.
+
+Nothing is run, so weights and pages are memory that is never touched.
+"""
+
+import mmap
+
+import torch
+
+from greenroom.kernels.operations import PackedMatrix
+
+_MAP_NORESERVE = 0x4000
+
+
+def untouched(*shape, dtype=torch.float32):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    memory = mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize, flags)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def matrix(ops, outputs, inputs):
+    dtype = ops.recorder.dtype
+    data = untouched(outputs * inputs * dtype.itemsize, dtype=torch.uint8)
+    return PackedMatrix(data, outputs, inputs, str(dtype).removeprefix("torch."))
+
+
+def activations(ops, width):
+    return untouched(ops.recorder.limits.tokens, width, dtype=ops.recorder.dtype)
