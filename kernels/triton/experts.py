@@ -22,13 +22,14 @@ from greenroom.kernels.operations.experts import (
     Routing,
 )
 from greenroom.kernels.triton.functions import activation
-from greenroom.kernels.triton.matmul import matmul
+from greenroom.kernels.triton.matmul import matmul_in
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.routing import route
 from greenroom.kernels.triton.sizes import Rows
 from greenroom.kernels.triton.tiles import tile_for
 
 _BLOCK_ELEMENTS = 1024
+_ROUTER_TILE_ROWS = 16
 
 
 class _Lists(NamedTuple):
@@ -51,10 +52,16 @@ class Experts(ExpertOperations):
         correction: Tensor | None = None,
         scales: Tensor | None = None,
     ) -> Choices:
-        routing.check(router.outputs)
-        logits = self._recorder.new(self._recorder.rows_of(x), router.outputs, torch.float32)
-        matmul(self._recorder, x, router, bias, logits, add=False)
-        return route(self._recorder, logits, routing, correction, scales)
+        recorder, rows, experts = self._recorder, self._recorder.rows_of(x), router.outputs
+        routing.check(experts)
+        logits, weight = recorder.new(rows, experts, torch.float32), recorder.matrix(router)
+        inputs, out = recorder.activations(x, rows, router.inputs), recorder.activations(logits, rows)
+        # A router has so few outputs that only short tiles give every processor work, whatever the step's size.
+        tile = tile_for(_ROUTER_TILE_ROWS, experts, weight.itemsize, recorder.chip, aligned=False)
+        bias = recorder.vector(bias, experts)
+        for size in recorder.sizes:
+            matmul_in(recorder, size, range(size.of(rows)), inputs, weight, bias, out, tile=tile)
+        return route(recorder, logits, routing, correction, scales)
 
     def mix(self, x: Tensor, choices: Choices, mlps: ExpertMlps, *, add_to: Tensor | None = None) -> Tensor:
         recorder, rows, width = self._recorder, self._recorder.rows_of(x), mlps.down.outputs

@@ -3,6 +3,8 @@ import torch
 
 from greenroom.kernels.operations.experts import Routing
 from greenroom.kernels.step import Chunk
+from greenroom.kernels.triton import experts as experts_module
+from greenroom.kernels.triton.tiles import Tile
 from tests.kernels.experts import STYLES, Layer, Style
 from tests.kernels.triton.programs import HALF, assert_close, computed, packed, placed, program, run, same_bits
 
@@ -41,6 +43,12 @@ def test_ties_go_to_the_lower_expert_and_group():
 def test_a_mixture_matches_the_reference(name, dtype):
     layer, x = layer_of(STYLES[name], dtype), torch.randn(2, 37).to(dtype)
     assert_close(computed(2, lambda ops: layer(ops, placed(x)), dtype), layer.expected(x.float()), roundings=4)
+
+
+def test_a_swapped_tile_that_fits_the_inputs_evenly(monkeypatch):
+    monkeypatch.setattr(experts_module, "tile_for", lambda *_, **__: Tile(16, 32, 16, 4, 2, swapped=True))
+    layer, x = layer_of(Style(Routing(2), 2, biased=True), width=32, inner=16), torch.randn(5, 32)
+    assert_close(computed(5, lambda ops: layer(ops, placed(x))), layer.expected(x))
 
 
 def test_a_row_has_the_same_bits_in_any_batch_beside_nan():
