@@ -17,7 +17,7 @@ KINDS = (
     "full",
     "full",
     "latent latent",
-    "sliding:20",
+    "sliding:18",
     "sliding:5 chunked:16",
     "full sliding:17 sliding:17",
     "full chunked:40",
@@ -54,7 +54,8 @@ class Storm:
         self.poison_odds = rng.choice((0, 0, 0.2))
         self.world.use_wire = seed % 8 == 0
         # Each seed has its own mix, since a rare bug often needs some kinds of fault to be absent.
-        faults = (self.crash, self.crash, self.swap, self.stall, self.cancel, self.snapshot, self.world.tick)
+        faults = (self.crash, self.crash, self.lose_a_step, self.swap, self.stall, self.cancel, self.snapshot)
+        faults += (self.world.tick,)
         self.faults = [fault for fault in faults if rng.random() < 0.7] or [self.crash]
 
     def run(self):
@@ -86,6 +87,16 @@ class Storm:
             if (process := self.world.player(actor)) and (actor is not Actor.GATEWAY or rng.random() < 0.4):
                 self.world.events["crashes"] += 1
                 self.world.kill(process, own_fault=rng.random() < 0.3, mid_turn=rng.random() < 0.6)
+
+    def lose_a_step(self):
+        """The executor does a step, if one comes soon, and is killed before it can say so."""
+        world = self.world
+        for _ in range(60):
+            if (process := world.player(Actor.EXECUTOR)) and world.hand_over_a_step_and_kill(process):
+                world.events["lost steps"] += 1
+                return
+            if not world.advance():
+                return
 
     def swap(self):
         actor = self.rng.choice(list(Actor))

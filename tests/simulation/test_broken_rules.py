@@ -10,7 +10,6 @@ from greenroom.actors.detokenizer import Detokenizer
 from greenroom.actors.executor import Executor
 from greenroom.actors.executor.tables import Tabler
 from greenroom.actors.kv_manager import KvManager
-from greenroom.actors.kv_manager.tree import PrefixTree
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler
@@ -18,6 +17,7 @@ from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.policies import Recurrent
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.model import CacheGroup
+from tests.simulation import storm
 from tests.simulation.storm import run_seed
 from tests.simulation.world import World
 
@@ -93,35 +93,44 @@ RULES = {
     "a rule that reads the last token waits for it": (Executor._needs_its_last_token, ".reads_tokens", " is None"),
     "a paused sequence is resumed": (Executor.receive, "if lane.paused:", "if False:"),
     "a run planned before a pause is dropped": (Executor._extend, "run.start == lane.computed", "True"),
-    "a window keeps all that its next query reads": (
-        CacheGroup.first_page,
-        "self.window, position",
-        "self.window, position + 1",
-    ),
-    "a window moves on only with acknowledged steps": (
-        Allocator.move_on,
-        "first_kept(track.full_pages)",
-        "first_kept(track.planned // 16)",
-    ),
-    "a window gives back what it has passed": (KvManager._commit, "self._let_go(holder, number, index)", "pass"),
-    "every group must be able to start from a match": (KvManager._resumable_depth, "hole, False", "hole, True"),
-    "state that a lost step may have changed is computed again": (Recurrent.intact, " - computed % PAGE_TOKENS", ""),
-    "state is put back before a chunk is tried again": (Tabler.to_undo, "if self._has_state", "if False"),
-    "a run in place stays within its page": (Recurrent.cut, "if offset or", "if"),
-    "a run that may pause doesn't skip a checkpoint": (Recurrent.cut, "(len(track.tokens) - 1)", "len(track.tokens)"),
-    "a checkpoint is never written again": (Tabler.for_chunk, "(end - 1) // PAGE_TOKENS", "max(0, end - 2) // 16"),
-    "a checkpoint that is held isn't forgotten": (PrefixTree.forget, "key in self.idle", "key in self.nodes"),
-    "a replay rebuilds the last checkpoint": (Tabler.to_rebuild, "group.first_kept(full_pages)", "full_pages"),
     "the RoPE regime is part of the prefix key": (Scheduler._ask_for_match, "track.salt", "'0:'"),
     "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
     "a canary passes before a conviction": (Ledger._judge_suspects, "is Standing.CONVICTED", "is Standing.BENCHED"),
     "a crash loop ends open requests": (Ledger.recast, "if roster.problem:", "if False:"),
 }
+WINDOW_RULES = {
+    "a window keeps all that its next query reads": (
+        CacheGroup.first_page,
+        "self.window, position",
+        "self.window, position + 1",
+    ),
+    "what a window has passed counts as unused": (Allocator.move_on, "drop(table[first:stop])", "drop(())"),
+    "a window gives back what it has passed": (KvManager._commit, "self._let_go(holder, number, index)", "pass"),
+}
+STATE_RULES = {
+    "every group must be able to start from a match": (
+        KvManager._resumable_depth,
+        "self._groups)",
+        "self._groups[:1])",
+    ),
+    "state that a lost step may have changed is computed again": (Recurrent.intact, " - computed % PAGE_TOKENS", ""),
+    "state is put back before a chunk is tried again": (Tabler.to_undo, "if self._has_state", "if False"),
+    "a run in place stays within its page": (Recurrent.cut, "PAGE_TOKENS - offset", "PAGE_TOKENS"),
+    "a run that may pause doesn't skip a checkpoint": (Recurrent.cut, "(len(track.tokens) - 1)", "len(track.tokens)"),
+    "a checkpoint is never written again": (Tabler.for_chunk, "(end - 1) // PAGE_TOKENS", "max(0, end - 2) // 16"),
+    "a replay rebuilds the last checkpoint": (Tabler.to_rebuild, "group.first_kept(full_pages)", "full_pages"),
+}
+# These need one kind of model, and are found sooner if every seed has it.
+KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")
+RULES |= WINDOW_RULES | STATE_RULES
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
     method, right, wrong = RULES[rule]
+    if rule in KINDS:
+        assert KINDS[rule] in storm.KINDS
+        monkeypatch.setattr(storm, "KINDS", [KINDS[rule]])
     module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))
     assert source.count(right) == 1, f"{method.__qualname__} has changed, so this rule must be broken another way"

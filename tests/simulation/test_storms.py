@@ -15,6 +15,7 @@ def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
         "finished": 1500,
         "crashes": 500,
         "lost messages": 1000,
+        "lost steps": 100,
         "swaps": 200,
         "cancelled": 50,
         "resumed": 50,

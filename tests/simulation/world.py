@@ -90,11 +90,7 @@ class World:
         if choice >= len(inboxes):
             self._chores.pop(choice - len(inboxes))()
             return True
-        sender, process = inboxes[choice]
-        item = process.inboxes[sender].popleft()
-        if not process.inboxes[sender]:
-            del self._ready[sender, process]
-        self._receive(process, item)
+        self._deliver(*inboxes[choice])
         return True
 
     def run_until_quiet(self, most_events=20_000):
@@ -142,6 +138,16 @@ class World:
         self._chores.append(lambda: self._reap(process))
         if not mid_turn:
             self._halt(process)
+
+    def hand_over_a_step_and_kill(self, process):
+        """Returns False if no step of a sequence under way is next in its inboxes."""
+        for sender, receiver in self._ready:
+            posted = getattr(process.inboxes[sender][0], "messages", ()) if receiver is process else ()
+            if any(isinstance(message, Step) and message.runs[0].start for message in posted):
+                self.kill(process, mid_turn=True)
+                self._deliver(sender, process)
+                return True
+        return False
 
     def restore_from_snapshot(self, process):
         """As a replay does after the journal has rotated. Nothing may come of it."""
@@ -217,6 +223,12 @@ class World:
 
     def _device(self):
         return ToyGpu(self.plan, self.model, self.events) if self.plan.overlaps else self.model
+
+    def _deliver(self, sender, process):
+        item = process.inboxes[sender].popleft()
+        if not process.inboxes[sender]:
+            del self._ready[sender, process]
+        self._receive(process, item)
 
     def _receive(self, process, item):
         if isinstance(item, Envelope):
