@@ -31,7 +31,14 @@ def describe(model: ModelInfo, context_tokens: int, pages: int, slots: int) -> s
     return " and ".join([*tokens, f"the recurrent state of {slots // SLOTS_PER_SEAT:,} sequences"] if slots else tokens)
 
 
-def useful_bytes(model: ModelInfo, context_tokens: int, seats: int) -> int:
+def usual_bytes(model: ModelInfo, context_tokens: int, seats: int, spare_bytes: int) -> int:
+    """Half of what is spare, if that is of use. Where one context takes more, half of the rest goes to slots."""
+    least = least_bytes(model, context_tokens)
+    with_slots = least + min(max(0, spare_bytes - least) // 2, seats * SLOTS_PER_SEAT * model.slot_bytes)
+    return max(with_slots, min(spare_bytes // 2, _useful_bytes(model, context_tokens, seats)))
+
+
+def _useful_bytes(model: ModelInfo, context_tokens: int, seats: int) -> int:
     """Room for a whole context on every seat. What a window has passed is still of use to the prefix cache."""
     groups = sum(group.pool is Pool.PAGES for group in model.cache_groups)
     return model.cache_bytes(seats * groups * pages_for(context_tokens), _useful_slots(seats))
@@ -44,7 +51,7 @@ def divide(model: ModelInfo, context_tokens: int, seats: int, cache_bytes: int) 
     if not model.page_bytes:
         return 0, cache_bytes // model.slot_bytes
     share_bytes = min(cache_bytes // 2, cache_bytes - context_pages(model, context_tokens) * model.page_bytes)
-    if cache_bytes >= useful_bytes(model, context_tokens, seats):
+    if cache_bytes >= _useful_bytes(model, context_tokens, seats):
         share_bytes = cache_bytes
     slots = max(SLOTS_PER_SEAT, min(share_bytes // model.slot_bytes, _useful_slots(seats)))
     return (cache_bytes - slots * model.slot_bytes) // model.page_bytes, slots

@@ -2,6 +2,7 @@ import pytest
 
 from greenroom.actors.kv_manager import KvManager
 from greenroom.actors.runtime.board import Board
+from greenroom.messages.model import Pool
 from greenroom.messages.pages import Commit, Holding, Holdings, Match, Release, Want
 from tests.toys import toy_plan
 
@@ -10,8 +11,8 @@ LAST = (9,)
 
 
 class Bench:
-    def __init__(self, pages=8):
-        self.manager = KvManager(toy_plan(pages=pages), Board())
+    def __init__(self, pages=8, kinds="full"):
+        self.manager = KvManager(toy_plan(pages=pages, kinds=kinds), Board())
 
     def tell(self, message):
         sends = self.manager.handle(message)
@@ -99,6 +100,40 @@ def test_a_new_manager_learns_what_is_taken_from_the_holdings():
 
 def test_the_audit_notices_a_page_with_two_owners():
     bench = Bench()
-    bench.manager.state.stocks[0].free += bench.lease(1)
+    bench.manager.state.stocks[Pool.PAGES].free += bench.lease(1)
+    with pytest.raises(AssertionError, match="one owner"):
+        bench.manager.audit()
+
+
+def test_a_match_is_the_longest_prefix_that_every_group_can_start_from():
+    bench = Bench(kinds="sliding:16 recurrent")
+    for message in (Match("first", 1, A + LAST), Want(4), Want(4, Pool.SLOTS)):
+        bench.tell(message)
+    for page, tokens in enumerate((A, B, C, A)):
+        bench.tell(Commit("first", tokens, ((page,), (page,))))
+    bench.tell(Release("first"))
+    pages, slots = bench.manager.state.stocks
+    pages.free += pages.tree.prune(key for key, page in list(pages.tree.idle.items()) if page == 2)
+    assert sorted(slots.tree.idle.values()) == [0, 2, 3]  # The second checkpoint was only for its own recovery.
+    # The window reaches two pages, where there is no checkpoint.
+    (matched,) = bench.tell(Match("second", 1, A + B + C + A + LAST))
+    assert matched.pages == ((0,), (0,))
+
+
+def test_a_checkpoint_that_another_sequence_started_from_is_not_forgotten():
+    bench = Bench(kinds="recurrent")
+    bench.tell(Match("first", 1, LAST))
+    bench.tell(Want(4, Pool.SLOTS))
+    bench.tell(Commit("first", A, ((0,),)))
+    bench.match("second", A + LAST)
+    bench.tell(Release("second"))
+    for slot in (1, 2, 3):
+        bench.tell(Commit("first", B, ((slot,),)))
+    assert bench.match("third", A + B + LAST) == (0,)
+
+
+def test_the_audit_notices_a_slot_with_two_owners():
+    bench = Bench(kinds="full recurrent")
+    bench.manager.state.stocks[Pool.SLOTS].free += bench.tell(Want(1, Pool.SLOTS))[0].pages
     with pytest.raises(AssertionError, match="one owner"):
         bench.manager.audit()
