@@ -1,7 +1,7 @@
 """Which checkpoints of recurrent state are worth a slot. A depth is a count of pages from a sequence's start.
 
 A sequence leaves a checkpoint wherever a run ends at a page boundary. Most are only for its own recovery, and are
-forgotten once it has two newer ones. Those at its landmarks last until they are evicted.
+forgotten once it has two newer ones. Those at its stops and waypoints last until they are evicted.
 """
 
 from collections import OrderedDict
@@ -12,8 +12,9 @@ from greenroom.messages.model import PAGE_TOKENS
 
 # A chat's next turn may lack the last tokens of this prompt, such as an opening <think>.
 _PREFACE_TOKENS = 6
-# A long prompt keeps a few on its way, for a later one that shares only a part of it.
-_WAYPOINTS = 4
+# A long sequence keeps a few on its way: for a prompt that shares only a part of it, and for itself if it is
+# preempted and its last pages are evicted. They are a share of its length apart.
+_WAYPOINT_SHARE = 0.25
 _LEAST_WAYPOINT_PAGES = 16
 # The newest may lie past the last token that the gateway has, or past a stop string.
 _RECENT = 2
@@ -24,15 +25,18 @@ class Trail(msgspec.Struct):
     """One sequence's checkpoints."""
 
     stops: tuple[int, ...] = ()  # Its runs must end at these depths.
-    landmarks: list[int] = []  # The first checkpoint at or past each of these lasts.
+    known_pages: int = 0  # Its length when it was matched.
+    last_lasting: int = 0
     recent: list[int] = []
 
     def lasts(self, depth: int) -> bool:
-        return any(landmark <= depth for landmark in self.landmarks)
+        stride = max(_LEAST_WAYPOINT_PAGES, _WAYPOINT_SHARE * max(depth, self.known_pages))
+        return depth in self.stops or depth >= self.last_lasting + stride
 
     def add(self, depth: int) -> int | None:
         """Returns the depth of the checkpoint that the sequence no longer needs."""
-        self.landmarks = [landmark for landmark in self.landmarks if landmark > depth]
+        if self.lasts(depth):
+            self.last_lasting = depth
         self.recent.append(depth)
         return self.recent.pop(0) if len(self.recent) > _RECENT else None
 
@@ -50,9 +54,8 @@ class Surveyor(msgspec.Struct):
         fork = next((index for index in range(len(digests), depth, -1) if digests[index - 1] in self.seen), 0)
         ends = [(tokens - unsure) // PAGE_TOKENS for unsure in (_PREFACE_TOKENS, 1)]
         stops = sorted({stop for stop in (fork, *ends) if stop > depth})
-        stride = max(_LEAST_WAYPOINT_PAGES, -(-len(digests) // _WAYPOINTS))
         self._see(digests)
-        return Trail(tuple(stops), [*stops, *range(depth + stride, len(digests), stride)])
+        return Trail(tuple(stops), len(digests), depth)
 
     def _see(self, digests: list[bytes]) -> None:
         for digest in reversed(digests):

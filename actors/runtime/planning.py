@@ -62,8 +62,9 @@ def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequen
     available_bytes, overhead_bytes = _room(options, model, hardware)
     spare_bytes = available_bytes - model.weight_bytes - overhead_bytes
     # The host's memory is shared with all else that runs there. A GPU's share is the server's own.
-    useful_bytes = cache_sizes.useful_bytes(model, context_tokens, sequences)
-    usual_bytes = spare_bytes if hardware.gpu else min(spare_bytes // 2, useful_bytes)
+    usual_bytes = (
+        spare_bytes if hardware.gpu else cache_sizes.usual_bytes(model, context_tokens, sequences, spare_bytes)
+    )
     kv_bytes = options.kv_cache_memory_bytes or max(context_bytes, usual_bytes)
     if kv_bytes < context_bytes:
         raise StartError(

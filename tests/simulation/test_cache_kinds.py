@@ -114,6 +114,14 @@ def test_a_preempted_sequence_goes_on_from_a_checkpoint():
     assert cast.scheduler.preemptions
 
 
+def test_a_long_answer_whose_last_pages_were_evicted_goes_on_from_a_checkpoint_on_its_way():
+    cast = cast_of("full recurrent", pages=48, context_tokens=768)
+    prompt = cast.prompt(20)
+    _, answer = cost_of(cast, prompt, max_tokens=620)
+    cost_of(cast, cast.prompt(160))  # This takes the pages that were free, and a few more.
+    assert 2 * 16 < cost_of(cast, prompt + answer)[0] < 256
+
+
 def test_requests_in_different_rope_regimes_share_nothing():
     cast = cast_of("full", short_rope=100)
     prompt = cast.prompt(100)
