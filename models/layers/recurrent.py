@@ -23,7 +23,7 @@ def ungroup(groups: int, widths: Sequence[int]) -> View:
     """Sorts stacked projections of these widths, which are stored as one group's part of each and then the next's."""
 
     def view(rows: Tensor) -> Tensor:
-        pieces = rows.unflatten(0, (groups, -1)).split_with_sizes([width // groups for width in widths], dim=1)
+        pieces = torch.unflatten(rows, 0, (groups, -1)).split_with_sizes([width // groups for width in widths], dim=1)
         return torch.cat([piece.flatten(0, 1) for piece in pieces])
 
     return view
