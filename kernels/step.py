@@ -78,6 +78,9 @@ class StepLimits:
     def cache_groups(self) -> int:
         return max(self._groups, default=-1) + 1
 
+    def kind_of(self, group: int) -> CacheKind:
+        return self._groups[group].kind
+
     def use_group(self, group: int, size: int, kind: CacheKind = "full", window: int = 0) -> None:
         """Notes that an operation reaches `size` pages, or slots of recurrent state, through a group's table."""
         known = self._groups.get(group, _Group(size, kind, window))

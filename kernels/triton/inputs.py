@@ -12,8 +12,8 @@ from torch import Tensor
 
 from greenroom.kernels.step import PICKED, Chunk, StepLimits
 from greenroom.kernels.triton.sizes import Rows, Size
+from greenroom.kernels.triton.tables import Tables, table_rows
 from greenroom.kernels.triton.transfers import upload
-from greenroom.messages.model import pages_for
 
 Integers = NDArray[np.int32]
 
@@ -37,20 +37,7 @@ class Layout:
         picking = np.array([chunk.sampling is not None for chunk in chunks], bool)
         self.sampled_rows[self.last_samples[picking]] = (self.first_rows + self.lengths - 1)[picking]
         self.size = Size(len(self.positions), len(chunks), len(self.sampled_rows), len(self.positions) == len(chunks))
-        # A recurrent group's table is a pair of slots, however short the chunk.
-        self._table_lengths = np.maximum(
-            2, _integers([pages_for(end) for end in (self.starts + self.lengths).tolist()])
-        )
-        self.table_starts = _offsets(self._table_lengths)
-
-    def pages(self, group: int) -> Integers:
-        pages = np.full(self._table_lengths.sum(), -1, np.int32)
-        for chunk, start, room in zip(
-            self.chunks, self.table_starts.tolist(), self._table_lengths.tolist(), strict=True
-        ):
-            table = chunk.pages[group][:room]
-            pages[start : start + len(table)] = table
-        return pages
+        self.table_rows = _integers(table_rows(chunks))
 
 
 class Blocks(NamedTuple):
@@ -76,6 +63,7 @@ class Inputs:
         self._max_chunks = max_chunks
         self._device = device
         self.seat_picks = torch.zeros(max(1, limits.seats), dtype=torch.int32, device=device)  # Outlives a step.
+        self._tables = Tables(limits, max_chunks, device)
         self._feeds: dict[Hashable, tuple[Tensor, Callable[[Layout, Size], Integers]]] = {}
         lengths = [1] * 3 + [max_chunks] * 5 + [limits.tokens] * 4
         rooms = _integers([length + -length % _ALIGNED for length in lengths])
@@ -101,9 +89,8 @@ class Inputs:
         return self._token_count if rows is Rows.TOKENS else self._sample_count
 
     def pages(self, group: int) -> Tensor:
-        """The chunks' page tables, end to end."""
-        words = self._max_chunks * max(2, pages_for(self._limits.positions))
-        return self.feed(("pages", group), words, lambda layout, _: layout.pages(group))
+        """The page tables, each from its chunk's entry in `table_starts`."""
+        return self._tables.of(group)
 
     def singles(self) -> Blocks:
         """A block for each chunk of one token."""
@@ -132,7 +119,7 @@ class Inputs:
             layout.starts,
             layout.lengths,
             [chunk.regime for chunk in layout.chunks],
-            layout.table_starts,
+            layout.table_rows * self._tables.row_words,
             tokens,
             layout.positions,
             layout.row_chunks,
@@ -142,13 +129,16 @@ class Inputs:
         for offset, field in zip(self._offsets, fields, strict=True):
             words[offset : offset + len(field)] = field
         upload(words, self._words)
+        self._tables.update(layout.chunks, layout.table_rows.tolist())
         for target, fill in self._feeds.values():
             if (values := fill(layout, size)).size:
                 upload(values, target)
 
     def _blocks(self, tokens: int) -> Blocks:
         largest = Size(self._limits.tokens, self._max_chunks, 0, False)
-        words = self.feed(("blocks", tokens), 4 * _most_blocks(largest, tokens), partial(_cut, tokens))
+        words = self.feed(
+            ("blocks", tokens), 4 * _most_blocks(largest, tokens), partial(_cut, tokens, self._tables.row_words)
+        )
         return Blocks(words, tokens)
 
 
@@ -158,7 +148,7 @@ def _most_blocks(size: Size, tokens: int) -> int:
     return 0 if size.decodes else min(size.tokens, size.tokens // tokens + min(size.chunks, size.tokens // 2))
 
 
-def _cut(tokens: int, layout: Layout, size: Size) -> Integers:
+def _cut(tokens: int, row_words: int, layout: Layout, size: Size) -> Integers:
     """Blocks of so many tokens from the longer chunks, or, for 0, the chunks of one token."""
     counts = -(-layout.lengths // tokens) * (layout.lengths > 1) if tokens else layout.lengths == 1
     chunks, indices = _spread(counts.astype(np.int32))
@@ -166,7 +156,7 @@ def _cut(tokens: int, layout: Layout, size: Size) -> Integers:
     positions = layout.starts[chunks] + offsets
     rows = np.minimum(layout.lengths[chunks] - offsets, max(1, tokens))
     blocks = np.zeros((_most_blocks(size, tokens), 4), np.int32)
-    columns = rows, layout.first_rows[chunks] + offsets, positions, layout.table_starts[chunks]
+    columns = rows, layout.first_rows[chunks] + offsets, positions, layout.table_rows[chunks] * row_words
     blocks[: len(chunks)] = np.stack(columns, 1)[np.argsort(-positions)]
     return blocks
 
