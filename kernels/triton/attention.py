@@ -61,7 +61,7 @@ def attend(
 
     for size in recorder.sizes:
         warps = 8 if many_rows * columns >= 128 * 128 and not chip.is_amd else 4
-        launch = _launch_options(chip, many_rows, tile, head_bytes, warps, stages=3)
+        launch = _launch_options(chip, many_rows, tile, head_bytes, warps, stages=5)
         grid = blocks.most(size) * kv_heads, 1
         recorder.launch_in(size, _attend, grid, *operands, blocks.words, None, BULK=True, **shape, **launch)
 

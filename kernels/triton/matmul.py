@@ -44,7 +44,10 @@ def matmul_in(
     source = recorder.unleased(x.data)[rows.start :]
     starts = source.data_ptr(), weight.data_ptr(), x.stride * source.itemsize, inputs * weight.itemsize
     aligned = source.dtype == weight.dtype and not any(start % 16 for start in starts)
-    tile = tile or tile_for(len(rows), outputs, weight.itemsize, recorder.chip, aligned=aligned)
+    if tile is None:
+        tile = tile_for(len(rows), outputs, weight.itemsize, recorder.chip, aligned=aligned)
+        if out.data.itemsize > weight.itemsize:  # Float32 results wouldn't fit in shared memory beside the next loads.
+            tile = tile._replace(persistent=False)
     programs = triton.cdiv(len(rows), tile.rows) * triton.cdiv(outputs, tile.outputs)
     recorder.launch_in(
         size,

@@ -35,8 +35,3 @@ def pack_rows(rows: Tensor, target: PackedMatrix, first_output: int = 0) -> None
     require(rows.shape[1:] == (target.inputs,), "rows must fit the matrix")
     require(0 <= first_output <= target.outputs - len(rows), "rows must lie within the matrix")
     unpacked(target)[first_output : first_output + len(rows)].copy_(rows)
-
-
-def widen_vector(source: Tensor, target: Tensor) -> None:
-    require(target.dtype == torch.float32 and source.shape == target.shape, "the target is float32 of the same shape")
-    target.copy_(source)
