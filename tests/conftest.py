@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("tests.servers", "tests.chaos.workload")
 
 from tests.checkpoints import real_checkpoint, tiny_checkpoint  # noqa: E402
 from tests.grouping import group_for_workers  # noqa: E402
-from tests.servers import serve  # noqa: E402
+from tests.servers import ONE_THREAD, serve  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +30,7 @@ def real_model():
 
 @pytest.fixture(scope="session")
 def _tiny_server(tiny_model):
-    with serve(tiny_model, "--served-model-name", "tiny") as server:
+    with serve(tiny_model, *ONE_THREAD, "--served-model-name", "tiny") as server:
         yield server
 
 

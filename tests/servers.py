@@ -24,6 +24,7 @@ from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, 
 ROOT = Path(__file__).resolve().parent.parent
 GREENROOM = (sys.executable, "-P", "-m", "greenroom")
 FIVE = tuple(actor.value for actor in Actor if actor is not Actor.GATEWAY)
+ONE_THREAD = ("--threads", 1)  # A tiny model gives a second too little work, and it spins on the other worker's core.
 PATIENCE_S = 120.0  # Only a failing test waits this long.
 _RUN_FOLDER = re.compile(r"/greenroom-\d+-\w{8}$")
 

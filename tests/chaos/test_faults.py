@@ -7,13 +7,13 @@ import pytest
 from greenroom.gateway.cli.streams import StreamError
 from tests.chaos.faulty import POISON, Faults, hang, raise_an_error, run_out_of_memory, segfault
 from tests.chaos.workload import ENDLESS, FLAGS, answers, under_load
-from tests.servers import FIVE, serve, wait_until
+from tests.servers import FIVE, ONE_THREAD, serve, wait_until
 
 
 @pytest.fixture(scope="module")
 def _faulty(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    with serve(tiny_model, *FLAGS, "--hang-timeout", 1.5, env={"FAULTS": str(folder)}) as server:
+    with serve(tiny_model, *FLAGS, *ONE_THREAD, "--hang-timeout", 1.5, env={"FAULTS": str(folder)}) as server:
         with ThreadPoolExecutor() as threads:
             list(threads.map(server.swap, FIVE, [f"tests.chaos.faulty:{actor}" for actor in FIVE]))
         yield server, Faults(folder)

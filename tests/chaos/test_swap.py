@@ -8,7 +8,7 @@ import pytest
 
 from greenroom.messages.cast import Actor
 from tests.chaos.workload import ENDLESS, SEATS, answers, under_load
-from tests.servers import ROOT, serve, wait_until
+from tests.servers import ONE_THREAD, ROOT, serve, wait_until
 
 SCHEDULER = "greenroom.actors.scheduler:Scheduler"
 
@@ -134,7 +134,7 @@ def test_the_documented_policy_lets_short_prompts_go_first(tiny_model, tmp_path)
         stream = server.client().completions.create(model=server.model, prompt=prompts, **options)
         return list(dict.fromkeys(choice.index for chunk in stream for choice in chunk.choices))
 
-    with serve(tiny_model, "--max-num-seqs", 1) as server:
+    with serve(tiny_model, *ONE_THREAD, "--max-num-seqs", 1) as server:
         assert order_of_answers() == [0, 1, 2, 3]
         assert server.cli("swap", "scheduler", "policy:ShortestFirst", cwd=tmp_path).returncode == 0
         assert order_of_answers() == [2, 3, 1, 0]

@@ -12,7 +12,7 @@ import pytest
 from greenroom.actors.runtime.journal import segments
 from greenroom.messages.cast import Actor
 from tests.chaos.workload import BODIES, FLAGS, STREAMED, calm_answers, under_load
-from tests.servers import FIVE, greenroom, serve
+from tests.servers import FIVE, ONE_THREAD, greenroom, serve
 
 SMALL = 1 << 20
 KEY = "sk-not-for-the-journal"
@@ -37,7 +37,7 @@ def stormy(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def rotated(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rotated")
-    with serve(tiny_model, *FLAGS, "--record", folder, "--record-max-bytes", SMALL) as server:
+    with serve(tiny_model, *FLAGS, *ONE_THREAD, "--record", folder, "--record-max-bytes", SMALL) as server:
         first = {segments(folder, actor)[0] for actor in Actor}
         with under_load(server, calm_answers(server)) as load:
             while any(path.exists() for path in first):

@@ -18,7 +18,7 @@ import pytest
 from tests.chaos.workload import ENDLESS
 from tests.checkpoints import tiny_checkpoint
 from tests.mock_hub import mock_hub
-from tests.servers import GREENROOM, PATIENCE_S, serve, start, wait_until
+from tests.servers import GREENROOM, ONE_THREAD, PATIENCE_S, serve, start, wait_until
 
 
 def refusal(model, *flags, env=None):
@@ -121,11 +121,14 @@ def test_ctrl_c_ends_open_streams_with_an_error_at_once(tiny_model):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the supervisor", "to every process"])
 def test_sigterm_lets_open_and_queued_requests_finish_and_takes_no_more(tiny_model, send):
-    body = {"prompt": "Hi", "n": 8, "max_tokens": 1000, "seed": 0, "ignore_eos": True}
-    with serve(tiny_model, "--shutdown-timeout", 1000, "--max-num-seqs", 2) as server, ThreadPoolExecutor() as threads:
+    body = {"prompt": "Hi", "n": 4, "max_tokens": 1000, "seed": 0, "ignore_eos": True}
+    flags = (*ONE_THREAD, "--shutdown-timeout", 1000, "--max-num-seqs", 2)
+    with serve(tiny_model, *flags) as server, ThreadPoolExecutor() as threads:
+        completions = server.client().completions
         calm = json.loads(server.request("/v1/completions", body)[1])["choices"]
         reply = threads.submit(server.request, "/v1/completions", body)
-        with server.client().completions.create(model=server.model, **ENDLESS) as keeps_it_draining:
+        wait_until(lambda: server.rows()["gateway"].queue_depth, "the request to be ahead of the endless one")
+        with completions.create(model=server.model, **ENDLESS) as keeps_it_draining:
             wait_until(lambda: server.rows()["gateway"].queue_depth > ENDLESS["n"])
             send(server.pid, SIGTERM)
             wait_until(lambda: server.health() == 503)
