@@ -1,92 +1,80 @@
-// Causal attention over paged KV. A thread takes one KV head and one run of rows, whose queries share each load.
+// Causal attention over paged KV. A thread takes one KV head and one team of rows, whose queries share each load.
 //
 // A query's keys are cut into spans at fixed absolute positions. Each span gets a softmax of its own, and these are
 // merged in order, so it makes no difference which thread did a span. A query multiplies exactly the values that it
 // may see, so neither its neighbours nor the rest of a page can change its result.
+#include "attention_plan.h"
 #include "functions.h"
-#include "kernels.h"
 #include "tile.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
 
-constexpr int kSpanTokens = 256;
-constexpr int kLookAheadPages = 2;
-constexpr int kPairLanes = 2 * kLanes;  // Vectors are taken two at a time.
+// Memory is fastest when several pages are read side by side, and no sooner than it can deliver them. So the keys, and
+// later the values, of the next few pages are asked for at the pace at which those of the present ones are used.
+constexpr int kLookAheadPages = 4;
 
 // A query's share of some spans is its weighted sum of values, followed by this.
 struct alignas(sizeof(Floats)) Softmax {
   float peak, total;
 };
 
-struct Range {
-  int begin, end;
-
-  int size() const { return end - begin; }
+struct Task {
+  const Team& team;
+  int head;
 };
 
 int group_size_of(const Attend& op) { return op.queries.width / (op.cache.heads * op.cache.head_dim); }
 int share_floats_of(const Attend& op) { return round_up(op.cache.head_dim, kPairLanes) + kLanes; }
 
-// The spans, or the pages, that some row of a run can see.
-Range reach_of(const Attend& op, const Step& step, Step::Run run, int unit_tokens) {
-  const int position = step.tokens[run.first_row].position;
-  return {op.cache.first_visible(position) / unit_tokens, int(ceil_div(position + run.rows, unit_tokens))};
-}
-
 template <class T>
 class HeadAttention {
   static constexpr int kRowTokens = kLineInputs<T>;  // In a row of values.
+  static constexpr uint32_t kWholeWords = 0xffffffff;
 
  public:
   static int64_t scratch_floats(const Attend& op) {
-    return round_up(3 * Step::kMaxRunRows * group_size_of(op) * share_floats_of(op), 1024);
+    return round_up(Step::kMaxRunRows * group_size_of(op) * (3 * share_floats_of(op) + kStagedInputs), 1024);
   }
 
-  HeadAttention(const Attend& op, const Step& step, Step::Run run, int head, float* scratch)
+  // `next` is what this thread will most likely do afterwards.
+  HeadAttention(const Attend& op, const Step& step, Task task, Task next, float* scratch)
       : op_(op),
-        head_(head),
+        step_(step),
+        task_(task),
+        next_(next),
         head_dim_(op.cache.head_dim),
         padded_dim_(round_up(head_dim_, kPairLanes)),
         share_floats_(share_floats_of(op)),
         group_size_(group_size_of(op)),
-        first_row_(run.first_row),
-        first_position_(step.tokens[run.first_row].position),
-        page_table_(step.tokens[run.first_row].chunk->page_tables[op.cache.group].data()),
-        pages_(reach_of(op, step, run, kPageTokens)),
-        spans_(reach_of(op, step, run, kSpanTokens)),
-        batches_(run.rows * group_size_, kMaxTileRows),
-        span_floats_(batches_.rows * share_floats_),
+        batches_(task.team.rows.size() * group_size_, kMaxTileRows),
         merged_(scratch),
-        latest_(scratch + span_floats_),
-        staged_(reinterpret_cast<Factor<T>*>(scratch + 2 * span_floats_)) {
-    for (int batch = 0; batch < batches_.count; batch++) {
-      const int first = batches_.first(batch);
-      const auto query_at = [&](int i) { return slice_of(op_.queries, first + i); };
-      stage<T>(batches_.size(batch), head_dim_, query_at, staged_ + first * head_dim_);
+        latest_(merged_ + batches_.rows * share_floats_),
+        staged_(reinterpret_cast<Factor<T>*>(latest_ + batches_.rows * share_floats_)) {}
+
+  // Does the team's one span, and leaves the shares of each row at saved(row, span).
+  template <class Saved>
+  void do_ahead(Saved saved) {
+    const int span = task_.team.spans().begin, row_floats = group_size_ * share_floats_;
+    stage_queries();
+    attend_span(span);
+    for (size_t i = 0; i < task_.team.rows.size(); i++) {
+      std::copy_n(latest_ + i * row_floats, row_floats, saved(task_.team.rows[i], span));
     }
   }
 
-  // Writes each query's share of a span.
-  void attend_span(int span, float* shares) {
-    for (int batch = 0; batch < batches_.count; batch++) {
-      const int first = batches_.first(batch);
-      with_constant<kMaxTileRows>(batches_.size(batch), [&]<int kQueries>() {
-        attend_batch<kQueries>(first, span * kSpanTokens, shares + first * share_floats_);
-      });
-    }
-  }
-
-  // `prepared` has the shares of every span, or is null if they are still to be computed.
-  void finish(float* prepared) {
-    std::fill_n(merged_, span_floats_, 0);
+  template <class Saved>
+  void finish(bool done_ahead, Saved saved) {
+    if (!done_ahead) stage_queries();
+    std::fill_n(merged_, batches_.rows * share_floats_, 0);
     for (int query = 0; query < batches_.rows; query++) softmax_of(merged_ + query * share_floats_) = sink_of(query);
-    for (int span = spans_.begin; span < spans_.end; span++) {
-      float* const shares = prepared ? prepared + int64_t{span - spans_.begin} * span_floats_ : latest_;
-      if (!prepared) attend_span(span, shares);
+    for (int span = task_.team.spans().begin; span < task_.team.spans().end; span++) {
+      if (!done_ahead) attend_span(span);
       for (int query = 0; query < batches_.rows; query++) {
         if (visible_tokens(query, span * kSpanTokens).size() == 0) continue;
-        merge(merged_ + query * share_floats_, shares + query * share_floats_);
+        float* share = done_ahead ? saved(row_of(query), span) + query % group_size_ * share_floats_
+                                  : latest_ + query * share_floats_;
+        merge(merged_ + query * share_floats_, share);
       }
     }
     for (int query = 0; query < batches_.rows; query++) write_out(merged_ + query * share_floats_, query);
@@ -96,11 +84,9 @@ class HeadAttention {
   Softmax& softmax_of(float* share) const { return *reinterpret_cast<Softmax*>(share + padded_dim_); }
 
   // Queries are numbered by row, and within a row by head.
-  int head_of(int query) const { return head_ * group_size_ + query % group_size_; }
-
-  float* slice_of(const Activations& rows, int query) const {
-    return rows[first_row_ + query / group_size_] + head_of(query) * head_dim_;
-  }
+  int row_of(int query) const { return task_.team.rows[query / group_size_]; }
+  int head_of(int query) const { return task_.head * group_size_ + query % group_size_; }
+  float* slice_of(const Activations& rows, int query) const { return rows[row_of(query)] + head_of(query) * head_dim_; }
 
   // Scores are kept unscaled.
   Softmax sink_of(int query) const {
@@ -109,13 +95,38 @@ class HeadAttention {
 
   // Counted from `start`, the first position of a span.
   Range visible_tokens(int query, int start) const {
-    const int position = first_position_ + query / group_size_;
+    const int position = step_.tokens[row_of(query)].position;
     return {std::clamp(op_.cache.first_visible(position) - start, 0, kSpanTokens),
             std::clamp(position + 1 - start, 0, kSpanTokens)};
   }
 
-  // Past the end this gives the last page again, for a tile or a prefetch that overshoots.
-  const T* values_of(int page) const { return op_.cache.values<T>(page_table_[std::min(page, pages_.end - 1)], head_); }
+  // Past the end this gives the last page again, for a tile that overshoots.
+  const T* values_of(Task task, int page) const {
+    return op_.cache.values<T>(task.team.table[std::min(page, task.team.pages.end - 1)], task.head);
+  }
+
+  const T* values_ahead(int page) const {
+    const int beyond = page + kLookAheadPages - task_.team.pages.end;
+    return beyond < 0 ? values_of(task_, page + kLookAheadPages) : values_of(next_, next_.team.pages.begin + beyond);
+  }
+
+  void stage_queries() {
+    for (int batch = 0; batch < batches_.count; batch++) {
+      const int first = batches_.first(batch);
+      const auto query_at = [&](int i) { return slice_of(op_.queries, first + i); };
+      stage(batches_.size(batch), head_dim_, query_at, staged_ + first * round_up(head_dim_, kStagedInputs));
+    }
+  }
+
+  // Leaves each query's share of a span in `latest_`.
+  void attend_span(int span) {
+    for (int batch = 0; batch < batches_.count; batch++) {
+      const int first = batches_.first(batch);
+      with_constant<kMaxTileRows>(batches_.size(batch), [&]<int kQueries>() {
+        attend_batch<kQueries>(first, span * kSpanTokens, latest_ + first * share_floats_);
+      });
+    }
+  }
 
   template <int kQueries>
   void attend_batch(int first, int start, float* shares) {
@@ -125,14 +136,14 @@ class HeadAttention {
 
     // The whole rows of values that every query sees are done together, and each query does its own on either side.
     const int begin = round_up(visible[kQueries - 1].begin, kRowTokens), end = visible[0].end / kRowTokens * kRowTokens;
-    for (int i = 0; i < kQueries; i++) {
-      float* share = shares + i * share_floats_;
-      std::fill_n(share, padded_dim_, 0);
-      softmax_of(share) = weigh(i, visible[i]);
-      gather_alone(share, i, start, {visible[i].begin, begin < end ? begin : visible[i].end});
+    for (int i = 0; i < kQueries; i++) softmax_of(shares + i * share_floats_) = weigh(i, visible[i]);
+    const bool from_zero = visible[0].begin == begin && begin < end;
+    for (int i = 0; i < kQueries && !from_zero; i++) {
+      std::fill_n(shares + i * share_floats_, padded_dim_, 0);
+      gather_alone(shares + i * share_floats_, i, start, {visible[i].begin, begin < end ? begin : visible[i].end});
     }
     if (begin >= end) return;
-    gather<kQueries>(shares, 0, start, {begin, end}, ~0u);
+    gather<kQueries>(shares, 0, start, {begin, end}, kWholeWords, from_zero);
     for (int i = 0; i < kQueries; i++) gather_alone(shares + i * share_floats_, i, start, {end, visible[i].end});
   }
 
@@ -140,24 +151,20 @@ class HeadAttention {
   template <int kQueries>
   [[gnu::noinline]] void score(int first, int start, Range tokens) {
     constexpr int kPages = panels_that_fit(kQueries);
-    const Factor<T>* queries = staged_ + first * head_dim_;
+    const Factor<T>* queries = staged_ + first * round_up(head_dim_, kStagedInputs);
     const int64_t lines = head_dim_ / kLineInputs<T>;
     for (int token = tokens.begin / kPageTokens * kPageTokens; token < tokens.end; token += kPages * kPageTokens) {
       const int page = (start + token) / kPageTokens;
       const T *keys[kPages], *ahead[kPages];
       UNROLLED for (int p = 0; p < kPages; p++) {
-        keys[p] = values_of(page + p) + kPageTokens * head_dim_;
-        ahead[p] = values_of(page + p + kLookAheadPages);
+        keys[p] = values_of(task_, page + p) + kPageTokens * head_dim_;
+        ahead[p] = values_ahead(page + p) + kPageTokens * head_dim_;
       }
 
       Floats sums[kQueries][kPages * kPanelVectors] = {};
-      for (int64_t line = 0; line < lines; line++) {
-        UNROLLED for (int p = 0; p < kPages; p++) {  // Values and then keys, in the order in which they lie.
-          __builtin_prefetch(ahead[p] + 2 * line * kLineElements<T>);
-          __builtin_prefetch(ahead[p] + (2 * line + 1) * kLineElements<T>);
-        }
-        add_line(sums, keys, line, queries + line * kQueries * kLineInputs<T>);
-      }
+      add_lines(sums, keys, lines, queries, [&]() INLINED {
+        UNROLLED for (const T*& next : ahead) prefetch(next), next += kLineElements<T>;
+      });
       UNROLLED for (int i = 0; i < kQueries; i++) {
         UNROLLED for (int v = 0; v < kPages * kPanelVectors; v++) store(scores_[i] + token + v * kLanes, sums[i][v]);
       }
@@ -177,8 +184,8 @@ class HeadAttention {
 
     Floats totals = {};
     for (int i = begin; i < end; i += kPairLanes) {
-      const Floats first = exp2((load(scores + i) - peak) * scale);
-      const Floats second = exp2((load(scores + i + kLanes) - peak) * scale);
+      const Floats first = exp2<Factor<T>>((load(scores + i) - peak) * scale);
+      const Floats second = exp2<Factor<T>>((load(scores + i + kLanes) - peak) * scale);
       store_factors(weights_[query] + i, first, second);
       totals += first + second;
     }
@@ -200,36 +207,41 @@ class HeadAttention {
     if (tokens.size() <= 0) return;
     const int begin = round_up(tokens.begin, kRowTokens), end = tokens.end / kRowTokens * kRowTokens;
     if (tokens.begin < begin) gather<1>(share, query, start, {begin - kRowTokens, begin}, 0xffff0000);
-    if (begin < end) gather<1>(share, query, start, {begin, end}, ~0u);
+    if (begin < end) gather<1>(share, query, start, {begin, end}, kWholeWords);
     if (end < tokens.end) gather<1>(share, query, start, {end, end + kRowTokens}, 0x0000ffff);
   }
 
   // Adds whole rows of values to the shares, each token times its weight.
   template <int kQueries>
-  void gather(float* shares, int first, int start, Range tokens, uint32_t mask) {
+  void gather(float* shares, int first, int start, Range tokens, uint32_t mask, bool from_zero = false) {
     constexpr int kVectors = std::min<int>(std::bit_floor<unsigned>(kAccumulators / kQueries), 64 / kLanes);
     int dim = 0;
     for (; dim + kVectors * kLanes <= padded_dim_; dim += kVectors * kLanes) {
-      gather_dims<kQueries, kVectors>(shares, weights_ + first, start, tokens, mask, dim);
+      gather_dims<kQueries, kVectors>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
     }
-    for (; dim < padded_dim_; dim += kPairLanes) gather_dims<kQueries, 2>(shares, weights_ + first, start, tokens, mask, dim);
+    for (; dim < padded_dim_; dim += kPairLanes) gather_dims<kQueries, 2>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
   }
 
   template <int kQueries, int kVectors>
   [[gnu::noinline]] void gather_dims(float* shares, const Factor<T> (*weights)[kSpanTokens], int start, Range tokens,
-                                     uint32_t mask, int dim) {
+                                     uint32_t mask, bool from_zero, int dim) {
     const int64_t head_dim = head_dim_, stride = share_floats_;
     float* saved = shares + dim;
     Floats sums[kQueries][kVectors];
     UNROLLED for (int i = 0; i < kQueries; i++) {
-      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] = load(saved + i * stride + v * kLanes);
+      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] = from_zero ? Floats{} : load(saved + i * stride + v * kLanes);
     }
     for (uint64_t token = tokens.begin; token < uint64_t(tokens.end);) {
-      const T* values = values_of((start + token) / kPageTokens) + token % kPageTokens * head_dim + dim * kRowTokens;
+      const int page = (start + token) / kPageTokens, part = page % kLookAheadPages;
+      const T *values = values_of(task_, page) + token % kPageTokens * head_dim + dim * kRowTokens, *ahead[kLookAheadPages];
+      UNROLLED for (int p = 0; p < kLookAheadPages; p++) {
+        ahead[p] = values_ahead(page - part + p) + (part * head_dim + dim) * (kPageTokens / kLookAheadPages);
+      }
       const uint64_t page_end = std::min<uint64_t>(tokens.end, (token / kPageTokens + 1) * kPageTokens);
       for (; token < page_end; token += kRowTokens, values += kRowTokens * head_dim) {
+        UNROLLED for (const T*& next : ahead) prefetch(next), next += kVectors * kLanes * kRowTokens / kLookAheadPages;
         const auto words = [&](int v) INLINED {
-          return load<Words>(values + v * kLanes * kRowTokens) & (kQueries == 1 ? mask : ~0u);
+          return load<Words>(values + v * kLanes * kRowTokens) & (kQueries == 1 ? mask : kWholeWords);
         };
         add_words<T>(sums, words, [&](int i) INLINED { return weights[i] + token; });
       }
@@ -246,44 +258,14 @@ class HeadAttention {
   }
 
   const Attend& op_;
-  const int head_, head_dim_, padded_dim_, share_floats_, group_size_, first_row_, first_position_;
-  const int* const page_table_;
-  const Range pages_, spans_;
+  const Step& step_;
+  const Task task_, next_;
+  const int head_dim_, padded_dim_, share_floats_, group_size_;
   const RowBatches batches_;
-  const int span_floats_;
   float *const merged_, *const latest_;
   Factor<T>* const staged_;
   alignas(kLineBytes) float scores_[kMaxTileRows][kSpanTokens + kMaxTilePanels * kPageTokens];
   alignas(kLineBytes) Factor<T> weights_[kMaxTileRows][kSpanTokens];
-};
-
-// A run that would keep one thread busy while the others wait has its spans done first, as tiles of their own.
-struct Split {
-  struct Tile {
-    int run, span;
-    int64_t offset;
-  };
-
-  Split(const Attend& op, const Step& step, int threads) : offsets(step.runs.size(), -1) {
-    int64_t work = 0;
-    for (const Step::Run& run : step.runs) work += op.cache.heads * run.rows * reach_of(op, step, run, kSpanTokens).size();
-    for (int index = 0; index < int(step.runs.size()); index++) {
-      const Step::Run run = step.runs[index];
-      const Range spans = reach_of(op, step, run, kSpanTokens);
-      if (threads == 1 || spans.size() == 1 || int64_t{8} * threads * run.rows * spans.size() < work) continue;
-      // A chunk has only one run that isn't full, which bounds the memory for shares by a part of the cache's.
-      if (run.rows == Step::kMaxRunRows) continue;
-      offsets[index] = head_floats;
-      for (int span = spans.begin; span < spans.end; span++) {
-        tiles.push_back({index, span, head_floats});
-        head_floats += run.rows * group_size_of(op) * share_floats_of(op);
-      }
-    }
-  }
-
-  std::vector<Tile> tiles;       // For each head.
-  std::vector<int64_t> offsets;  // Where each run's shares lie among a head's, or -1.
-  int64_t head_floats = 0;
 };
 
 }  // namespace
@@ -291,24 +273,24 @@ struct Split {
 template <>
 void run(const Attend& op, Step& step, Pool& pool) {
   with_stored_type(op.cache.precision, [&]<class T>() {
-    const Split split(op, step, pool.threads());
-    const int64_t floats = HeadAttention<T>::scratch_floats(op);
-    float* scratch = pool.scratch<float>(floats * pool.threads() + op.cache.heads * split.head_floats);
-    const auto shares_of = [&](int head) { return scratch + floats * pool.threads() + head * split.head_floats; };
+    const AttentionPlan plan(op.cache, step, pool.threads());
+    const int64_t floats = HeadAttention<T>::scratch_floats(op), row_floats = group_size_of(op) * share_floats_of(op);
+    float* scratch = pool.scratch<float>(floats * pool.threads() + op.cache.heads * plan.shares * row_floats);
 
-    const int spans = split.tiles.size(), runs = step.runs.size();
-    pool.for_each(op.cache.heads * spans, [&](int tile, int thread) {
-      const auto [run, span, offset] = split.tiles[tile % spans];
-      const int head = tile / spans;
-      HeadAttention<T>(op, step, step.runs[run], head, scratch + thread * floats)
-          .attend_span(span, shares_of(head) + offset);
-    });
-    // Runs of one head are neighbours, so that the pages that they have in common are still in cache.
-    pool.for_each(op.cache.heads * runs, [&](int tile, int thread) {
-      const int run = tile % runs, head = tile / runs;
-      HeadAttention<T>(op, step, step.runs[run], head, scratch + thread * floats)
-          .finish(split.offsets[run] < 0 ? nullptr : shares_of(head) + split.offsets[run]);
-    });
+    // Teams of one head are neighbours, so that the pages that they have in common are still in cache.
+    const auto for_each_task = [&](const std::vector<Team>& teams, auto work) {
+      const int tiles = op.cache.heads * teams.size();
+      const auto task_at = [&](int tile) { return Task{teams[tile % teams.size()], int(tile / teams.size())}; };
+      pool.for_each(tiles, [&](int tile, int thread) {
+        const Task task = task_at(tile);
+        HeadAttention<T> attention(op, step, task, task_at(std::min(tile + 1, tiles - 1)), scratch + thread * floats);
+        work(attention, task.team, [&](int row, int span) {
+          return scratch + floats * pool.threads() + (task.head * plan.shares + plan.share_index(row, span)) * row_floats;
+        });
+      });
+    };
+    for_each_task(plan.ahead, [](auto& attention, const Team&, auto saved) { attention.do_ahead(saved); });
+    for_each_task(plan.runs, [&](auto& attention, const Team& run, auto saved) { attention.finish(plan.is_ahead(run), saved); });
   });
 }
 

@@ -1,5 +1,5 @@
-// What the matmul and the embedding need to know of each weight format. A panel is a run of blocks, each of which
-// covers kInputs inputs, and a row of inputs is staged as one `Staged` for each block.
+// What the matmul and the embedding need to know of each weight format. A row of inputs is staged as one `Staged` for
+// each kInputs of them.
 #pragma once
 
 #include <algorithm>
@@ -9,26 +9,27 @@
 
 namespace greenroom::KERNEL_PATH {
 
-// Floating-point weights, whose block is one line.
+// Floating-point weights.
 template <class T>
 struct Format {
-  static constexpr int kInputs = kLineInputs<T>, kBlockLines = 1, kSums = kAccumulators;
+  static constexpr int kInputs = kStagedInputs, kSums = kAccumulators;
 
   struct Staged {
     Factor<T> inputs[kInputs];
   };
 
+  static int64_t panel_lines(int inputs) { return ceil_div(inputs, kLineInputs<T>); }
+
   template <class Row>
   static void stage_rows(int rows, int width, Row row_at, Staged* staged) {
-    stage<T>(rows, width, row_at, staged->inputs);
+    stage(rows, width, row_at, staged->inputs);
   }
 
   // Calls fetch() for each line that it reads of a panel.
   template <int kRows, int kVectors, int kPanels, class Fetch>
-  INLINED static void add_block(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t block,
-                                const Staged* staged, Fetch fetch) {
-    fetch();
-    add_line(sums, panels, block, reinterpret_cast<const Factor<T>*>(staged));
+  INLINED static void add_panels(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int inputs,
+                                 const Staged* staged, Fetch fetch) {
+    add_lines(sums, panels, panel_lines(inputs), staged->inputs, fetch);
   }
 
   static void read_row(const T* matrix, int output, int inputs, float* out) {
@@ -40,7 +41,7 @@ struct Format {
 template <int kBits>
 struct Format<Quantized<kBits>> {
   using Block = Quantized<kBits>;
-  static constexpr int kInputs = kGroupInputs, kBlockLines = sizeof(Block) / kLineBytes, kSums = kIntegerAccumulators;
+  static constexpr int kInputs = kGroupInputs, kSums = kIntegerAccumulators;
 
   // A word of weights is multiplied in parts, if it holds nibbles or if its even and odd bytes are widened.
   static constexpr bool kWidened = kBits == 8 && kWidensBytes;
@@ -52,11 +53,20 @@ struct Format<Quantized<kBits>> {
     uint32_t start;  // Takes back what a dot product gains from weights that are stored or multiplied as unsigned.
   };
 
+  static int64_t panel_lines(int inputs) { return ceil_div(inputs, kInputs) * sizeof(Block) / kLineBytes; }
+
   template <class Row>
   static void stage_rows(int rows, int width, Row row_at, Staged* staged) {
     for (int input = 0; input < width; input += kInputs) {
       for (int row = 0; row < rows; row++) stage_group(row_at(row) + input, width - input, *staged++);
     }
+  }
+
+  template <int kRows, int kVectors, int kPanels, class Fetch>
+  INLINED static void add_panels(Floats (&sums)[kRows][kVectors], const Block* const (&panels)[kPanels], int inputs,
+                                 const Staged* staged, Fetch fetch) {
+    const int64_t blocks = ceil_div(inputs, kInputs);
+    for (int64_t block = 0; block < blocks; block++) add_block(sums, panels, block, staged + block * kRows, fetch);
   }
 
   template <int kRows, int kVectors, int kPanels, class Fetch>

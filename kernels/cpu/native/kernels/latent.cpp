@@ -14,7 +14,6 @@ namespace {
 constexpr int kSpanTokens = 256;
 constexpr int kBandHeads = kMinTilePanels * kPanelOutputs;
 constexpr int kBandVectors = kBandHeads / kLanes;
-constexpr int kPairLanes = 2 * kLanes;  // One load of bfloat16 latents fills two vectors.
 constexpr int kWaveSpans = 64;          // For each thread. It bounds the memory for shares.
 
 // Some heads of one token.

@@ -5,8 +5,8 @@
 namespace greenroom::KERNEL_PATH {
 namespace {
 
-constexpr int kBandRows = 192;        // Keeps a band's inputs in cache while all the panels go by.
-constexpr int kLookAheadBytes = 640;  // For a single batch, which does little but wait for memory.
+constexpr int kBandRows = 192;         // Keeps a band's inputs in cache while all the panels go by.
+constexpr int kLookAheadBytes = 1024;  // For a single batch, which does little but wait for memory.
 
 // Weights to ask memory for while a tile is computed: `stride_bytes` further for each line, in each panel.
 struct Prefetch {
@@ -29,7 +29,7 @@ class Multiplier {
         batches_(op.rows, kTileRows),
         panels_(panels_that_fit(ceil_div(op.rows, batches_.count), F::kSums)),
         blocks_(ceil_div(op.weight.inputs, F::kInputs)),
-        lines_(blocks_ * F::kBlockLines),
+        lines_(F::panel_lines(op.weight.inputs)),
         staged_(staged) {}
 
   int batches() const { return batches_.count; }
@@ -76,21 +76,18 @@ class Multiplier {
   }
 
   template <int kRows, int kPanels>
-  [[gnu::noinline]] void multiply(int batch, int first_panel, Prefetch prefetch) const {
-    const int64_t blocks = blocks_, columns = columns_of(kPanels), gap_bytes = columns * lines_ * kLineBytes;
+  [[gnu::noinline]] void multiply(int batch, int first_panel, Prefetch ahead) const {
+    const int64_t columns = columns_of(kPanels), gap_bytes = columns * lines_ * kLineBytes;
     const T* panels[kPanels];
     UNROLLED for (int p = 0; p < kPanels; p++) {
       panels[p] = reinterpret_cast<const T*>(panel_at(first_panel + p * columns));
     }
-    const typename F::Staged* inputs = inputs_of(batch);
 
     Floats sums[kRows][kPanels * kPanelVectors] = {};
-    for (int64_t block = 0; block < blocks; block++) {
-      F::add_block(sums, panels, block, inputs + block * kRows, [&]() INLINED {
-        UNROLLED for (int p = 0; p < kPanels; p++) __builtin_prefetch(prefetch.next + p * gap_bytes);
-        prefetch.next += prefetch.stride_bytes;
-      });
-    }
+    F::add_panels(sums, panels, op_.weight.inputs, inputs_of(batch), [&]() INLINED {
+      UNROLLED for (int p = 0; p < kPanels; p++) prefetch(ahead.next + p * gap_bytes);
+      ahead.next += ahead.stride_bytes;
+    });
 
     UNROLLED for (int p = 0; p < kPanels; p++) {
       Floats results[kRows][kPanelVectors];

@@ -2,6 +2,7 @@
 // that no other lane or row touches. So the tile's shape decides the speed and never a bit of the result.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "vector/vector.h"
@@ -12,6 +13,8 @@
 namespace greenroom::KERNEL_PATH {
 
 constexpr int kPanelVectors = kPanelOutputs / kLanes;
+constexpr int kPairLanes = 2 * kLanes;  // Vectors are taken two at a time.
+constexpr int kStagedInputs = 32;
 
 // What weights or keys of type T are multiplied by. A path that multiplies bfloat16 pairs rounds both sides.
 template <class T>
@@ -79,15 +82,21 @@ INLINED inline void add_words(Floats (&sums)[kRows][kVectors], Line words, Input
   }
 }
 
-// Adds one line of each panel, times the inputs that this line covers, which lie as [row][input].
-template <class T, int kRows, int kVectors, int kPanels>
-INLINED inline void add_line(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t line,
-                             const Factor<T>* inputs) {
-  const auto words = [&](int v) INLINED {
-    const T* first_word = panels[v / kPanelVectors] + line * kLineElements<T>;
-    return load<Words>(first_word + v % kPanelVectors * kLanes * kLineInputs<T>);
-  };
-  add_words<T>(sums, words, [&](int row) INLINED { return inputs + row * kLineInputs<T>; });
+// Adds the first `lines` of each panel, times inputs that `stage` has laid out. Calls fetch() for each line.
+template <class T, int kRows, int kVectors, int kPanels, class Fetch>
+INLINED inline void add_lines(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int64_t lines,
+                              const Factor<T>* inputs, Fetch fetch) {
+  for (int64_t line = 0; line < lines; inputs += (kRows - 1) * kStagedInputs) {
+    const int64_t end = std::min(lines, line + kStagedInputs / kLineInputs<T>);
+    _Pragma("GCC unroll 1") for (; line < end; line++, inputs += kLineInputs<T>) {
+      fetch();
+      const auto words = [&](int v) INLINED {
+        const T* first_word = panels[v / kPanelVectors] + line * kLineElements<T>;
+        return load<Words>(first_word + v % kPanelVectors * kLanes * kLineInputs<T>);
+      };
+      add_words<T>(sums, words, [&](int row) INLINED { return inputs + row * kStagedInputs; });
+    }
+  }
 }
 
 // Stores two vectors as factors.
@@ -101,18 +110,15 @@ INLINED inline void store_factors(Input* to, Vector first, Vector second) {
   }
 }
 
-// Lays `rows` rows out as [line][row][input], which is the order in which add_line reads them.
-template <class T, class Input, class Row>
+// Lays `rows` rows out as [stretch of kStagedInputs][row][input], padded with zeros.
+template <class Input, class Row>
 inline void stage(int rows, int width, Row row_at, Input* staged) {
-  constexpr int kInputs = kLineInputs<T>;
   for (int row = 0; row < rows; row++) {
-    const float* __restrict from = row_at(row);
-    Input* __restrict to = staged + row * kInputs;
-    int input = 0;
-    for (; input + kInputs <= width; input += kInputs, to += rows * kInputs) {
-      for (int i = 0; i < kInputs; i++) to[i] = Input(from[input + i]);
+    const float* from = row_at(row);
+    for (int input = 0; input < width; input += kPairLanes) {
+      Input* to = staged + (input / kStagedInputs * rows + row) * kStagedInputs + input % kStagedInputs;
+      store_factors(to, load_up_to(width - input, from + input), load_up_to(width - input - kLanes, from + input + kLanes));
     }
-    if (input < width) to[0] = Input(from[input]), to[1] = Input(0.f);
   }
 }
 

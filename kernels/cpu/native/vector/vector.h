@@ -26,6 +26,9 @@ inline Vector load(const void* from) {
 
 inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 
+// Into the second-level cache, which can wait for more lines at once than the first.
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 inline Floats broadcast(float value) { return value - Floats{}; }
 
 // The compiler would choose the integer broadcast, with which the integer kernels are slower on Zen 3.
@@ -93,15 +96,21 @@ inline float sum_of(Floats vector) { return reduce(vector, [](Floats a, Floats b
 inline float max_of(Floats vector) { return reduce(vector, [](Floats a, Floats b) { return max(a, b); }); }
 
 // Two to the power of x, for x of at most 127. It is exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
+// It is as exact as a `Result` can hold.
+template <class Result = float>
 inline Floats exp2(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves x's nearest integer, biased, in the low bits.
   x = max(broadcast(-127), x);
   const Floats rounded = x + kRounder, fraction = x - (rounded - kRounder);
-  // A minimax polynomial on [-0.5, 0.5], good to about the last bit.
-  Floats power = broadcast(0.0013264727f);
-  for (const float coefficient : {0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1.f}) {
-    power = multiply_add(power, fraction, broadcast(coefficient));
-  }
+  // Minimax polynomials on [-0.5, 0.5]. The short one is good to 0.0001, and the long one to about the last bit.
+  const auto polynomial = [&](float leading, auto... coefficients) {
+    Floats sum = broadcast(leading);
+    ((sum = multiply_add(sum, fraction, broadcast(coefficients))), ...);
+    return sum;
+  };
+  const Floats power = sizeof(Result) < sizeof(float)
+                           ? polynomial(0.05500894f, 0.24221106f, 0.69328294f, 1.f)
+                           : polynomial(0.0013264727f, 0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1.f);
   return power * (Floats)((Words)rounded << 23);
 }
 
