@@ -9,8 +9,10 @@ from greenroom.messages.sampling import Sampling
 from greenroom.models import sources
 from greenroom.models.loading import Checkpoint
 from greenroom.models.runner import Chunk
+from greenroom.models.same_bits import gives_same_bits
 from tests.checkpoints import TINY_CONFIG
 from tests.models.arena import Arena
+from tests.models.families.cases import first_cases
 
 
 def config_only(folder, **changes):
@@ -31,6 +33,13 @@ def test_the_answer_depends_on_the_whole_prompt(tmp_path):
         logprobs = {pick.logprobs.chosen for pick in arena.runner().run(chunks)}
     assert len(logprobs) == 8
     assert all(-6 < logprob < -1 for logprob in logprobs)  # Neither flat nor certain.
+
+
+@pytest.mark.parametrize("case", first_cases())
+def test_every_family_runs_and_passes_the_start_up_check_of_its_bits(tmp_path, case):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [case.architecture]} | case.options))
+    with Arena(tmp_path, dummy=True) as arena:
+        assert gives_same_bits(arena.runner(max_model_len=60, max_step_tokens=32), 4)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class Storm:
             cached_slots=rng.choice((0, 2, 20)),
             short_rope=rng.choice((None, None, 50)),
         )
-        self.world = World(rng, replace(plan, overlaps=seed % 3 == 1))
+        self.world = World(rng, replace(plan, overlaps=seed % 3 == 1, lasting_arena=seed % 11 != 4))
         self.clients = Clients(self.world)
         self.poison_odds = rng.choice((0, 0, 0.2))
         self.world.use_wire = seed % 8 == 0

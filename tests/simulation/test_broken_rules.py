@@ -78,6 +78,7 @@ RULES = {
         "msgspec.structs.replace(self.state, generation=holdings.generation)",
     ),
     "an executor's own fault raises the generation": (Casting.died, "and own_fault", "and False"),
+    "an arena that doesn't last raises the generation": (Casting.seat, "not self.lasting_arena", "False"),
     "the old executor is reaped first": (World._reap, "self._halt(process)", "process.dies_in_next_turn = False"),
     "an executor forgets an old scheduler's lanes": (Executor.recast, "self._forget(lane_id)", "pass"),
     "a detokenizer forgets an old scheduler's streams": (Detokenizer.recast, "self.state.streams.clear()", "pass"),

@@ -65,6 +65,7 @@ class World:
         self.on_client = on_client
         self.model = ToyModel(plan)
         self.casting = Casting()
+        self.casting.lasting_arena = plan.lasting_arena
         self.processes = {}
         self.loss = 0.0
         self.use_wire = False
@@ -256,7 +257,8 @@ class World:
             self._ready[sender, process] = None
 
     def _halt(self, process):
-        if process.running and process.own_fault and process.actor is Actor.EXECUTOR:
+        spoils_the_arena = process.own_fault or not self.plan.lasting_arena
+        if process.running and spoils_the_arena and process.actor is Actor.EXECUTOR:
             arena = [*self.model.pages.values(), *self.model.slots.values()]
             for page in self.rng.sample(arena, len(arena) // 2):
                 page[self.rng.randrange(len(page))] = self.rng.getrandbits(60)
