@@ -8,6 +8,8 @@ from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
 
+STRIP_COLUMNS = 256
+
 
 @dataclass(frozen=True)
 class Part:
@@ -32,8 +34,12 @@ class Part:
         return math.prod(self.selected_shape) // row_elements if self.rows is None else self.rows
 
 
-def transposed(tensor: Tensor) -> Tensor:
-    return tensor.T
+def transposed(matrix: Tensor, out: Tensor | None = None) -> Tensor:
+    """A compact strip of columns at a time stays in cache, which makes this a few times faster than one copy."""
+    out = matrix.new_empty(matrix.shape[::-1]) if out is None else out
+    for first in range(0, len(out), STRIP_COLUMNS):
+        out[first : first + STRIP_COLUMNS] = matrix[:, first : first + STRIP_COLUMNS].contiguous().T
+    return out
 
 
 def plus_one(tensor: Tensor) -> Tensor:

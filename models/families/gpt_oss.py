@@ -43,18 +43,21 @@ class GptOssConfig(MixtureConfig, frozen=True, kw_only=True):
         return super().rope_options(layer_type) or DEFAULT_ROPE
 
 
-def gates_first(outputs: Tensor) -> Tensor:
-    """The checkpoint alternates the gate's outputs with the up projection's."""
-    return outputs.unflatten(0, (-1, 2)).transpose(0, 1)
+def gates_first(columns: Tensor) -> Tensor:
+    """As rows. The checkpoint's columns alternate between the gate's outputs and the up projection's."""
+    rows = columns.new_empty(columns.shape[::-1])
+    for first, half in enumerate(rows.chunk(2)):
+        transposed(columns[:, first::2], half)
+    return rows
 
 
 def stored(name: str, sizes: Sizes, expert: int) -> ExpertParts:
     experts, width, inner = sizes
     return ExpertParts(
-        Part(f"{name}.gate_up_proj", (experts, width, 2 * inner), expert, lambda matrix: gates_first(matrix.T)),
+        Part(f"{name}.gate_up_proj", (experts, width, 2 * inner), expert, gates_first),
         Part(f"{name}.down_proj", (experts, inner, width), expert, transposed),
         biases=(
-            Part(f"{name}.gate_up_proj_bias", (experts, 2 * inner), expert, gates_first),
+            Part(f"{name}.gate_up_proj_bias", (experts, 2 * inner), expert, lambda bias: gates_first(bias[None])),
             Part(f"{name}.down_proj_bias", (experts, width), expert),
         ),
     )
