@@ -5,7 +5,6 @@ python -m greenroom.gateway.engine.host GATEWAY CHANNEL_FD OWNER_PID
 The owner sends the options as a line of JSON, and gets a Report back as another.
 """
 
-import os
 import select
 import signal
 import socket
@@ -16,6 +15,7 @@ from contextlib import suppress
 import msgspec
 
 from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.fence import open_pidfd
 from greenroom.actors.runtime.supervisor.main import supervise
 from greenroom.gateway.engine.private import Report
 from greenroom.messages.config import Options, Plan
@@ -61,7 +61,7 @@ def _stop_with_owner(channel: socket.socket, owner_pid: int) -> None:
     """The channel alone would stay open in the owner's forks, and a parent-death signal comes when a thread ends."""
     with suppress(ProcessLookupError):
         watch = select.poll()
-        for fd in (channel.fileno(), os.pidfd_open(owner_pid)):
+        for fd in (channel.fileno(), open_pidfd(owner_pid)):
             watch.register(fd, select.POLLIN)
         watch.poll()
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 
@@ -12,6 +13,14 @@ def adjust() -> None:
     # A third of its time would go to testing integers for overflow, with results that it then ignores.
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     interpreter_builder.create_dot = _dot_in_order
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        """Triton 3.6 makes a loop's bound with `int` of an array, which NumPy refuses from 2.4 on."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
 def _dot_in_order(left: Any, right: Any, total: Any, *_: object) -> Any:

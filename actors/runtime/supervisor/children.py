@@ -15,6 +15,7 @@ from anyio.abc import TaskGroup
 from greenroom.actors.runtime.board import Board, create_board_fd
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.fates import ended_early, fate_of
+from greenroom.actors.runtime.fence import wait_for_exit
 from greenroom.actors.runtime.link import Link
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Member
@@ -189,12 +190,7 @@ class Children:
         return child
 
     async def _reap(self, child: Child) -> None:
-        """The fence: a process can write no more once its pidfd is readable. Its sockets close before that."""
-        pidfd = os.pidfd_open(child.pid)
-        try:
-            await anyio.wait_readable(pidfd)
-        finally:
-            os.close(pidfd)
+        await wait_for_exit(child.pid)
         child.exit_code = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])  # noqa: ASYNC222
         self.alive.remove(child)
         child.gone.set()
