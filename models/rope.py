@@ -100,6 +100,8 @@ class RopeConfig(AttentionConfig, frozen=True, kw_only=True):
         if rope.rope_type not in SCALINGS:
             supported = ", ".join(SCALINGS)
             raise ModelError(f"RoPE type {rope.rope_type!r} is not supported; the supported types are {supported}")
+        if rope.rope_type == "default" and (rope.factor not in (None, 1) or rope.long_factor):
+            raise ModelError("config.json's RoPE scaling has factors, but no rope_type that uses them")
         if rope.rope_type != "proportional":
             if rope.partial_rotary_factor != 1 and not self.may_rotate_in_part:
                 raise ModelError("partial_rotary_factor is not supported for this architecture")

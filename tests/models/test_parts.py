@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from greenroom.models import sources
 from greenroom.models.errors import ModelError
 from greenroom.models.parts import Part, plus_one, transposed
-from greenroom.models.registry import default_device
+from greenroom.models.registry import find_device
 from greenroom.models.shards import Shards
 from greenroom.models.weights import Matrix, Vector, Weights
 
@@ -24,7 +24,7 @@ def fill(tmp_path, monkeypatch):
     save_file(TENSORS, tmp_path / "model.safetensors")
 
     def fill(kind, parts, *sizes):
-        weights = Weights("float32", None, default_device())
+        weights = Weights("float32", None, find_device("cpu"))
         weight = kind(weights, parts, *sizes)
         weights.memory = torch.zeros(weights.size_bytes, dtype=torch.uint8)
         for source in sources.find_sources([weight], Shards(tmp_path)):
@@ -49,7 +49,7 @@ def fill(tmp_path, monkeypatch):
 def test_a_matrix_holds_its_parts_in_order(fill, parts, rows):
     matrix = fill(Matrix, parts, rows.shape[1])
     expected = matrix.packed._replace(data=torch.zeros_like(matrix.raw))
-    default_device().pack_rows(rows.contiguous(), expected, 0)
+    find_device("cpu").pack_rows(rows.contiguous(), expected, 0)
     assert matrix.rows == len(rows)
     assert torch.equal(matrix.raw, expected.data)
 

@@ -90,6 +90,7 @@ def test_multimodal_sections_mean_nothing_for_text():
         ({"rope_scaling": YARN | {"factor": 0}}, "factor"),
         ({"rope_scaling": YARN | {"beta_fast": -1}}, "beta_fast"),
         ({"rope_scaling": YARN | {"rope_type": ["yarn"]}}, "rope_type"),
+        ({"rope_scaling": {"factor": 8.0}}, "no rope_type that uses them"),
         ({"rope_scaling": LLAMA3}, "lacks high_freq_factor"),
         ({"rope_scaling": LONGROPE | {"long_factor": [1.0]}}, "must each hold 32 numbers"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
