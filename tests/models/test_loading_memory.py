@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 from pathlib import Path
@@ -12,8 +13,10 @@ from greenroom.models.loading import Checkpoint
 CONFIG = {"architectures": ["GPT2LMHeadModel"], "vocab_size": 512, "n_embd": 1024, "n_head": 8, "n_layer": 4}
 
 
-def private_bytes():
-    return int(re.search(r"RssAnon:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+def resident_bytes():
+    """Less the libraries' code, which is read in as it first runs."""
+    status = Path("/proc/self/status").read_text()
+    return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", status))) << 10
 
 
 def write_a_shard_for_each_layer(folder):
@@ -29,7 +32,8 @@ def write_a_shard_for_each_layer(folder):
 def test_many_threads_load_within_the_weights_and_one_shard(tmp_path):
     write_a_shard_for_each_layer(tmp_path)
     checkpoint = Checkpoint(tmp_path, "auto")
-    memory = torch.zeros(checkpoint.info.weight_bytes, dtype=torch.uint8)
-    before_bytes, samples = private_bytes(), []
-    checkpoint.fill(memory, 16, lambda _: samples.append(private_bytes()))
-    assert 0 < max(samples) - before_bytes < max(file.stat().st_size for file in tmp_path.iterdir())
+    weight_bytes, shard_bytes = checkpoint.info.weight_bytes, max(file.stat().st_size for file in tmp_path.iterdir())
+    gc.collect()
+    before_bytes, samples = resident_bytes(), []
+    checkpoint.load_privately(16, lambda _: samples.append(resident_bytes()))
+    assert weight_bytes / 2 < max(samples) - before_bytes < weight_bytes + shard_bytes
