@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from greenroom.kernels.operations import KVPages
 from greenroom.kernels.triton.chips import Chip
 from greenroom.kernels.triton.functions import LOG2_E, tanh
@@ -20,6 +20,7 @@ from greenroom.messages.model import PAGE_TOKENS
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _SEGMENT = tl.constexpr(SEGMENT_TOKENS)
 _TILE_BYTES = 16384  # Of keys, and as many of values.
+_UNEVEN_SHARERS = 16  # The programs that may share one context, however many the sequences.
 
 
 class Scoring(NamedTuple):
@@ -54,10 +55,8 @@ def attend(
     group_rows = triton.next_power_of_2(group)
     few_rows, many_rows = max(16, group_rows), max(16, group_rows, min(128, 2 * _TILE_BYTES // head_bytes))
     singles, blocks = recorder.inputs.singles(), recorder.inputs.blocks(many_rows // group)
-    split_chunks = max(
-        (size.chunks for size in recorder.sizes if size.chunks * kv_heads < 0.95 * chip.processors), default=0
-    )
-    parts = _parts(recorder, max(1, split_chunks) * heads, dim)
+    splitting = [size for size in recorder.sizes if size.uneven or size.chunks * kv_heads < 0.95 * chip.processors]
+    parts = _parts(recorder, max((size.chunks for size in splitting), default=1) * heads, dim)
 
     for size in recorder.sizes:
         warps = 8 if many_rows * columns >= 128 * 128 and not chip.is_amd else 4
@@ -66,11 +65,11 @@ def attend(
         recorder.launch_in(size, _attend, grid, *operands, blocks.words, None, BULK=True, **shape, **launch)
 
         # The fewer the programs, the more loads each must keep in flight.
-        programs = singles.most(size) * kv_heads
-        warps, stages = (2, 2) if programs >= 3 * chip.processors and few_rows * columns <= 16 * 128 else (4, 5)
-        launch = _launch_options(chip, few_rows, tile, head_bytes, warps, stages)
-        split = parts if size.chunks <= split_chunks else None
-        grid = programs, min(parts.segments, triton.cdiv(4 * chip.processors, programs)) if split else 1
+        programs, split = singles.most(size) * kv_heads, parts if size in splitting else None
+        crowded = not split and programs >= 3 * chip.processors and few_rows * columns <= 16 * 128
+        launch = _launch_options(chip, few_rows, tile, head_bytes, *((2, 2) if crowded else (4, 5)))
+        sharers = max(triton.cdiv(4 * chip.processors, programs), _UNEVEN_SHARERS * size.uneven)
+        grid = programs, min(parts.segments, sharers) if split else 1
         recorder.launch_in(size, _attend, grid, *operands, singles.words, split, BULK=False, **shape, **launch)
         if split:
             arguments = out, cache.window, sinks, singles.words, parts
@@ -114,10 +113,8 @@ def _attend(
 
         peak, total, mixed = _initial(sinks, head, ROWS, COLUMNS)
         for segment in range(earliest // _SEGMENT + tl.program_id(1), (end - 1) // _SEGMENT + 1, tl.num_programs(1)):
-            low, high = (
-                tl.maximum(segment * _SEGMENT, earliest // TILE * TILE),
-                tl.minimum((segment + 1) * _SEGMENT, end),
-            )
+            low = tl.maximum(segment * _SEGMENT, earliest // TILE * TILE)
+            high = tl.minimum((segment + 1) * _SEGMENT, end)
             state = (
                 tl.full((ROWS,), EMPTY, tl.float32),
                 tl.full((ROWS, SUM_COLUMNS), 0, tl.float32),

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-
 import triton
 
 

@@ -8,10 +8,10 @@ from the device. A choice's results lie at its own number, so they don't depend 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from greenroom.kernels.operations import Activation, PackedMatrix
 from greenroom.kernels.operations.experts import (
     Choices,

@@ -36,7 +36,10 @@ class Layout:
         self.sampled_rows = self.first_rows[sample_chunks] + offsets
         picking = np.array([chunk.sampling is not None for chunk in chunks], bool)
         self.sampled_rows[self.last_samples[picking]] = (self.first_rows + self.lengths - 1)[picking]
-        self.size = Size(len(self.positions), len(chunks), len(self.sampled_rows), len(self.positions) == len(chunks))
+        # On an H100, one program reads a token in the time that all of them together read about 16.
+        uneven = self.starts.max(initial=0) > max(4096, self.starts.sum() // 16)
+        rows = len(self.positions)
+        self.size = Size(rows, len(chunks), len(self.sampled_rows), rows == len(chunks), bool(uneven))
         self.table_rows = _integers(table_rows(chunks))
 
 

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 

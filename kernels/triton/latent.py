@@ -8,10 +8,10 @@ to fill the chip, by a second kernel. So the memory for a split step doesn't gro
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from greenroom.kernels.operations.latent import LatentOperations, LatentPages, rows_per_head
 from greenroom.kernels.operations.tensors import PackedMatrix
 from greenroom.kernels.triton.chips import INTERPRETER, Chip

@@ -1,15 +1,15 @@
 """`x @ weight.T`, with the inputs walked in order into one float32 accumulator."""
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.triton.functions import tanh
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sizes import Size
 from greenroom.kernels.triton.tiles import Tile, tile_for
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 _BAND = tl.constexpr(8)  # Neighbouring programs cover so many tiles of rows, to share weights through the L2 cache.
 

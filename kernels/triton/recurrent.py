@@ -5,10 +5,10 @@ A scan's program holds some columns of the state in registers, and takes them th
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from greenroom.kernels.operations.recurrent import Decay, HeadShape, RecurrentOperations, StateSlots, convolution_taps
 from greenroom.kernels.triton.functions import activation, log1p
 from greenroom.kernels.triton.packing import require

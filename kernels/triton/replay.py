@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Callable
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.recorder import Launch
 from greenroom.kernels.triton.sizes import Size
 
@@ -16,6 +16,7 @@ Wait = Callable[[], None]
 
 _LAUNCHES_PER_BEAT = 16
 _POLL_S = 0.0002
+_DEFAULT_STAGES = 3  # Triton's.
 
 
 class OneByOne:
@@ -79,7 +80,7 @@ class Graphs:
         try:
             launch.run()
         except triton.OutOfResources:
-            if (stages := launch.options.get("num_stages", 1)) == 1:
+            if (stages := launch.options.get("num_stages", _DEFAULT_STAGES)) == 1:
                 raise
             return self._fitted(launch._replace(options=launch.options | {"num_stages": stages - 1}))
         self._progress.value += 1

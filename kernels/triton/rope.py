@@ -1,10 +1,10 @@
 """Rotary positions, and the writing of keys and values to the cache."""
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from greenroom.kernels.operations import KVPages
 from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.pages import pages_of

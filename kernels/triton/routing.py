@@ -1,10 +1,10 @@
 """The choice of experts for each row. It is a `tl.where` for each choice, with no sort and no atomics."""
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from greenroom.kernels.operations.experts import Choices, Routing
 from greenroom.kernels.triton.recorder import Recorder
 

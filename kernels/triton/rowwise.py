@@ -1,10 +1,10 @@
 """Operations in which a row of the result depends on one row of each input."""
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from greenroom.kernels.operations import Activation, PackedMatrix
 from greenroom.kernels.triton.functions import activation
 from greenroom.kernels.triton.packing import require

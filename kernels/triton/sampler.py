@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
-import triton
 from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import NOT_FINITE, Chunk, Pick

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
 from greenroom.kernels.triton.functions import LOG2_E, log1p
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS

@@ -110,6 +110,16 @@ def test_attention_matches_the_reference_with_the_same_bits_in_prefill_decode_an
     assert same_bits(mixed, whole[[last, *range(3, 9), 17]])
 
 
+def test_one_long_context_among_short_ones_is_split_with_the_same_bits():
+    sequence = Sequence(Case(2, 1, 16, 4200, kind="sliding", window=200))
+    sequence.memory.normal_()
+    spans = [range(position, position + 1) for position in (4199, *range(0, 300, 30))]
+    sequence.attend(*spans)  # Each writes its key, which the others may read.
+    together = sequence.attend(*spans)
+    assert same_bits(together[:1], sequence.attend(spans[0]))
+    assert same_bits(together[1:], sequence.attend(*spans[1:]))
+
+
 @pytest.mark.parametrize("spoiled", [0, 1, 2], ids=["query", "key", "value"])
 def test_a_later_token_of_nan_spoils_no_earlier_one(spoiled):
     sequence = Sequence(Case(2, 1, 16, 30, softcap=30.0))

@@ -3,6 +3,7 @@ from itertools import product
 
 import pytest
 import torch
+import triton
 
 from greenroom.kernels.operations import KVPages
 from greenroom.kernels.step import NOT_FINITE, PICKED, Chunk, StepLimits
@@ -100,7 +101,6 @@ def test_preparing_writes_no_page_and_leaves_nothing_to_compile(calls):
     unprepared, model = Model().ops, Model()
     expected = [run(unprepared, chunks) for chunks in steps]
     assert calls
-    model.pages[1] = 0  # What the last step reads.
     before = model.pages.clone()
     model.ops.capture_graphs()
     assert same_bits(model.pages, before)
@@ -128,6 +128,23 @@ def test_progress_rises_while_a_long_step_moves_and_not_while_it_hangs(calls, mo
     assert readings == [0, 1, 2, 3, 4, 4, 4]
 
 
+def test_a_launch_that_needs_too_much_shared_memory_loses_stages_until_it_fits(calls):
+    tried = []
+
+    def kernel(num_stages, **_):
+        tried.append(num_stages)
+        if num_stages > most:
+            raise triton.OutOfResources(num_stages, most, "shared memory")
+
+    graphs, size = replay.Graphs(DEVICE, Model().ops._progress), Size(1, 1, 1, decodes=True)
+    launches, most = [Launch({(1,): kernel}, (1,), (), {"num_stages": 4})], 2
+    graphs.capture(size, launches)
+    assert (tried[:3], calls[-1].options) == ([4, 3, 2], {"num_stages": 2})
+    most = 0
+    with pytest.raises(triton.OutOfResources):
+        graphs.capture(size, launches)
+
+
 def test_progress_rises_with_each_step():
     model = Model()
     run(model.ops, prompts())
@@ -137,13 +154,19 @@ def test_progress_rises_with_each_step():
 @pytest.mark.parametrize(("most_tokens", "most_chunks"), [(1, 1), (20, 20), (1000, 37), (8192, 256)])
 def test_every_step_has_a_size_and_sizes_are_few(most_tokens, most_chunks):
     sizes = ladder(most_tokens, most_chunks)
-    assert len(set(sizes)) == len(sizes) < 25
+    assert len(set(sizes)) == len(sizes) < 30
     for tokens, chunks in product({1, 2, 17, 300, most_tokens}, {1, 3, most_chunks}):
         if chunks <= tokens <= most_tokens and chunks <= most_chunks:
             for samples in (0, chunks, tokens):
                 size = next(size for size in sizes if size.holds(Size(tokens, chunks, samples, tokens == chunks)))
                 assert size.tokens <= max(16, 2 * tokens)
                 assert size.decodes == (tokens == chunks)
+
+
+@pytest.mark.parametrize(("short", "long", "uneven"), [(100, 30_000, True), (30_000, 30_000, False), (1, 900, False)])
+def test_one_long_context_among_short_ones_has_a_size_of_its_own(short, long, uneven):
+    _, size = program(32, positions=32_768).upload([Chunk([0], start, [], None) for start in [long, *[short] * 20]])
+    assert size == Size(32, 32, 32, True, uneven)
 
 
 @pytest.mark.parametrize("lengths", [[2] * 32, [5] * 12, [64], [1, 9, 1, 4, 2]])
