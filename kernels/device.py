@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations, PackedMatrix, WeightFormat
@@ -10,15 +11,14 @@ from greenroom.kernels.step import Chunk, Pick, StepLimits
 from greenroom.messages.model import DeviceName, Precision, Quantization
 
 Picks = list[Pick | None]  # One for each chunk. It is None unless the chunk has `sampling` or `targets`.
+Routine = Callable[[], Tensor]  # Runs some operations. Their result lasts until another routine runs.
 
 
 class DeviceError(Exception):
     """The device has failed, and this process can run nothing more on it."""
 
 
-class Program(Operations, Protocol):
-    """A model is called on it once, and it replays those operations for each step."""
-
+class Launcher(Protocol):
     def prepare(self) -> None:
         """Does all that a first step would wait for, such as compiling. It writes nothing to the cache."""
 
@@ -27,6 +27,33 @@ class Program(Operations, Protocol):
 
         Raises `ValueError` for a bad chunk, before anything has run. The chunks aren't read after it returns.
         """
+
+
+class Program(Operations, Launcher, Protocol):
+    """A model is called on it once, and it replays those operations for each step."""
+
+
+class Routines(Operations, Protocol):
+    """Records operations too, but for a model that computes on the host between them, and so calls each part itself.
+
+    Its inputs are tensors of the caller's, with a row for each token that a step may have.
+    """
+
+    limits: StepLimits
+    place: torch.device  # Of activations, as is the next.
+    dtype: torch.dtype
+
+    def cut(self, result: Tensor) -> Routine:
+        """Makes a routine of the operations since the last cut."""
+
+    def prepare(self) -> None:
+        """As a launcher's."""
+
+    def begin(self, chunks: Sequence[Chunk]) -> None:
+        """Sets the step that routines run on. Raises `ValueError` for a bad chunk."""
+
+    def finish(self) -> Picks:
+        """Waits for the picks of the routine that sampled."""
 
 
 class Memory(Protocol):
@@ -87,3 +114,6 @@ class Device(Protocol):
 
     def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Program:
         """`progress` is 8 bytes of a counter that rises while a step is computed, however long the step is."""
+
+    def routines(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Routines:
+        """The arguments are those of `program`."""

@@ -30,6 +30,9 @@ class Options(Value, frozen=True):
     load_format: Annotated[
         Literal["auto", "dummy"], Meta(description="dummy reads no weights, and runs the config with random ones.")
     ] = "auto"
+    trust_remote_code: Annotated[
+        bool, Meta(description="Run the Python files that the checkpoint names for its model, config or tokenizer.")
+    ] = False
     quantization: Annotated[
         Quantization | None, Meta(description="Quantize the weights while loading. The KV cache keeps its dtype.")
     ] = None
@@ -47,9 +50,7 @@ class Options(Value, frozen=True):
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 60)] | None,
-        Meta(
-            description="Size of the KV cache, such as 512M or 4G. Default on a CPU: half of what the weights leave."
-        ),
+        Meta(description="Size of the KV cache, such as 512M or 4G. Default on a CPU: half of what the weights leave."),
     ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="The share of a GPU's memory to use. The KV cache gets what is left of it.")

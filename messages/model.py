@@ -84,6 +84,7 @@ class ModelInfo(Value, frozen=True):
     quantization: Quantization | None = None
     slot_bytes: int = 0  # One sequence's recurrent state.
     short_rope_tokens: int | None = None  # A request that may compute more tokens than this is in RoPE regime 1.
+    fallback: str | None = None  # The software that runs it, if it has no family.
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         return pages * self.page_bytes + slots * self.slot_bytes

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
+from greenroom.kernels.device import Launcher, Routines
 from greenroom.kernels.operations import Operations
 from greenroom.models.cache import Cache
 from greenroom.models.config import DecoderConfig
@@ -19,6 +20,19 @@ class Model(Protocol):
 
     def __call__(self, ops: Operations) -> None:
         """Issues one forward pass, from the embedding to the picks."""
+
+
+@runtime_checkable
+class Guest(Protocol):
+    """A model whose forward pass is code that isn't ours, and runs at every step. The fallback makes these."""
+
+    vocab_size: int
+    context_tokens: int
+    short_rope_tokens: int | None
+    software: str  # What shapes its arithmetic, beside our kernels.
+
+    def stage(self, routines: Routines) -> Launcher:
+        """Records the routines that its code will call."""
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,11 @@ _TOKENIZER_FILES = (
 )
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", *_TOKENIZER_FILES]
-_FILES = [*_SMALL_FILES, "model*.safetensors", _INDEX]
+_WEIGHT_FILES = ["model*.safetensors", _INDEX]
+_CODE_FILES = "*.py"
 
 
-def find_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+def find_model(model: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
     """A folder is used as it is. A hub model that is already on disk starts with no network."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -33,19 +34,20 @@ def find_model(model: str, revision: str | None = None, *, weights: bool = True)
         raise ModelError(f"{model} is a file: give the folder that holds config.json and the weights")
     if model.startswith(("/", ".", "~")):
         raise ModelError(f"there is no folder {model}")
-    return _whole_snapshot(model, revision or "main") or _download(model, revision, weights)
+    files = _SMALL_FILES + _WEIGHT_FILES * weights + [_CODE_FILES] * code
+    return _whole_snapshot(model, revision or "main", files) or _download(model, revision, files)
 
 
-def tokenizer_digest(folder: Path) -> str:
-    """Covers all but the weights that shapes an answer: the tokenizer, the chat template and the defaults."""
+def tokenizer_digest(folder: Path, *, code: bool = False) -> str:
+    """Covers all but the weights that shapes an answer: the tokenizer, chat template, defaults and trusted code."""
     digest = blake2b(digest_size=8)
-    for name in _TOKENIZER_FILES:
+    for name in (*_TOKENIZER_FILES, *sorted(path.name for path in folder.glob(_CODE_FILES) if code)):
         if (folder / name).is_file():
             digest.update(name.encode() + (folder / name).read_bytes())
     return digest.hexdigest()
 
 
-def _whole_snapshot(name: str, revision: str) -> Path | None:
+def _whole_snapshot(name: str, revision: str, files: list[str]) -> Path | None:
     """The usual case, read from the hub's cache without its client, whose import would hold up every actor's start."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -55,19 +57,18 @@ def _whole_snapshot(name: str, revision: str) -> Path | None:
         commit = branch.read_text() if branch.exists() else revision
         listing = json.loads((repository / "trees" / f"{commit}.json").read_bytes())["files"]
         folder = repository / "snapshots" / commit
-        wanted = [file for file in listing if any(fnmatchcase(file, pattern) for pattern in _FILES)]
-        return folder if all((folder / file).exists() for file in wanted) and _looks_complete(folder) else None
+        wanted = [file for file in listing if any(fnmatchcase(file, pattern) for pattern in files)]
+        return folder if all((folder / file).exists() for file in wanted) and _looks_complete(folder, files) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def _download(name: str, revision: str | None, weights: bool) -> Path:
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder doesn't need it.
 
-    files = _FILES if weights else _SMALL_FILES
     try:
         cached = Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True))
-        if _looks_complete(cached, weights):
+        if _looks_complete(cached, files) and (_CODE_FILES not in files or any(cached.glob(_CODE_FILES))):
             return cached
     except (OSError, ValueError):
         pass
@@ -84,10 +85,10 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         raise ModelError(f"model {name} is not a folder, and could not be downloaded: {cause}") from error
 
 
-def _looks_complete(folder: Path, weights: bool = True) -> bool:
+def _looks_complete(folder: Path, files: list[str]) -> bool:
     """An interrupted download, or another program's, leaves a snapshot with only some of the files."""
     index = folder / _INDEX
     shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
     present = {path.name for path in folder.iterdir() if path.exists()}
     has_vocabulary = bool({"tokenizer.json", "tokenizer.model"} & present)
-    return has_vocabulary and {"config.json", "tokenizer_config.json", *(shards if weights else ())} <= present
+    return has_vocabulary and {"config.json", "tokenizer_config.json", *(shards if _INDEX in files else ())} <= present

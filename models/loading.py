@@ -17,6 +17,7 @@ from greenroom.models import registry
 from greenroom.models.config import Config, decode_options, parse_config, read_config
 from greenroom.models.dummy import DummyShards
 from greenroom.models.errors import ModelError
+from greenroom.models.family import Guest
 from greenroom.models.manifest import Manifest
 from greenroom.models.shards import DTYPES, Shards
 from greenroom.models.sources import Piece, find_sources
@@ -37,6 +38,7 @@ class Checkpoint:
         device: Device | None = None,
         *,
         dummy: bool = False,
+        trust_code: bool = False,
     ) -> None:
         self.device = device = device or registry.find_device()
         if dtype not in ("auto", *device.precisions):
@@ -46,10 +48,13 @@ class Checkpoint:
                 f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu"
             )
         self.config_json = read_config(folder)
+        self._code_folder = folder if trust_code else None
         architecture = registry.find_architecture(parse_config(self.config_json, Config))
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
         precision = self._lossless_precision() if dtype == "auto" else dtype
-        model, self.weights, cache = registry.build(self.config_json, precision, quantization, device)
+        model, self.weights, cache = registry.build(
+            self.config_json, precision, quantization, device, self._code_folder
+        )
         self._sources = list(find_sources(self.weights.declared, self._shards))
         self.info = ModelInfo(
             architecture=architecture,
@@ -65,11 +70,13 @@ class Checkpoint:
             quantization=quantization,
             slot_bytes=cache.slot_bytes,
             short_rope_tokens=model.short_rope_tokens,
+            fallback=model.software if isinstance(model, Guest) else None,
         )
 
     @property
     def manifest(self) -> Manifest:
-        return Manifest(self.info, self.config_json, self.weights.table())
+        code_folder = str(self._code_folder) if self._code_folder else None
+        return Manifest(self.info, self.config_json, self.weights.table(), code_folder)
 
     def load(self, memory: Memory, threads: int, on_progress: Callable[[float], None]) -> None:
         """Fills a new memory of `info.weight_bytes`."""
@@ -105,7 +112,7 @@ class Checkpoint:
 
     def _lossless_precision(self) -> Precision:
         """Goes by the matrices that are used, as a config's dtype may be missing or stale."""
-        weights = registry.build(self.config_json, "float32", None, self.device).weights
+        weights = registry.build(self.config_json, "float32", None, self.device, self._code_folder).weights
         matrices = (weight for weight in weights.declared if isinstance(weight, Matrix))
         stored = {str(DTYPES[source.tensor.dtype]) for source in find_sources(matrices, self._shards)}
         return next((name for name in self.device.precisions if stored == {f"torch.{name}"}), "float32")

@@ -14,6 +14,7 @@ class Manifest(msgspec.Struct, frozen=True):
     info: ModelInfo
     config_json: bytes
     table: list[Placement]
+    code_folder: str | None = None  # The checkpoint's, if its own code is trusted.
 
     def share(self) -> int:
         """Returns a memfd that holds it."""

@@ -2,8 +2,10 @@
 
 import importlib
 import pkgutil
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +15,9 @@ from greenroom.kernels.devices import Choice, open_device
 from greenroom.messages.model import Precision, Quantization
 from greenroom.models import families
 from greenroom.models.cache import Cache
-from greenroom.models.config import Config, parse_config, parse_decoder_config
+from greenroom.models.config import Config, parse_config, parse_decoder_config, read_config
 from greenroom.models.errors import ModelError
-from greenroom.models.family import Family, Model
+from greenroom.models.family import Family, Guest, Model
 from greenroom.models.weights import Weights
 
 ENTRY_POINT_GROUP = "greenroom.families"
@@ -24,7 +26,7 @@ ENTRY_POINT_GROUP = "greenroom.families"
 class Blueprint(NamedTuple):
     """A model that has declared its weights and its cache, but has memory for neither."""
 
-    model: Model
+    model: Model | Guest
     weights: Weights
     cache: Cache
 
@@ -38,14 +40,14 @@ def own_families() -> dict[str, Family[Any]]:
 
 
 def find_architecture(config: Config) -> str:
-    supported = {*own_families(), *_plugins()}
-    for architecture in config.architectures or ():
-        if architecture in supported:
-            return architecture
-    named = ", ".join(config.architectures or ["(none named)"])
-    raise ModelError(
-        f"the architecture {named} is not supported; the supported ones are {', '.join(sorted(supported))}"
-    )
+    """One that has a family, if there is one."""
+    if not config.architectures:
+        raise ModelError("config.json names no architecture")
+    return next(filter(has_family, config.architectures), config.architectures[0])
+
+
+def has_family(architecture: str) -> bool:
+    return architecture in own_families() or architecture in _plugins()
 
 
 def find_family(architecture: str) -> Family[Any]:
@@ -70,14 +72,35 @@ def find_device(choice: Choice = "cpu") -> Device:
 
 
 def build(
-    config_json: bytes, precision: Precision, quantization: Quantization | None, device: Device | None = None
+    config_json: bytes,
+    precision: Precision,
+    quantization: Quantization | None,
+    device: Device | None = None,
+    code_folder: Path | None = None,
 ) -> Blueprint:
+    """`code_folder` is the checkpoint's, if its own code is trusted. Only a model with no family uses that."""
     config = parse_config(config_json, Config)
-    family = find_family(find_architecture(config))
+    architecture = find_architecture(config)
     if config.quantization_config is not None:
-        raise ModelError("quantized checkpoints are not supported, and config.json has a quantization_config")
+        method = config.quantization_config.get("quant_method", "that this is one")
+        raise ModelError(
+            f"quantized checkpoints are not supported, and config.json's quantization_config says {method}"
+        )
     weights, cache = Weights(precision, quantization, device or find_device()), Cache(getattr(torch, precision))
+    if not has_family(architecture):
+        from greenroom.models.fallback.model import Fallback  # It imports transformers, which takes seconds.
+
+        return Blueprint(Fallback(architecture, config_json, code_folder, weights, cache), weights, cache)
+    family = find_family(architecture)
     return Blueprint(family.build(parse_decoder_config(config_json, family.config), weights, cache), weights, cache)
+
+
+def preload(folder: Path, *, trust_code: bool) -> None:
+    """Does what is slow about building a checkpoint's model, so that no fork need do it. Loading reports any fault."""
+    with suppress(ModelError):
+        config_json = read_config(folder)
+        if not has_family(find_architecture(parse_config(config_json, Config))):
+            build(config_json, "float32", None, code_folder=folder if trust_code else None)
 
 
 @cache

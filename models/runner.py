@@ -1,11 +1,13 @@
 """Runs steps over the arena's weights and KV pages."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from greenroom.kernels.device import Device, Memory, Picks
+from greenroom.kernels.device import Device, Launcher, Memory, Picks
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick, StepLimits
 from greenroom.models import registry
 from greenroom.models.errors import ModelError
+from greenroom.models.family import Guest
 from greenroom.models.manifest import Manifest
 
 __all__ = ["ALL_RULED_OUT", "NOT_FINITE", "Chunk", "Pick", "Runner"]
@@ -39,7 +41,8 @@ class Runner:
                 f"the arena was packed for kernel build {info.kernel_build} on {info.kernel_path}, "
                 f"but this process runs build {device.build} on {device.path}"
             )
-        blueprint = registry.build(manifest.config_json, info.dtype, info.quantization, device)
+        code_folder = Path(manifest.code_folder) if manifest.code_folder else None
+        blueprint = registry.build(manifest.config_json, info.dtype, info.quantization, device, code_folder)
         if (blueprint.weights.table(), blueprint.cache.page_bytes) != (manifest.table, info.page_bytes):
             raise ModelError("the arena was laid out by another version of this model's code")
         cache_bytes = info.cache_bytes(kv_pages, state_slots)
@@ -51,8 +54,12 @@ class Runner:
         blueprint.weights.memory = weights.tensor
         blueprint.cache.memory, blueprint.cache.slots = cache.tensor[:cache_bytes], state_slots
         self.limits = StepLimits(tokens=max_step_tokens, positions=max_model_len, seats=seats)
-        self._program = device.program(self.limits, info.dtype, threads, progress)
-        blueprint.model(self._program)
+        self._program: Launcher
+        if isinstance(blueprint.model, Guest):
+            self._program = blueprint.model.stage(device.routines(self.limits, info.dtype, threads, progress))
+        else:
+            self._program = program = device.program(self.limits, info.dtype, threads, progress)
+            blueprint.model(program)
 
     def warm_up(self) -> None:
         """Spares the first step all page faults on the weights, and any compiling."""

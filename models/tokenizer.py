@@ -35,8 +35,9 @@ class TextEncoder:
         chat_template: str | None = None,
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
+        trust_code: bool = False,
     ) -> None:
-        self._tokenizer = _load(folder)
+        self._tokenizer = _load(folder, trust_code)
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
         self.backend = self._tokenizer.backend_tokenizer
@@ -129,13 +130,15 @@ def _tool_call(call: Call) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, trust_code: bool) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=trust_code)
     except Exception as error:
+        if not trust_code and "trust_remote_code" in str(error):
+            raise ModelError(f"the tokenizer in {folder} is code, which runs only with --trust-remote-code") from error
         cause = " ".join(str(error).split())[:200]
         raise ModelError(f"can't load the tokenizer in {folder}: {type(error).__name__}: {cause}") from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):

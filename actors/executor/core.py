@@ -29,8 +29,8 @@ from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup, Snapshot
 from greenroom.messages.steps import Collect, Grammar, Join, Leave, Resume, Run, Sample, Sampled, Scores, Step
 from greenroom.messages.wire import CoreMessage
+from greenroom.models import registry
 from greenroom.models.grammar import GrammarError, load_grammars
-from greenroom.models.registry import own_families
 
 _PROBATION_MASKS = 8  # After a slow mask, so many in a row must be quick before a step waits for one again.
 
@@ -75,7 +75,7 @@ class Executor(Core[ExecutorState]):
 
     @classmethod
     def preload(cls, setup: Setup) -> None:
-        own_families()
+        registry.preload(Path(setup.folder), trust_code=setup.options.trust_remote_code)
         preload_device(setup.plan.device if setup.plan else setup.options.device)
 
     @classmethod

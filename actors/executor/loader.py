@@ -24,6 +24,7 @@ from greenroom.models.runner import Runner
 log = structlog.get_logger()
 
 PRIVATE_VARIABLE = "GREENROOM_PRIVATE_MEMORY"
+_CPU_TRIAL_TOKENS = 128  # There only the fallback's own arithmetic is in doubt, and tokens are dear.
 _CONTEXT_BYTES = 768 << 20  # The most that is put down to this process's own context. The rest is other programs'.
 
 
@@ -32,16 +33,15 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
     with advising_on_memory("loading the weights", "free some of it, or choose a smaller model"):
         device = find_device(options.device)
         store, gauge = device.store, device.store.gauge()
-        checkpoint = Checkpoint(
-            folder, options.dtype, options.quantization, device, dummy=options.load_format == "dummy"
-        )
+        dummy, trust_code = options.load_format == "dummy", options.trust_remote_code
+        checkpoint = Checkpoint(folder, options.dtype, options.quantization, device, dummy=dummy, trust_code=trust_code)
         info, lasting = checkpoint.info, store.lasting and os.environ.get(PRIVATE_VARIABLE) != "1"
         hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
         if gauge:
             context_bytes = min(gauge.total_bytes - gauge.free_bytes, _CONTEXT_BYTES)
             budget = GpuBudget(gauge.total_bytes, gauge.free_bytes + context_bytes, context_bytes)
             hardware = hardware._replace(gpu=budget)
-        plan_for = partial(make_plan, options, folder, info, tokenizer_digest(folder))
+        plan_for = partial(make_plan, options, folder, info, tokenizer_digest(folder, code=trust_code))
         plan = plan_for(hardware)  # What can't fit is refused before the wait.
         weights_fd = store.create("weights", info.weight_bytes) if lasting else -1
         weights = (
@@ -49,10 +49,17 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         )
         checkpoint.load(weights, plan.threads, lambda share: report(Loading(share)))
 
+    if info.fallback:
+        report(Loading(1.0, f"{info.architecture} has no family here, so the fallback runs it, on {info.fallback}"))
     if device.name != "cpu":
         report(Loading(1.0, "Compiling the GPU kernels, which takes minutes the first time, and trying them"))
+    if device.name != "cpu" or info.fallback:
         with advising_on_memory("trying a step", "lower --max-num-batched-tokens or --max-num-seqs"):
-            used_bytes = _try_out(checkpoint, weights, plan, board)
+            passed, used_bytes = _try_out(checkpoint, weights, plan, board)
+        if passed:
+            report(Loading(1.0, "The same-tokens check passed"))
+        else:
+            log.warning("the same-tokens check failed, so answers may depend on the load", kernel_path=device.path)
         if hardware.gpu:
             budget = hardware.gpu._replace(executor_bytes=hardware.gpu.executor_bytes + used_bytes)
             plan = plan_for(hardware._replace(gpu=budget))
@@ -64,9 +71,10 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         return plan, Arena(checkpoint.manifest.share(), weights_fd, store.create("kv", plan.cache_bytes))
 
 
-def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) -> int:
-    """Does all that an executor will, over a small cache. Returns how much of a GPU's memory that took."""
-    device, pages = checkpoint.device, same_bits.pages_needed(plan.model, plan.context_tokens)
+def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) -> tuple[bool, int]:
+    """Does all that an executor will. Returns whether the bits held, and how much of a GPU's memory that took."""
+    context_tokens = min(plan.context_tokens, _CPU_TRIAL_TOKENS) if plan.device == "cpu" else plan.context_tokens
+    device, pages = checkpoint.device, same_bits.pages_needed(plan.model, context_tokens)
     cache = device.store.allocate(plan.model.cache_bytes(pages, same_bits.SLOTS))
     before = device.store.gauge()
     runner = Runner(
@@ -76,14 +84,13 @@ def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) 
         cache,
         kv_pages=pages,
         state_slots=same_bits.SLOTS,
-        max_model_len=plan.context_tokens,
+        max_model_len=context_tokens,
         max_step_tokens=plan.step_tokens,
         seats=plan.seats,
         threads=plan.threads,
         progress=board.progress_counter,
     )
     runner.warm_up()
-    if not same_bits.gives_same_bits(runner, plan.step_sequences):
-        log.warning("the same-tokens check failed, so answers may depend on the load", kernel_path=device.path)
+    passed = same_bits.gives_same_bits(runner, plan.step_sequences)
     after = device.store.gauge()
-    return max(0, before.free_bytes - after.free_bytes) if before and after else 0
+    return passed, max(0, before.free_bytes - after.free_bytes) if before and after else 0

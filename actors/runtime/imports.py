@@ -20,3 +20,9 @@ def keep_torch_out(actor: Actor) -> None:
     """transformers would import it, which costs these actors seconds and 150 MB for nothing."""
     if actor in (Actor.TOKENIZER, Actor.DETOKENIZER):
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def let_torch_in() -> None:
+    """For a checkpoint's own code, which may import anything."""
+    if "torch" in sys.modules and sys.modules["torch"] is None:
+        del sys.modules["torch"]

@@ -11,6 +11,7 @@ import structlog
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
+from greenroom.actors.runtime.imports import let_torch_in
 from greenroom.actors.runtime.logs import describe
 from greenroom.actors.tokenizer.jobs import Encoder, JobMaker, Unrunnable
 from greenroom.actors.tokenizer.vetting import vet
@@ -54,6 +55,8 @@ class Tokenizer(Core[TokenizerState]):
 
     @classmethod
     def preload(cls, setup: Setup) -> None:
+        if setup.options.trust_remote_code:
+            let_torch_in()
         _load(setup)
 
     @classmethod
@@ -124,5 +127,6 @@ def _failure(request_id: str, error: Exception) -> Failed:
 def _load(setup: Setup) -> tuple[Encoder, Vocabulary, GenerationDefaults]:
     folder, options = Path(setup.folder), setup.options
     defaults = load_generation_defaults(folder)
-    encoder = load_text_encoder(folder, options.chat_template, options.tool_call_parser, options.reasoning_parser)
+    formats = options.chat_template, options.tool_call_parser, options.reasoning_parser
+    encoder = load_text_encoder(folder, *formats, options.trust_remote_code)
     return encoder, load_vocabulary(folder), defaults

@@ -6,6 +6,7 @@ from greenroom.kernels.cpu import packing
 from greenroom.kernels.cpu import program as launchers
 from greenroom.kernels.cpu.memory import HostStore
 from greenroom.kernels.cpu.paths import KERNEL_BUILD, choose_path
+from greenroom.kernels.cpu.routines import Routines
 from greenroom.kernels.device import Device, Picks, Program
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.messages.model import Precision
@@ -37,3 +38,6 @@ class Cpu(Device):
 
     def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> CpuProgram:
         return CpuProgram(self.path, limits, threads, progress)
+
+    def routines(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Routines:
+        return Routines(self.path, limits, threads, progress)

@@ -13,7 +13,7 @@ from greenroom.kernels.cpu.latent import Latent
 from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES, require
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.recurrent import Recurrent
-from greenroom.kernels.cpu.steps import run_step
+from greenroom.kernels.cpu.steps import native_chunks, picks_of
 from greenroom.kernels.operations import Activation, KVPages, Operations, PackedMatrix
 from greenroom.kernels.step import Chunk, Pick, StepLimits
 
@@ -31,7 +31,7 @@ class Program(Operations):
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
         self._limits.check(chunks)
-        return run_step(self._native, chunks)
+        return picks_of(chunks, self._native.run(native_chunks(chunks)))
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         self._limits.vocab_size = min(self._limits.vocab_size, table.outputs)

@@ -8,9 +8,13 @@ from greenroom.kernels.step import INT32_MAX, NOT_FINITE, Chunk, Pick
 from greenroom.messages.sampling import Logprobs, Sampling
 
 
-def run_step(program: _native.Program, chunks: Sequence[Chunk]) -> list[Pick | None]:
-    outcomes = iter(program.run([_native_chunk(chunk) for chunk in chunks]))
-    return [_pick(list(islice(outcomes, chunk.sampled_rows))) for chunk in chunks]
+def native_chunks(chunks: Sequence[Chunk]) -> list[_native.Chunk]:
+    return [_native_chunk(chunk) for chunk in chunks]
+
+
+def picks_of(chunks: Sequence[Chunk], outcomes: list[_native.Outcome]) -> list[Pick | None]:
+    remaining = iter(outcomes)
+    return [_pick(list(islice(remaining, chunk.sampled_rows))) for chunk in chunks]
 
 
 def _native_chunk(chunk: Chunk) -> _native.Chunk:

@@ -18,6 +18,7 @@ from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.kernels.triton import packing
 from greenroom.kernels.triton.chips import INTERPRETED, chip_of
 from greenroom.kernels.triton.program import Program
+from greenroom.kernels.triton.routines import Routines
 from greenroom.messages.model import Precision
 
 _OLDEST_CAPABILITY = (8, 0)  # The first with bfloat16.
@@ -29,6 +30,16 @@ class GpuProgram(Program):
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         with _failing_the_device():
             return _failing_the_device()(super().launch(chunks))
+
+
+class GpuRoutines(Routines):
+    def begin(self, chunks: Sequence[Chunk]) -> None:
+        with _failing_the_device():
+            super().begin(chunks)
+
+    def finish(self) -> Picks:
+        with _failing_the_device():
+            return super().finish()
 
 
 class Gpu(Device):
@@ -54,6 +65,9 @@ class Gpu(Device):
 
     def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> GpuProgram:
         return GpuProgram(limits, self._place, packing.dtype_of(precision), progress)
+
+    def routines(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> GpuRoutines:
+        return GpuRoutines(limits, self._place, packing.dtype_of(precision), progress)
 
 
 def open_store() -> Store:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def project_heads(x: Tensor, weights: Tensor) -> Tensor:
     """The weights are [head, output, input]."""
-    heads = x.double().unflatten(1, (len(weights), -1))
+    heads = x.double().reshape(len(x), len(weights), -1)
     return torch.einsum("rhi,hoi->rho", heads, weights.double()).flatten(1).float()
 
 
@@ -14,7 +14,7 @@ def attend(queries: Tensor, rotary_queries: Tensor, latents: Tensor, keys: Tenso
     """The queries are those of the sequence's last tokens."""
 
     def scores(queries: Tensor, keys: Tensor) -> Tensor:
-        return queries.double().unflatten(1, (-1, keys.shape[1])) @ keys.double().T
+        return queries.double().reshape(len(queries), -1, keys.shape[1]) @ keys.double().T
 
     positions = torch.arange(len(latents))
     ahead = positions > positions[-len(queries) :, None, None]

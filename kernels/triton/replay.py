@@ -49,7 +49,8 @@ class Graphs:
     def capture(self, size: Size, launches: list[Launch]) -> None:
         """The inputs must hold a step with no rows, as the launches are run once to compile and load them."""
         launches = [
-            self._fitted(launch) for launch in (launches if size.decodes else with_beats(launches, self._pulse))
+            run_fitted(launch, self._progress)
+            for launch in (launches if size.decodes else with_beats(launches, self._pulse))
         ]
         self._graphs[size] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graphs[size], capture_error_mode="thread_local"):
@@ -75,16 +76,17 @@ class Graphs:
 
         return wait
 
-    def _fitted(self, launch: Launch) -> Launch:
-        """Runs it. Launchers only estimate shared memory, so one that turns out to need too much loses stages."""
-        try:
-            launch.run()
-        except triton.OutOfResources:
-            if (stages := launch.options.get("num_stages", _DEFAULT_STAGES)) == 1:
-                raise
-            return self._fitted(launch._replace(options=launch.options | {"num_stages": stages - 1}))
-        self._progress.value += 1
-        return launch
+
+def run_fitted(launch: Launch, progress: ctypes.c_uint64) -> Launch:
+    """Launchers only estimate shared memory, so one that turns out to need too much loses stages."""
+    try:
+        launch.run()
+    except triton.OutOfResources:
+        if (stages := launch.options.get("num_stages", _DEFAULT_STAGES)) == 1:
+            raise
+        return run_fitted(launch._replace(options=launch.options | {"num_stages": stages - 1}), progress)
+    progress.value += 1
+    return launch
 
 
 def with_beats(launches: list[Launch], pulse: torch.Tensor) -> list[Launch]:

@@ -39,8 +39,8 @@ class LatentConfig(StandardConfig, frozen=True, kw_only=True):
 
     def rotary_last(self, rows: Tensor, *, heads: int) -> Tensor:
         """Moves the rows that turn from the end of each head to the end of all, paired as RoPE's kernels pair them."""
-        plain, rotary = rows.unflatten(0, (heads, -1)).tensor_split([-self.qk_rope_head_dim], 1)
-        rotary = rotary.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2) if self.rope_interleave else rotary
+        plain, rotary = torch.unflatten(rows, 0, (heads, -1)).tensor_split([-self.qk_rope_head_dim], 1)
+        rotary = torch.cat([rotary[:, ::2], rotary[:, 1::2]], 1) if self.rope_interleave else rotary
         return torch.cat([plain.flatten(0, 1), rotary.flatten(0, 1)])
 
 
@@ -53,7 +53,7 @@ class HeadProjection:
         head_rows = rows_per_head(self.outputs)
 
         def view(stored: Tensor) -> Tensor:
-            keys, values = stored.unflatten(0, (heads, -1)).tensor_split([key_dim], 1)
+            keys, values = torch.unflatten(stored, 0, (heads, -1)).tensor_split([key_dim], 1)
             return torch.nn.functional.pad(keys.mT if of_keys else values, (0, 0, 0, head_rows - self.outputs))
 
         shape = heads * (key_dim + config.v_head_dim), rank

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "5948d908825636b8"}
+DIGESTS = {1: "87b3dee78fd10b01"}
 
 
 def without_prose(schema):

@@ -22,8 +22,9 @@ class Arena:
         *,
         device: str = "cpu",
         dummy: bool = False,
+        trust_code: bool = False,
     ) -> None:
-        checkpoint = Checkpoint(folder, dtype, quantization, find_device(device), dummy=dummy)
+        checkpoint = Checkpoint(folder, dtype, quantization, find_device(device), dummy=dummy, trust_code=trust_code)
         self.info, self.pages, self.slots = checkpoint.info, pages, slots
         self.progress = memoryview(bytearray(8))
         self._manifest, store, size_bytes = checkpoint.manifest, checkpoint.device.store, self.info.weight_bytes

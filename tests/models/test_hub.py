@@ -15,7 +15,7 @@ FIND = """
 import sys
 from greenroom.models.hub import ModelError, find_model
 try:
-    print(find_model(*sys.argv[1:]))
+    print(find_model(*sys.argv[1:3], code="code" in sys.argv[3:]))
 except ModelError as error:
     print(error)
 """
@@ -74,6 +74,14 @@ def test_what_the_hub_refuses_is_explained(tiny_model, tmp_path, arguments, reas
         assert reason in find(hub, *arguments)
 
 
+def test_code_is_downloaded_only_once_it_is_trusted(sharded, tmp_path):
+    (sharded / "modeling.py").write_text("")
+    with mock_hub({"some/model": sharded}, tmp_path) as hub:
+        find(hub, "some/model")
+        assert "modeling.py" not in hub.downloads
+        assert Path(find(hub, "some/model", "main", "code"), "modeling.py").exists()
+
+
 def test_a_hub_that_cannot_be_reached_is_one_line(tmp_path):
     with mock_hub({}, tmp_path) as hub:
         pass
@@ -88,3 +96,9 @@ def test_the_digest_follows_the_template_and_the_defaults_but_not_the_readme(tmp
         digests.append(tokenizer_digest(tmp_path))
     assert len(set(digests)) == 3
     assert digests[-1] == digests[-2]
+
+
+def test_the_digest_follows_code_only_if_it_is_trusted(tmp_path):
+    before = tokenizer_digest(tmp_path, code=True)
+    (tmp_path / "modeling.py").write_text("")
+    assert tokenizer_digest(tmp_path) == before != tokenizer_digest(tmp_path, code=True)

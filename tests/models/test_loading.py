@@ -90,8 +90,8 @@ def test_a_missing_or_wrong_tensor_is_named(folder, tensor, complaint):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"architectures": ["BertModel"]}, "BertModel is not supported; the supported ones are .*LlamaForCausalLM"),
-        ({"architectures": None}, "none named"),
+        ({"architectures": ["BertModel"]}, "BertModel is not supported, even by the fallback"),
+        ({"architectures": None}, "names no architecture"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"vocab_size": 0}, "vocab_size"),
         ({"vocab_size": 2**31 - 1}, "has the shape"),

@@ -51,7 +51,8 @@ def supervise(options: Options, announcer: Announcer, private_gateway: str | Non
             options = replace(options, record=str(_journal_folder(options.record)))
         if options.chat_template is not None:
             options = replace(options, chat_template=read_chat_template(options.chat_template))
-        folder = find_model(options.model, options.revision, weights=options.load_format != "dummy")
+        weights = options.load_format != "dummy"
+        folder = find_model(options.model, options.revision, weights=weights, code=options.trust_remote_code)
         adopt_orphans()
         _on_stop_signals(lambda *_: sys.exit())
         with run_folder(0 if private_gateway else listener.getsockname()[1]) as (sockets, control):

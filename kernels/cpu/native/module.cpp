@@ -99,6 +99,11 @@ void bind_program(nb::module_& module) {
     new (self) Program(path, threads, from_python(progress));
   });
   program.def("run", &Program::run, WithoutGil());
+  program.def("size", &Program::size);
+  program.def("run_some", &Program::run_some, WithoutGil());
+  nb::class_<OpenStep>(module, "OpenStep")
+      .def(nb::init<std::vector<Chunk>>())
+      .def("outcomes", [](const OpenStep& self) { return self.step.outcomes; });
   for (const Topic::Bind bind : Topic::all()) bind(module, program);
 }
 

@@ -8,6 +8,15 @@
 
 namespace greenroom {
 
+// A step that outlasts one call, for a program that is run a few operations at a time.
+struct OpenStep {
+  explicit OpenStep(std::vector<Chunk> given) : chunks(std::move(given)), step(chunks) {}
+  OpenStep(const OpenStep&) = delete;
+
+  const std::vector<Chunk> chunks;
+  Step step;
+};
+
 class Program {
  public:
   Program(const std::string& path, int threads, uint64_t* progress)
@@ -26,6 +35,13 @@ class Program {
     Step step(chunks);
     for (const auto& operation : operations_) operation(step, pool_);
     return std::move(step.outcomes);
+  }
+
+  size_t size() const { return operations_.size(); }
+
+  void run_some(OpenStep& open, size_t first, size_t end) {
+    const std::lock_guard lock(in_use_);
+    for (size_t index = first; index < end; index++) operations_.at(index)(open.step, pool_);
   }
 
  private:

@@ -37,6 +37,7 @@ class Case:
     options: dict[str, Any]  # As in a published config.json. It is loaded both so and as transformers writes it.
     # Applied to the tensors of the checkpoint that has `options` as they are, for names that transformers won't write.
     rename: Callable[[str], str] | None = field(default=None, kw_only=True)
+    leading: bool = field(default=False, kw_only=True)  # It runs the slower tests, as a first case does.
 
 
 def families():
@@ -50,4 +51,5 @@ def every_case():
 
 
 def first_cases():
-    return every_case() if THOROUGH else [pytest.param(x.CASES[0], id=name) for name, x in families().items()]
+    firsts = [pytest.param(x.CASES[0], id=name) for name, x in families().items()]
+    return every_case() if THOROUGH else firsts + [param for param in every_case() if param.values[0].leading]

@@ -21,7 +21,9 @@ NO_EFFECT = {
     "use_cache",
 }
 
-each_family = pytest.mark.parametrize("tiny", families().values(), ids=families())
+OWN = {name: tiny for name, tiny in families().items() if name != "fallback"}  # It leaves options to transformers.
+
+each_family = pytest.mark.parametrize("tiny", OWN.values(), ids=OWN)
 
 
 def fields_in_transformers(architecture):
@@ -35,7 +37,7 @@ def fields_in_transformers(architecture):
 
 
 def test_every_architecture_has_a_case():
-    covered = {case.architecture for tiny in families().values() for case in tiny.CASES}
+    covered = {case.architecture for tiny in OWN.values() for case in tiny.CASES}
     assert covered == registry.own_families().keys()
 
 

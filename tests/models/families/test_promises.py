@@ -119,7 +119,7 @@ def check_a_real_kill(folder):
 
 @pytest.mark.parametrize("kind", ["sliding", "chunked", "latent", "recurrent"])  # tests/chaos/ has "full".
 def test_when_a_real_executor_is_killed(load, save, kind):
-    cases = (tiny.CASES[0] for tiny in families().values())
+    cases = (tiny.CASES[0] for name, tiny in families().items() if name != "fallback")
     case = next((x for x in cases if any(group.kind == kind for group in load(x)[0].info.cache_groups)), None)
     if case is None:
         pytest.skip("no family has such a cache")

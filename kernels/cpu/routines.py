@@ -1,0 +1,45 @@
+"""A program whose parts are run one by one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from greenroom.kernels import device
+from greenroom.kernels.cpu import _native
+from greenroom.kernels.cpu.program import Program
+from greenroom.kernels.cpu.steps import native_chunks, picks_of
+from greenroom.kernels.step import Chunk, StepLimits
+
+
+class Routines(Program, device.Routines):
+    dtype = torch.float32
+    place = torch.device("cpu")
+
+    def __init__(self, path: str, limits: StepLimits, threads: int, progress: memoryview) -> None:
+        super().__init__(path, limits, threads, progress)
+        self.limits = limits
+        self._cut_at = 0
+        self._chunks: Sequence[Chunk] = ()
+        self._step = _native.OpenStep([])
+
+    def cut(self, result: Tensor) -> device.Routine:
+        first = self._cut_at
+        self._cut_at = end = self._native.size()
+        result = self._recorder.buffers.unleased(result)
+
+        def run() -> Tensor:
+            self._native.run_some(self._step, first, end)
+            return result
+
+        return run
+
+    def prepare(self) -> None:
+        """The kernels were compiled when they were installed."""
+
+    def begin(self, chunks: Sequence[Chunk]) -> None:
+        self.limits.check(chunks)
+        self._chunks, self._step = chunks, _native.OpenStep(native_chunks(chunks))
+
+    def finish(self) -> device.Picks:
+        return picks_of(self._chunks, self._step.outcomes())
