@@ -37,7 +37,7 @@ struct Strip {
   float* target;
 };
 
-// Calls work(strip, columns, thread) for each strip of each chunk. `columns` is a constant for a whole strip, so that
+// Calls work(strip, columns) for each strip of each chunk. `columns` is a constant for a whole strip, so that
 // the compiler drops the checks for a tail there.
 template <int kColumns, class Work>
 void for_each_strip(const Step& step, Pool& pool, const StateSlots& state, int width, int heads, const Work& work) {
@@ -47,7 +47,7 @@ void for_each_strip(const Step& step, Pool& pool, const StateSlots& state, int w
   }
   const int head_columns = width / heads, head_strips = ceil_div(head_columns, kColumns), strips = heads * head_strips;
   const int64_t depth = state.elements / width;
-  pool.for_each(first_rows.size() * strips, [&](int tile, int thread) {
+  pool.for_each(first_rows.size() * strips, [&](int tile, int) {
     const int first_row = first_rows[tile / strips], head = tile % strips / head_strips;
     const int skipped = tile % head_strips * kColumns, columns = std::min(kColumns, head_columns - skipped);
     const int first_column = head * head_columns + skipped;
@@ -57,8 +57,8 @@ void for_each_strip(const Step& step, Pool& pool, const StateSlots& state, int w
     if (chunk.start == 0) std::fill_n(target, columns * depth, 0.f);
     const int end_row = first_row + chunk.tokens.size();
     const Strip strip{first_row, end_row, head, first_column, chunk.start == 0 ? target : in_slot(0), target};
-    if (columns == kColumns) return work(strip, std::integral_constant<int, kColumns>{}, thread);
-    work(strip, columns, thread);
+    if (columns == kColumns) return work(strip, std::integral_constant<int, kColumns>{});
+    work(strip, columns);
   });
 }
 

@@ -7,7 +7,8 @@
 namespace greenroom::KERNEL_PATH {
 namespace {
 
-constexpr int kHeadVectors = 4, kHeadStrip = kHeadVectors * kLanes;
+// With keys of 128, a strip of 32 columns is half of a first-level cache.
+constexpr int kHeadStrip = std::min(32, 4 * kLanes), kHeadVectors = kHeadStrip / kLanes;
 
 // What one token does to one head.
 struct Gates {
@@ -126,7 +127,7 @@ void run(const GroupedScan& op, Step& step, Pool& pool) {
   const HeadScan& scan = op.scan;
   const int heads = scan.steps.width;
   const Gates* all_gates = open_gates(scan, op.min_step, op.max_step, step, pool, [](int, Gates*) {});
-  for_each_strip<kHeadStrip>(step, pool, scan.state, scan.out.width, heads, [&](const Strip strip, auto columns, int) {
+  for_each_strip<kHeadStrip>(step, pool, scan.state, scan.out.width, heads, [&](const Strip strip, auto columns) {
     const HeadStrip state(scan, strip, columns);
     const float skip = op.skip[strip.head];
     for (int row = strip.first_row; row < strip.end_row; row++) {
@@ -155,7 +156,7 @@ void run(const DeltaRule& op, Step& step, Pool& pool) {
       }
     }
   });
-  for_each_strip<kHeadStrip>(step, pool, scan.state, scan.out.width, heads, [&](const Strip strip, auto columns, int) {
+  for_each_strip<kHeadStrip>(step, pool, scan.state, scan.out.width, heads, [&](const Strip strip, auto columns) {
     const HeadStrip state(scan, strip, columns);
     Across recalled = state.recall_first();
     for (int row = strip.first_row; row < strip.end_row; row++) {
