@@ -228,8 +228,7 @@ def _gated(gate, up, alpha, limit, GATING: tl.constexpr):
 
 @triton.jit
 def _store(out, choice, live, width, block):
-    columns: tl.constexpr = block.shape[1]
-    column = tl.program_id(0) * columns + tl.arange(0, columns)[None, :]
+    column = tl.program_id(0) * block.shape[1] + tl.arange(0, block.shape[1])[None, :]
     tl.store(out + choice * width + column, block, live & (column < width))
 
 

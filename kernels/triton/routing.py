@@ -1,4 +1,4 @@
-"""The choice of experts for each row. It is a `tl.where` for each choice, with no sort and no atomics."""
+"""The choice of experts for each row. Each choice is one pass over the row, with no sort and no atomics."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ def route(
     recorder: Recorder, logits: Tensor, routing: Routing, correction: Tensor | None, scales: Tensor | None
 ) -> Choices:
     rows, experts = recorder.rows_of(logits), logits.shape[1]
-    choices = Choices(*(recorder.new(rows, routing.top, dtype) for dtype in (torch.int32, torch.float32)), experts)
+    chosen, weights = (recorder.new(rows, routing.top, dtype) for dtype in (torch.int32, torch.float32))
     columns = triton.next_power_of_2(experts)
     height = max(1, _BLOCK_ELEMENTS // columns)
     recorder.launch(
@@ -24,8 +24,8 @@ def route(
         recorder.activations(logits, rows),
         recorder.vector(correction, experts),
         recorder.vector(scales, experts),
-        choices.experts,
-        choices.weights,
+        chosen,
+        weights,
         float(routing.scale),
         EXPERTS=experts,
         TOP=routing.top,
@@ -37,7 +37,7 @@ def route(
         ROWS=height,
         COLUMNS=columns,
     )
-    return choices
+    return Choices(chosen, weights, experts)
 
 
 @triton.jit
