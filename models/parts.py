@@ -1,9 +1,11 @@
 """How a weight's rows are found in a checkpoint."""
 
 import math
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
@@ -34,11 +36,19 @@ class Part:
         return math.prod(self.selected_shape) // row_elements if self.rows is None else self.rows
 
 
+def scratch(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Room for a view's copy. It is mapped apart, since a thread's heap would keep several after they are freed."""
+    room = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    return torch.frombuffer(room, dtype=dtype).view(shape)
+
+
 def transposed(matrix: Tensor, out: Tensor | None = None) -> Tensor:
     """A compact strip of columns at a time stays in cache, which makes this a few times faster than one copy."""
-    out = matrix.new_empty(matrix.shape[::-1]) if out is None else out
+    out = scratch(matrix.shape[::-1], matrix.dtype) if out is None else out
+    room = scratch((len(matrix) * STRIP_COLUMNS,), matrix.dtype)
     for first in range(0, len(out), STRIP_COLUMNS):
-        out[first : first + STRIP_COLUMNS] = matrix[:, first : first + STRIP_COLUMNS].contiguous().T
+        strip = matrix[:, first : first + STRIP_COLUMNS]
+        out[first : first + STRIP_COLUMNS] = room[: strip.numel()].view(strip.shape).copy_(strip).T
     return out
 
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from greenroom.models.dummy import DummyShards, DummyTensor
-from greenroom.models.parts import Part
+from greenroom.models.parts import Part, scratch
 from greenroom.models.shards import Shards, StoredTensor
 from greenroom.models.weights import Weight
 
@@ -54,7 +53,7 @@ class Piece(NamedTuple):
             values = values.reshape(part.count_rows(weight.row_elements), weight.row_elements)
         first_row += self.first_element // weight.row_elements
         for rows in torch.split(values.view(-1, weight.row_elements), self.source.piece_rows):
-            weight.fill(_contiguous(rows), first_row)
+            weight.fill(rows if rows.is_contiguous() else scratch(rows.shape, rows.dtype).copy_(rows), first_row)
             first_row += len(rows)
 
 
@@ -72,11 +71,3 @@ def _as_stored(parts: Iterable[Part], shards: Shards | DummyShards) -> Iterator[
     for part in parts:
         others = [] if part.name in shards else list(_as_stored(part.otherwise, shards))
         yield from others if any(other.name in shards for other in others) else [part]
-
-
-def _contiguous(rows: Tensor) -> Tensor:
-    """A copy is mapped apart, since each thread's heap would keep several of them after they are freed."""
-    if rows.is_contiguous():
-        return rows
-    room = mmap.mmap(-1, rows.nbytes, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(room, dtype=rows.dtype).view(rows.shape).copy_(rows)

@@ -12,7 +12,7 @@ from greenroom.models.family import Family, Model
 from greenroom.models.layers.attention import Attention, keys_and_values, projections
 from greenroom.models.layers.experts import ExpertParts, Experts, Mixture, MixtureConfig, Router, Sizes
 from greenroom.models.layers.standard import standard_decoder
-from greenroom.models.parts import Part, transposed
+from greenroom.models.parts import Part, scratch, transposed
 from greenroom.models.rope import Theta
 from greenroom.models.weights import Vector, Weights
 
@@ -45,7 +45,7 @@ class GptOssConfig(MixtureConfig, frozen=True, kw_only=True):
 
 def gates_first(columns: Tensor) -> Tensor:
     """As rows. The checkpoint's columns alternate between the gate's outputs and the up projection's."""
-    rows = columns.new_empty(columns.shape[::-1])
+    rows = scratch(columns.shape[::-1], columns.dtype)
     for first, half in enumerate(rows.chunk(2)):
         transposed(columns[:, first::2], half)
     return rows
