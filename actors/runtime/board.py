@@ -1,11 +1,11 @@
 """A little shared memory for each process, which the supervisor can read when the process hangs or has died."""
 
 import mmap
-import os
 from collections.abc import Sequence
 
 import msgspec
 
+from greenroom.kernels.memfd import create_memfd
 from greenroom.messages.cast import Suspect
 from greenroom.messages.wire import encode
 
@@ -59,6 +59,4 @@ class Board:
 
 
 def create_board_fd() -> int:
-    fd = os.memfd_create("greenroom-board")
-    os.ftruncate(fd, _BOARD_BYTES)
-    return fd
+    return create_memfd("board", _BOARD_BYTES)

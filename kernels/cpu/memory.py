@@ -1,6 +1,5 @@
 """Shared memory as tensors."""
 
-import fcntl
 import mmap
 import os
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.device import Store
+from greenroom.kernels.memfd import create_memfd, seal_memfd
 
 HUGE_PAGE_BYTES = _native.HUGE_PAGE_BYTES
 
@@ -55,15 +55,13 @@ class HostStore(Store):
             os.close(fd)
 
     def create(self, name: str, size_bytes: int) -> int:
-        fd = os.memfd_create(f"greenroom-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(fd, whole_huge_pages(size_bytes))
-        return fd
+        return create_memfd(name, whole_huge_pages(size_bytes))
 
     def map(self, fd: int, size_bytes: int, *, writable: bool) -> SharedMemory:
         return SharedMemory(fd, whole_huge_pages(size_bytes), writable=writable)
 
     def seal(self, fd: int) -> None:
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        seal_memfd(fd)
 
 
 def private_memory(size_bytes: int) -> mmap.mmap:

@@ -1,18 +1,25 @@
 """Choosing a device, sizing its memory, and the check of its bits."""
 
+import os
 import sys
 from pathlib import Path
 
 import pytest
+import structlog
 import torch
 from msgspec.structs import replace
 
+from greenroom.actors.executor import loader
 from greenroom.actors.executor.arena import advising_on_memory
+from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.planning import GpuBudget, Hardware, make_plan
 from greenroom.kernels.device import DeviceError
 from greenroom.kernels.triton import chips
+from greenroom.messages.cast import Actor
 from greenroom.messages.config import Options
+from greenroom.messages.control import Setup
+from greenroom.models import same_bits
 from greenroom.models.errors import ModelError
 from greenroom.models.loading import Checkpoint
 from greenroom.models.registry import find_device
@@ -96,6 +103,27 @@ def test_a_missing_gpu_or_triton_is_named(monkeypatch):
 def test_a_format_that_the_device_lacks_is_refused(tiny_model, device, dtype, quantization, complaint):
     with pytest.raises(ModelError, match=complaint):
         Checkpoint(tiny_model, dtype, quantization, find_device(device))
+
+
+def test_the_hosts_weights_cannot_be_written_once_they_are_sealed():
+    store = find_device("cpu").store
+    with os.fdopen(store.create("weights", 1), "wb", buffering=0) as file:
+        file.write(b"before")
+        store.seal(file.fileno())
+        for change in (lambda: file.write(b"after"), lambda: file.truncate(1), lambda: file.truncate(1 << 30)):
+            with pytest.raises(PermissionError):
+                change()
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_a_chip_that_fails_the_same_bits_check_is_served_with_a_warning(tiny_model, monkeypatch, passes):
+    monkeypatch.setattr(same_bits, "gives_same_bits", lambda *_: passes)
+    monkeypatch.setenv(loader.PRIVATE_VARIABLE, "1")
+    options = Options(device="cuda", max_model_len=16, max_num_batched_tokens=16, kv_cache_memory_bytes=MIB)
+    with structlog.testing.capture_logs() as logs:
+        plan, _ = loader.load(Setup(Actor.EXECUTOR, "", options, str(tiny_model)), Board(), lambda news: None)
+    assert plan.device == "cuda"
+    assert any("same-tokens check failed" in line["event"] for line in logs) is not passes
 
 
 class Drifting:

@@ -15,7 +15,7 @@ FIND = """
 import sys
 from greenroom.models.hub import ModelError, find_model
 try:
-    print(find_model(*sys.argv[1:3], code="code" in sys.argv[3:]))
+    print(find_model(*sys.argv[1:3], weights="dummy" not in sys.argv[3:], code="code" in sys.argv[3:]))
 except ModelError as error:
     print(error)
 """
@@ -52,6 +52,14 @@ def test_only_the_needed_files_are_downloaded_and_then_no_network_is_needed(shar
     assert set(hub.downloads) == {file.name for file in sharded.iterdir()} - {"pytorch_model.bin"}
     assert all((folder / name).read_bytes() == (sharded / name).read_bytes() for name in hub.downloads)
     assert find(hub, "some/model", then="print('huggingface_hub.hf_api' in sys.modules)") == f"{folder}\nFalse"
+
+
+def test_no_weights_are_downloaded_for_a_dummy_load_and_a_real_one_then_gets_them(sharded, tmp_path):
+    with mock_hub({"some/model": sharded}, tmp_path) as hub:
+        folder = Path(find(hub, "some/model", "main", "dummy"))
+        assert (folder / "tokenizer.json").exists()
+        assert not list(folder.glob("*.safetensors"))
+        assert len(list(Path(find(hub, "some/model")).glob("*.safetensors"))) == 2
 
 
 @pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "generation_config.json"])
