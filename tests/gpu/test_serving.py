@@ -122,12 +122,13 @@ def test_weights_are_read_only_and_the_cache_gets_what_two_executors_leave(serve
     assert re.search(r"KV cache: up to 1(1\.9|2\.0) MiB", server.log)
 
 
-def test_no_process_that_forks_has_used_the_driver_and_the_supervisor_keeps_the_memory(server):
+def test_no_process_that_forks_has_used_the_driver_and_the_supervisor_keeps_the_memory(server, stand_in):
     assert not re.search("libtorch|libcuda", maps(server, "supervisor"))
     understudy = psutil.Process(server.rows()["executor_understudy"].pid)
     held = [str(link.readlink()) for link in Path(f"/proc/{understudy.pid}/fd").iterdir()]
     assert not [name for name in held if re.search("/dev/nvidia|/dev/kfd|stand-in-gpu", name)]
     if INTERPRETED:
-        assert "libcuda" not in maps(server, "executor_understudy")
+        assert str(stand_in) in maps(server, "executor")
+        assert str(stand_in) not in maps(server, "executor_understudy")
         held = [str(link.readlink()) for link in Path(f"/proc/{server.pid}/fd").iterdir()]
         assert sum("stand-in-gpu" in name for name in held) == 2
