@@ -25,7 +25,9 @@ class Options(Value, frozen=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        Meta(description="Precision of the weights and the KV cache. auto loses nothing. float16 needs a GPU."),
+        Meta(
+            description="Precision of the weights and the KV cache. auto follows the checkpoint. float16 needs a GPU."
+        ),
     ] = "auto"
     load_format: Annotated[
         Literal["auto", "dummy"], Meta(description="dummy reads no weights, and runs the config with random ones.")

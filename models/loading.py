@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import mmap
 import threading
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -51,7 +53,7 @@ class Checkpoint:
         self._code_folder = folder if trust_code else None
         architecture = registry.find_architecture(parse_config(self.config_json, Config))
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
-        precision = self._lossless_precision() if dtype == "auto" else dtype
+        precision = self._stored_precision() if dtype == "auto" else dtype
         model, self.weights, cache = registry.build(
             self.config_json, precision, quantization, device, self._code_folder
         )
@@ -110,11 +112,17 @@ class Checkpoint:
             pool.shutdown(cancel_futures=True)
             del self.weights.memory
 
-    def _lossless_precision(self) -> Precision:
-        """Goes by the matrices that are used, as a config's dtype may be missing or stale."""
+    def _stored_precision(self) -> Precision:
+        """Goes by the matrices that are used, as a config's dtype may be missing or stale.
+
+        Of a mix, the CPU loses nothing. A GPU takes the commonest, or a few wide matrices would double all the rest.
+        """
         weights = registry.build(self.config_json, "float32", None, self.device, self._code_folder).weights
         matrices = (weight for weight in weights.declared if isinstance(weight, Matrix))
-        stored = {str(DTYPES[source.tensor.dtype]) for source in find_sources(matrices, self._shards)}
+        elements: Counter[str] = Counter()
+        for source in find_sources(matrices, self._shards):
+            elements[str(DTYPES[source.tensor.dtype])] += math.prod(source.part.selected_shape)
+        stored = {dtype for dtype, _ in elements.most_common(None if self.device.name == "cpu" else 1)}
         return next((name for name in self.device.precisions if stored == {f"torch.{name}"}), "float32")
 
     def _digest(self) -> str:

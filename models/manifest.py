@@ -5,6 +5,7 @@ from typing import Self
 
 import msgspec
 
+from greenroom.kernels.memfd import create_memfd
 from greenroom.messages.model import ModelInfo
 from greenroom.models.errors import ModelError
 from greenroom.models.weights import Placement
@@ -18,7 +19,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def share(self) -> int:
         """Returns a memfd that holds it."""
-        fd = os.memfd_create("greenroom-manifest")
+        fd = create_memfd("manifest")
         with open(fd, "wb", closefd=False) as file:
             file.write(msgspec.msgpack.encode(self))
         return fd

@@ -8,6 +8,7 @@ import pytest
 import structlog
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from greenroom.actors.executor import loader
 from greenroom.actors.executor.arena import advising_on_memory
@@ -24,6 +25,7 @@ from greenroom.models.errors import ModelError
 from greenroom.models.loading import Checkpoint
 from greenroom.models.registry import find_device
 from greenroom.models.same_bits import gives_same_bits
+from tests.checkpoints import tiny_checkpoint
 from tests.models.arena import Arena
 from tests.toys import toy_plan
 
@@ -103,6 +105,14 @@ def test_a_missing_gpu_or_triton_is_named(monkeypatch):
 def test_a_format_that_the_device_lacks_is_refused(tiny_model, device, dtype, quantization, complaint):
     with pytest.raises(ModelError, match=complaint):
         Checkpoint(tiny_model, dtype, quantization, find_device(device))
+
+
+def test_one_wide_matrix_does_not_double_a_checkpoint_on_a_gpu(tmp_path):
+    file = tiny_checkpoint(tmp_path, dtype="float16") / "model.safetensors"
+    wide = "model.layers.0.mlp.up_proj.weight"
+    save_file({name: x.float() if name == wide else x.clone() for name, x in load_file(file).items()}, file)
+    dtypes = [Checkpoint(tmp_path, "auto", None, find_device(name)).info.dtype for name in ("cuda", "cpu")]
+    assert dtypes == ["float16", "float32"]
 
 
 def test_the_hosts_weights_cannot_be_written_once_they_are_sealed():
