@@ -65,6 +65,9 @@ class Memory(Protocol):
     def warm_up(self) -> None:
         """Spares the first step its page faults."""
 
+    def will_write(self, offset_bytes: int, size_bytes: int) -> None:
+        """A hint, which changes no byte."""
+
     def close(self) -> None:
         """Finishes all writes and unmaps the memory. No view of it may be used afterwards."""
 

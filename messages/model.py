@@ -11,7 +11,7 @@ SLOTS_PER_SEAT = 3  # A sequence's last checkpoint, and a slot for each step in 
 
 DeviceName = Literal["cpu", "cuda"]  # As in torch, "cuda" is ROCm too.
 Precision = Literal["bfloat16", "float16", "float32"]
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["lossless", "int8", "int4"]
 AttentionKind = Literal["full", "sliding", "chunked"]
 CacheKind = AttentionKind | Literal["latent", "recurrent"]
 

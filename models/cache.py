@@ -94,7 +94,9 @@ class Cache:
 
     @cached_property
     def page_bytes(self) -> int:
-        return max((_size_bytes(rooms) for rooms in self._groups if rooms[0].kind != "recurrent"), default=0)
+        needed = max((_size_bytes(rooms) for rooms in self._groups if rooms[0].kind != "recurrent"), default=0)
+        # Were pages a large power of two apart, a head's part of each would fall on the same few sets of a CPU's cache.
+        return needed + 4096 if needed >= 128 << 10 and needed % 8192 == 0 else needed
 
     @cached_property
     def slot_bytes(self) -> int:

@@ -54,6 +54,10 @@ class Checkpoint:
         architecture = registry.find_architecture(parse_config(self.config_json, Config))
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
         precision = self._stored_precision() if dtype == "auto" else dtype
+        if quantization == "lossless" and precision != "bfloat16":
+            raise ModelError(
+                f"--quantization lossless packs bfloat16, not {precision}: drop it, or add --dtype bfloat16"
+            )
         model, self.weights, cache = registry.build(
             self.config_json, precision, quantization, device, self._code_folder
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from greenroom.kernels.device import Device, Launcher, Memory, Picks
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick, StepLimits
+from greenroom.messages.model import pages_for
 from greenroom.models import registry
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Guest
@@ -50,7 +51,7 @@ class Runner:
         if not 0 < cache_bytes <= len(cache.tensor):
             raise ValueError(f"the KV memory doesn't hold {kv_pages} pages of {info.page_bytes} bytes")
 
-        self._weights = weights
+        self._weights, self._cache = weights, cache
         blueprint.weights.memory = weights.tensor
         blueprint.cache.memory, blueprint.cache.slots = cache.tensor[:cache_bytes], state_slots
         self.limits = StepLimits(tokens=max_step_tokens, positions=max_model_len, seats=seats)
@@ -68,7 +69,15 @@ class Runner:
 
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         """Starts a forward pass, and returns what waits for its picks. Raises `ValueError` for a bad chunk."""
+        for chunk in chunks:
+            self._announce_pages(chunk)
         return self._program.launch(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> Picks:
         return self.launch(chunks)()
+
+    def _announce_pages(self, chunk: Chunk) -> None:
+        first, end = pages_for(chunk.start), pages_for(chunk.start + len(chunk.tokens))
+        for group, table in zip(self.info.cache_groups, chunk.pages, strict=False) if first < end else ():
+            for page in table[first:end] if group.kind != "recurrent" else ():
+                self._cache.will_write(page * self.info.page_bytes, self.info.page_bytes)

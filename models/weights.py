@@ -11,6 +11,7 @@ from torch import Tensor
 from greenroom.kernels.device import Device
 from greenroom.kernels.operations import PackedMatrix, WeightFormat
 from greenroom.messages.model import Precision, Quantization
+from greenroom.models.errors import ModelError
 from greenroom.models.parts import Part
 
 ALIGNMENT_BYTES = 64
@@ -43,7 +44,7 @@ class Weights:
     def format(self, least_bits: LeastBits) -> WeightFormat:
         if self.quantization is None or least_bits == 16:
             return self.precision
-        return "int8" if least_bits == 8 else self.quantization
+        return "int8" if (least_bits, self.quantization) == (8, "int4") else self.quantization
 
     def place(self, weight: "Weight", size_bytes: int) -> Placement:
         names = tuple(part.name for part in weight.parts)
@@ -98,7 +99,10 @@ class Matrix(Weight):
         return self._weights.device.packed_bytes(self.rows, self.row_elements, self._format)
 
     def fill(self, rows: Tensor, first_row: int) -> None:
-        self._weights.device.pack_rows(rows, self.packed, first_row)
+        try:
+            self._weights.device.pack_rows(rows, self.packed, first_row)
+        except ValueError as error:
+            raise ModelError(f"{self.parts[0].name} can't be packed as {self._format}: {error}") from None
 
 
 class Vector(Weight):

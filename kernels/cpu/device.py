@@ -28,7 +28,7 @@ class Cpu(Device):
     store = HostStore()
     build = KERNEL_BUILD
     precisions = ("bfloat16", "float32")
-    quantizations = ("int8", "int4")
+    quantizations = ("lossless", "int8", "int4")
     packed_bytes = staticmethod(packing.packed_bytes)
     pack_rows = staticmethod(packing.pack_rows)
     widen_vector = staticmethod(packing.widen_vector)

@@ -21,20 +21,26 @@ class SharedMemory:
     def __init__(self, fd: int, size_bytes: int, *, writable: bool) -> None:
         self._mapping = _native.Mapping(fd, size_bytes, writable)
         self.tensor: Tensor = torch.from_numpy(self._mapping.array())
+        self._size_bytes = size_bytes
+        self._huge_pages: set[int] = set()
+        self._gets_huge_pages = True
 
     def commit(self, threads: int, on_progress: Callable[[float], None]) -> None:
         huge_pages = range(0, len(self.tensor), HUGE_PAGE_BYTES)
         with ThreadPoolExecutor(threads) as pool:
-            for done, _ in enumerate(pool.map(self._allocate_huge_page, huge_pages), 1):
+            for done, _ in enumerate(pool.map(self._mapping.collapse, huge_pages), 1):
                 on_progress(done / len(huge_pages))
 
     def warm_up(self) -> None:
         self._mapping.populate()
 
-    def _allocate_huge_page(self, offset_bytes: int) -> None:
-        """Best effort, for a range that is still empty, where it saves both the small pages' faults and their copy."""
-        self._mapping.array()[offset_bytes] = 0  # The kernel won't collapse a range with no page in it.
-        self._mapping.collapse(offset_bytes, HUGE_PAGE_BYTES)
+    def will_write(self, offset_bytes: int, size_bytes: int) -> None:
+        """Moves the range to huge pages, until one is refused: looking for them in fragmented memory can be slow."""
+        first, end = max(offset_bytes, 0), min(offset_bytes + size_bytes, self._size_bytes)
+        for huge_page in range(first - first % HUGE_PAGE_BYTES, end, HUGE_PAGE_BYTES):
+            if self._gets_huge_pages and huge_page not in self._huge_pages:
+                self._gets_huge_pages = self._mapping.collapse(huge_page)
+                self._huge_pages.add(huge_page)
 
     def close(self) -> None:
         """Unmaps the memory at once. No view of it may be used afterwards."""

@@ -22,6 +22,9 @@ class GpuMemory(Memory):
     def warm_up(self) -> None:
         """A GPU has its page tables from the moment that it maps."""
 
+    def will_write(self, offset_bytes: int, size_bytes: int) -> None:
+        """All of it was committed when it was made."""
+
     def close(self) -> None:
         torch.cuda.synchronize()
         self._unmap()

@@ -140,3 +140,23 @@ def test_a_later_token_of_nan_spoils_no_earlier_one(path, heads, dtype):
     spoiled = attended(path, heads, dtype, qkv, lambda: TOKENS, range(PAGES))
     assert same_bits(spoiled[:133], clean[:133])
     assert spoiled[133:].isnan().all()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_sequences_that_share_pages_have_the_bits_that_each_has_alone(path, heads, dtype, threads):
+    rng, count = random.Random(0), 23
+    pages = torch.randn(200, heads.kv, 2 * PAGE_TOKENS * heads.dim).to(dtype)
+    trunks = [rng.sample(range(200), 60) for _ in range(2)]
+    tables = [
+        rng.choice(trunks)[: rng.choice([0, 15, 16, 33, 48, 60])] + rng.sample(range(200), 60) for _ in range(count)
+    ]
+    chunks = [Chunk([0], rng.choice([3, 254, 255, 256, 511, 700, 950]), [table], None) for table in tables]
+    queries = torch.randn(count, heads.queries * heads.dim)
+    ops, rows = program(path, count, threads), queries.clone()
+    out = ops.attend(rows, KVPages(pages, 0, heads.dim), 0.3)
+    ops.run(chunks)
+    together = out.clone()
+    for index, chunk in enumerate(chunks):
+        rows[0] = queries[index]
+        ops.run([chunk])
+        assert same_bits(out[0], together[index])

@@ -10,7 +10,7 @@ from tests.kernels.experts import STYLES, Layer, Style
 from tests.kernels.programs import computed, packed, program, same_bits
 
 every_style = pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
-every_format = pytest.mark.parametrize("format", ["bfloat16", "float32", "int8", "int4"])
+every_format = pytest.mark.parametrize("format", ["bfloat16", "float32", "lossless", "int8", "int4"])
 
 
 def chosen(path, layer, x):

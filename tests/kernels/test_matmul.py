@@ -13,7 +13,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["bfloat16", "float32", "int8", "int4"])
+@pytest.fixture(params=["bfloat16", "float32", "lossless", "int8", "int4"])
 def format(request):
     return request.param
 

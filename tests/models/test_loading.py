@@ -133,6 +133,16 @@ def test_progress_rises_to_one(folder):
     assert 0 < shares[0] < shares[-1] == 1
 
 
+def test_lossless_packing_refuses_what_it_would_lose(tmp_path):
+    with pytest.raises(ModelError, match="add --dtype bfloat16"):
+        Checkpoint(tiny_checkpoint(tmp_path / "wide", dtype="float32"), "auto", "lossless")
+    file = tiny_checkpoint(tmp_path / "pruned") / "model.safetensors"
+    tensors = load_file(file)
+    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].relu()}, file)
+    with pytest.raises(ModelError, match=r"lm_head\.weight can't be packed as lossless"):
+        Checkpoint(file.parent, "auto", "lossless").load_privately(2)
+
+
 def test_memory_falls_with_quantization(tmp_path):
     tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=1024, head_dim=64, num_hidden_layers=4)
     full, int8, int4 = (Checkpoint(tmp_path, "auto", name).info.weight_bytes for name in (None, "int8", "int4"))

@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
+from typing import get_args
 
 import pytest
 
 from greenroom.kernels.cpu.paths import PATH_VARIABLE, runnable_paths
-from greenroom.messages.model import pages_for
+from greenroom.messages.model import Quantization, pages_for
 from greenroom.messages.sampling import Sampling
 from greenroom.models.errors import ModelError
 from greenroom.models.runner import Chunk
@@ -15,7 +16,7 @@ from tests.models.arena import Arena
 
 VOCAB = TINY_CONFIG["vocab_size"]
 GREEDY = Sampling(temperature=0, top_logprobs=5)
-FORMATS = [{"dtype": "bfloat16"}, {"dtype": "float32"}, {"quantization": "int8"}, {"quantization": "int4"}]
+FORMATS = [{"dtype": "bfloat16"}, {"dtype": "float32"}, *({"quantization": name} for name in get_args(Quantization))]
 
 
 @pytest.fixture(scope="module")

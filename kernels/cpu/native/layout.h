@@ -3,10 +3,11 @@
 
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 namespace greenroom {
 
-enum class Precision { kBFloat16, kFloat16, kFloat32, kInt8, kInt4 };
+enum class Precision { kBFloat16, kFloat16, kFloat32, kInt8, kInt4, kLossless };
 
 struct BFloat16 {
   uint16_t bits;
@@ -72,11 +73,48 @@ struct Quantized {
   }
 };
 
+// One line of a panel of bfloat16 weights in 12 bits each. A weight keeps its sign and its low byte. The rest of its
+// high byte is its output's base plus 3 bits, which spans a factor of 65,536. The few weights outside that are
+// exceptions.
+//
+// A panel is a header, then three lines for each four of bfloat16, and then room for the exceptions, as input << 16 |
+// weight. An exception's place among the others holds the base alone.
+struct Lossless {
+  static constexpr int kBlockInputs = 8, kBlockLines = 3, kMaxInputs = 1 << 16;
+  static constexpr uint32_t kBase = 0x7f007f00, kCount = 0xff;  // In the header.
+  static constexpr uint32_t kLowBytes = 0x00ff00ff;
+  static constexpr uint32_t kHighBits = 0x87008700;  // Turned by 4, 8 and 12, it fills the rest of a word.
+
+  uint32_t words[kPanelOutputs];
+
+  static int64_t first_exception(int inputs) { return 1 + ceil_div(inputs, kBlockInputs) * kBlockLines; }
+  static int max_exceptions(int inputs) { return 6 + inputs / 512; }
+
+  // The word that a block's line of bfloat16 would hold.
+  template <class Word>
+  static Word unpack(Word base, Word low_bytes, Word high_bits, int line) {
+    const Word turned = line == 0 ? high_bits : high_bits << 4 * line | high_bits >> (32 - 4 * line);
+    return ((turned & kHighBits) | (low_bytes >> line % 2 * 8 & kLowBytes)) + base;
+  }
+};
+
+template <class T>
+int64_t panel_lines(int inputs) {
+  if constexpr (std::is_same_v<T, Lossless>) {
+    return T::first_exception(inputs) + T::max_exceptions(inputs);
+  } else if constexpr (sizeof(T) > kLineBytes) {
+    return ceil_div(inputs, kGroupInputs) * sizeof(T) / kLineBytes;
+  } else {
+    return ceil_div(inputs, kLineInputs<T>);
+  }
+}
+
 // Calls work.operator()<T>() with the type that a matrix of this precision is an array of.
 template <class Work>
 void with_matrix_type(Precision precision, Work work) {
   if (precision == Precision::kInt8) return work.template operator()<Quantized<8>>();
   if (precision == Precision::kInt4) return work.template operator()<Quantized<4>>();
+  if (precision == Precision::kLossless) return work.template operator()<Lossless>();
   with_stored_type(precision, work);
 }
 

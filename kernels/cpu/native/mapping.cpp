@@ -42,7 +42,11 @@ Mapping::Mapping(int fd, size_t bytes, bool writable) : bytes_(bytes), reservati
   data_ = checked(mapped);
 }
 
-void Mapping::collapse(size_t offset, size_t bytes) { madvise(data_ + offset, bytes, kAdviseCollapse); }
+bool Mapping::collapse(size_t offset) {
+  // The kernel won't collapse a range with no page in it, and a read makes one.
+  [[maybe_unused]] const std::byte first = *static_cast<volatile std::byte*>(data_ + offset);
+  return madvise(data_ + offset, kHugePageBytes, kAdviseCollapse) == 0;
+}
 
 void Mapping::populate() { madvise(data_, bytes_, kAdvisePopulateRead); }
 

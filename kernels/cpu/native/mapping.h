@@ -18,8 +18,8 @@ class Mapping {
   size_t bytes() const { return bytes_; }
 
   // Both are best effort.
-  void collapse(size_t offset, size_t bytes);  // Moves this range to huge pages.
-  void populate();                             // Fills in the page tables.
+  bool collapse(size_t offset);  // Moves the 2 MB from here to a huge page, and says whether it could.
+  void populate();               // Fills in the page tables.
 
   void close();
 

@@ -23,7 +23,8 @@ void bind_layouts(nb::module_& module) {
       .value("FLOAT16", Precision::kFloat16)
       .value("FLOAT32", Precision::kFloat32)
       .value("INT8", Precision::kInt8)
-      .value("INT4", Precision::kInt4);
+      .value("INT4", Precision::kInt4)
+      .value("LOSSLESS", Precision::kLossless);
   bind_struct<Matrix, Address, Precision, int, int>(module, "Matrix");
   bind_struct<Activations, Address, int64_t, int>(module, "Activations");
   nb::enum_<Reach>(module, "Reach")

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <type_traits>
+#include <vector>
 
 #include "vector/group.h"
 
@@ -97,6 +99,52 @@ void pack_rows(const Source* rows, int outputs, int64_t inputs, Quantized<kBits>
   }
 }
 
+// The high byte from which eight in a row cover the most weights.
+uint32_t choose_base(const std::vector<BFloat16>& weights, int inputs) {
+  int counts[128] = {}, best = 0, most = 0;
+  for (int i = 0; i < inputs; i++) counts[weights[i].bits >> 8 & 127]++;
+  for (int top = 0, covered = 0; top < 128; top++) {
+    covered += counts[top] - (top >= 8 ? counts[top - 8] : 0);
+    if (covered > most) best = std::max(top - 7, 0), most = covered;
+  }
+  return best << 8;
+}
+
+template <class Source>
+void pack_rows(const Source* rows, int outputs, int64_t inputs, Lossless* matrix, int first_output) {
+  if (inputs > Lossless::kMaxInputs) throw std::invalid_argument("its rows are too long");
+  std::vector<BFloat16> weights(round_up(inputs, Lossless::kBlockInputs));
+  for (int output = first_output; output < first_output + outputs; output++, rows += inputs) {
+    Lossless* panel = matrix + output / kPanelOutputs * panel_lines<Lossless>(inputs);
+    const int lane = output % kPanelOutputs;
+    convert(rows, inputs, weights.data());
+    const uint32_t base = choose_base(weights, inputs);
+    int exceptions = 0;
+    for (int i = 0; i < inputs; i++) {
+      uint16_t& bits = weights[i].bits;
+      if ((bits & 0x7fff) - base < 0x800) [[likely]] {
+        bits -= base;
+        continue;
+      }
+      if (exceptions == Lossless::max_exceptions(inputs))
+        throw std::invalid_argument("too many of a row's weights are zero, or far from the rest");
+      panel[Lossless::first_exception(inputs) + exceptions++].words[lane] = uint32_t(i) << 16 | std::exchange(bits, 0);
+    }
+    panel->words[lane] = base << 16 | base | exceptions;
+    Lossless* block = panel + 1;
+    for (int i = 0; i < inputs; i += Lossless::kBlockInputs, block += Lossless::kBlockLines) {
+      uint32_t words[4], high_bits = 0;
+      std::memcpy(words, &weights[i], sizeof words);
+      for (int line = 0; line < 4; line++) high_bits |= std::rotr(words[line] & Lossless::kHighBits, 4 * line);
+      for (int pair = 0; pair < 2; pair++) {
+        block[pair].words[lane] = (words[2 * pair] & Lossless::kLowBytes) | (words[2 * pair + 1] & Lossless::kLowBytes)
+                                                                                << 8;
+      }
+      block[2].words[lane] = high_bits;
+    }
+  }
+}
+
 template <class T, class Source>
 void pack_rows(const Source* rows, int outputs, int64_t inputs, T* matrix, int first_output) {
   for (int done = 0, count; done < outputs; done += count) {
@@ -110,13 +158,7 @@ void pack_rows(const Source* rows, int outputs, int64_t inputs, T* matrix, int f
 
 int64_t matrix_bytes(Precision precision, int outputs, int inputs) {
   int64_t panel_bytes = 0;
-  with_matrix_type(precision, [&]<class T>() {
-    if constexpr (sizeof(T) > kLineBytes) {
-      panel_bytes = ceil_div(inputs, kGroupInputs) * sizeof(T);
-    } else {
-      panel_bytes = ceil_div(inputs, kLineInputs<T>) * kLineBytes;
-    }
-  });
+  with_matrix_type(precision, [&]<class T>() { panel_bytes = panel_lines<T>(inputs) * kLineBytes; });
   return round_up(ceil_div(outputs, kPanelOutputs), kMaxTilePanels) * panel_bytes;
 }
 

@@ -219,7 +219,8 @@ class HeadAttention {
     for (; dim + kVectors * kLanes <= padded_dim_; dim += kVectors * kLanes) {
       gather_dims<kQueries, kVectors>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
     }
-    for (; dim < padded_dim_; dim += kPairLanes) gather_dims<kQueries, 2>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
+    for (; dim < padded_dim_; dim += kPairLanes)
+      gather_dims<kQueries, 2>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
   }
 
   template <int kQueries, int kVectors>
@@ -229,11 +230,13 @@ class HeadAttention {
     float* saved = shares + dim;
     Floats sums[kQueries][kVectors];
     UNROLLED for (int i = 0; i < kQueries; i++) {
-      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] = from_zero ? Floats{} : load(saved + i * stride + v * kLanes);
+      UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] =
+          from_zero ? Floats{} : load(saved + i * stride + v * kLanes);
     }
     for (uint64_t token = tokens.begin; token < uint64_t(tokens.end);) {
       const int page = (start + token) / kPageTokens, part = page % kLookAheadPages;
-      const T *values = values_of(task_, page) + token % kPageTokens * head_dim + dim * kRowTokens, *ahead[kLookAheadPages];
+      const T *values = values_of(task_, page) + token % kPageTokens * head_dim + dim * kRowTokens,
+              *ahead[kLookAheadPages];
       UNROLLED for (int p = 0; p < kLookAheadPages; p++) {
         ahead[p] = values_ahead(page - part + p) + (part * head_dim + dim) * (kPageTokens / kLookAheadPages);
       }
@@ -254,7 +257,8 @@ class HeadAttention {
   void write_out(float* share, int query) const {
     float* out = slice_of(op_.out, query);
     const float reciprocal = 1 / softmax_of(share).total;
-    for (int dim = 0; dim < head_dim_; dim += kLanes) store_up_to(head_dim_ - dim, out + dim, load(share + dim) * reciprocal);
+    for (int dim = 0; dim < head_dim_; dim += kLanes)
+      store_up_to(head_dim_ - dim, out + dim, load(share + dim) * reciprocal);
   }
 
   const Attend& op_;
@@ -285,12 +289,14 @@ void run(const Attend& op, Step& step, Pool& pool) {
         const Task task = task_at(tile);
         HeadAttention<T> attention(op, step, task, task_at(std::min(tile + 1, tiles - 1)), scratch + thread * floats);
         work(attention, task.team, [&](int row, int span) {
-          return scratch + floats * pool.threads() + (task.head * plan.shares + plan.share_index(row, span)) * row_floats;
+          return scratch + floats * pool.threads() +
+                 (task.head * plan.shares + plan.share_index(row, span)) * row_floats;
         });
       });
     };
     for_each_task(plan.ahead, [](auto& attention, const Team&, auto saved) { attention.do_ahead(saved); });
-    for_each_task(plan.runs, [&](auto& attention, const Team& run, auto saved) { attention.finish(plan.is_ahead(run), saved); });
+    for_each_task(plan.runs,
+                  [&](auto& attention, const Team& run, auto saved) { attention.finish(plan.is_ahead(run), saved); });
   });
 }
 

@@ -33,7 +33,8 @@ class AttentionPlan {
     int64_t work = 0;
     for (const auto [first_row, rows] : step.runs) {
       const Step::Token& token = step.tokens[first_row];
-      const Range pages{cache.first_visible(token.position) / kPageTokens, int(ceil_div(token.position + rows, kPageTokens))};
+      const Range pages{cache.first_visible(token.position) / kPageTokens,
+                        int(ceil_div(token.position + rows, kPageTokens))};
       runs.push_back({{&rows_[first_row], size_t(rows)}, token.chunk->page_tables[cache.group].data(), pages});
       work += cache.heads * rows * runs.back().spans().size();
     }

@@ -1,5 +1,5 @@
 // What the matmul and the embedding need to know of each weight format. A row of inputs is staged as one `Staged` for
-// each kInputs of them.
+// each kInputs of them. A few rows, which do little but wait for memory, ask for weights kLookAheadBytes ahead.
 #pragma once
 
 #include <algorithm>
@@ -12,13 +12,11 @@ namespace greenroom::KERNEL_PATH {
 // Floating-point weights.
 template <class T>
 struct Format {
-  static constexpr int kInputs = kStagedInputs, kSums = kAccumulators;
+  static constexpr int kInputs = kStagedInputs, kSums = kAccumulators, kLookAheadBytes = 1024;
 
   struct Staged {
     Factor<T> inputs[kInputs];
   };
-
-  static int64_t panel_lines(int inputs) { return ceil_div(inputs, kLineInputs<T>); }
 
   template <class Row>
   static void stage_rows(int rows, int width, Row row_at, Staged* staged) {
@@ -29,7 +27,7 @@ struct Format {
   template <int kRows, int kVectors, int kPanels, class Fetch>
   INLINED static void add_panels(Floats (&sums)[kRows][kVectors], const T* const (&panels)[kPanels], int inputs,
                                  const Staged* staged, Fetch fetch) {
-    add_lines(sums, panels, panel_lines(inputs), staged->inputs, fetch);
+    add_lines(sums, panels, panel_lines<T>(inputs), staged->inputs, fetch);
   }
 
   static void read_row(const T* matrix, int output, int inputs, float* out) {
@@ -37,11 +35,80 @@ struct Format {
   }
 };
 
+// Multiplies as bfloat16 does, once it has unpacked a line. Exceptions are added last.
+template <>
+struct Format<Lossless> : Format<BFloat16> {
+  // A core that is busy unpacking doesn't run far enough ahead to hide even the second-level cache.
+  static constexpr int kLookAheadBytes = 2048, kNearLines = 8;
+
+  template <int kRows, int kVectors, int kPanels, class Fetch>
+  INLINED static void add_panels(Floats (&sums)[kRows][kVectors], const Lossless* const (&panels)[kPanels], int inputs,
+                                 const Staged* staged, Fetch fetch) {
+    fetch();
+    for (int64_t input = 0, block = 1; input < inputs;
+         input += Lossless::kBlockInputs, block += Lossless::kBlockLines) {
+      const Factor<BFloat16>* factors = staged[input / kInputs * kRows].inputs + input % kInputs;
+      UNROLLED for (int line = 0; line < 4; line++) {
+        if (line < Lossless::kBlockLines) {
+          fetch();
+          UNROLLED for (const Lossless* panel : panels) __builtin_prefetch(panel + block + line + kNearLines);
+        }
+        Words words[kVectors];
+        UNROLLED for (int v = 0; v < kVectors; v++) {
+          const auto at = [&](int64_t index) INLINED {
+            return load<Words>(panels[v / kPanelVectors][index].words + v % kPanelVectors * kLanes);
+          };
+          words[v] = Lossless::unpack(at(0) & Lossless::kBase, at(block + line / 2), at(block + 2), line);
+        }
+        add_words<BFloat16>(
+            sums, [&](int v) INLINED { return words[v]; },
+            [&](int row) INLINED { return factors + row * kInputs + 2 * line; });
+      }
+    }
+    for (int line = 0; line < Lossless::max_exceptions(inputs); line++) fetch();
+  }
+
+  static void add_exceptions(Floats (*sums)[kPanelVectors], int rows, const Lossless* panel, int inputs,
+                             const Staged* staged) {
+    for (int output = 0; output < kPanelOutputs; output++) {
+      for_each_exception(panel, output, inputs, [&](int input, float weight) {
+        const float missing = weight - std::bit_cast<float>((panel->words[output] & Lossless::kBase) << 16);
+        for (int row = 0; row < rows; row++) {
+          sums[row][output / kLanes][output % kLanes] +=
+              missing * float(staged[input / kInputs * rows + row].inputs[input % kInputs]);
+        }
+      });
+    }
+  }
+
+  static void read_row(const Lossless* matrix, int output, int inputs, float* out) {
+    const Lossless* panel = matrix + output / kPanelOutputs * panel_lines<Lossless>(inputs);
+    const int lane = output % kPanelOutputs;
+    for (int i = 0; i < inputs; i++) {
+      const Lossless* block = panel + 1 + i / Lossless::kBlockInputs * Lossless::kBlockLines;
+      const int line = i % Lossless::kBlockInputs / 2;
+      const uint32_t base = panel->words[lane] & Lossless::kBase;
+      const uint32_t pair = Lossless::unpack(base, block[line / 2].words[lane], block[2].words[lane], line);
+      out[i] = std::bit_cast<float>(pair >> i % 2 * 16 << 16);
+    }
+    for_each_exception(panel, lane, inputs, [&](int input, float weight) { out[input] = weight; });
+  }
+
+ private:
+  template <class Work>
+  static void for_each_exception(const Lossless* panel, int output, int inputs, Work work) {
+    for (uint32_t i = 0; i < (panel->words[output] & Lossless::kCount); i++) {
+      const uint32_t exception = panel[Lossless::first_exception(inputs) + i].words[output];
+      work(exception >> 16, std::bit_cast<float>(exception << 16));
+    }
+  }
+};
+
 // Integer weights. Inputs become bytes too, with a scale for each group of each row, so rows stay independent.
 template <int kBits>
 struct Format<Quantized<kBits>> {
   using Block = Quantized<kBits>;
-  static constexpr int kInputs = kGroupInputs, kSums = kIntegerAccumulators;
+  static constexpr int kInputs = kGroupInputs, kSums = kIntegerAccumulators, kLookAheadBytes = 1024;
 
   // A word of weights is multiplied in parts, if it holds nibbles or if its even and odd bytes are widened.
   static constexpr bool kWidened = kBits == 8 && kWidensBytes;
@@ -52,8 +119,6 @@ struct Format<Quantized<kBits>> {
     float scale, total;
     uint32_t start;  // Takes back what a dot product gains from weights that are stored or multiplied as unsigned.
   };
-
-  static int64_t panel_lines(int inputs) { return ceil_div(inputs, kInputs) * sizeof(Block) / kLineBytes; }
 
   template <class Row>
   static void stage_rows(int rows, int width, Row row_at, Staged* staged) {
@@ -100,8 +165,8 @@ struct Format<Quantized<kBits>> {
       const Floats scales = widen(header, 0), offsets = widen(header, 1);
       UNROLLED for (int row = 0; row < kRows; row++) {
         const Floats dot = __builtin_convertvector((Ints)finish_byte_dot<kBits>(dots[row][v]), Floats);
-        sums[row][v] = multiply_add(dot * staged[row].scale, scales, sums[row][v]);
-        sums[row][v] = multiply_add(broadcast(staged[row].total), offsets, sums[row][v]);
+        const Floats scaled = multiply_add(dot * staged[row].scale, scales, sums[row][v]);
+        sums[row][v] = multiply_add(broadcast(staged[row].total), offsets, scaled);
       }
     }
     asm volatile("" ::"r"(sums) : "memory");  // Keeps these sums in memory, and the registers for the integer ones.

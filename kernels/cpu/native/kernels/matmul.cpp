@@ -5,8 +5,7 @@
 namespace greenroom::KERNEL_PATH {
 namespace {
 
-constexpr int kBandRows = 192;         // Keeps a band's inputs in cache while all the panels go by.
-constexpr int kLookAheadBytes = 1024;  // For a single batch, which does little but wait for memory.
+constexpr int kBandRows = 192;  // Keeps a band's inputs in cache while all the panels go by.
 
 // Weights to ask memory for while a tile is computed: `stride_bytes` further for each line, in each panel.
 struct Prefetch {
@@ -29,7 +28,7 @@ class Multiplier {
         batches_(op.rows, kTileRows),
         panels_(panels_that_fit(ceil_div(op.rows, batches_.count), F::kSums)),
         blocks_(ceil_div(op.weight.inputs, F::kInputs)),
-        lines_(F::panel_lines(op.weight.inputs)),
+        lines_(panel_lines<T>(op.weight.inputs)),
         staged_(staged) {}
 
   int batches() const { return batches_.count; }
@@ -70,7 +69,7 @@ class Multiplier {
 
   // Several batches each fetch a part of the next tile's weights, so that memory works as evenly as the core does.
   Prefetch plan_prefetch(int panel, int batch, int batches) const {
-    if (batches == 1) return {panel_at(panel) + kLookAheadBytes, kLineBytes};
+    if (batches == 1) return {panel_at(panel) + F::kLookAheadBytes, kLineBytes};
     const int64_t stride_bytes = ceil_div(kLineBytes, batches);
     return {panel_at(panel + 1) + batch * lines_ * stride_bytes, stride_bytes};
   }
@@ -94,6 +93,8 @@ class Multiplier {
       UNROLLED for (int row = 0; row < kRows; row++) {
         UNROLLED for (int v = 0; v < kPanelVectors; v++) results[row][v] = sums[row][p * kPanelVectors + v];
       }
+      if constexpr (requires { F::add_exceptions; })
+        F::add_exceptions(results, kRows, panels[p], op_.weight.inputs, inputs_of(batch));
       write_out(results, batches_.first(batch), kRows, (first_panel + p * columns) * kPanelOutputs);
     }
   }

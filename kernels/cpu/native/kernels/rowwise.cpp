@@ -49,7 +49,8 @@ void run(const Embed& op, Step& step, Pool& pool) {
 template <>
 void run(const Norm& op, Step& step, Pool& pool) {
   for_each_row(pool, step.count(op.rows), [&](int row) {
-    for (int first = 0; first < op.x.width; first += op.span) norm_span(op, op.x[row] + first, op.out[row] + first, first);
+    for (int first = 0; first < op.x.width; first += op.span)
+      norm_span(op, op.x[row] + first, op.out[row] + first, first);
   });
 }
 

@@ -63,7 +63,8 @@ INLINED inline void add_outer_product(Floats (&sums)[kRows][kVectors], Scalar fa
   }
 }
 
-// Adds a line of weights or values of type T, whose vectors words(v) gives, times the inputs at inputs(row) that it covers.
+// Adds a line of weights or values of type T, whose vectors words(v) gives, times the inputs at inputs(row) that it
+// covers.
 template <class T, int kRows, int kVectors, class Line, class Inputs>
 INLINED inline void add_words(Floats (&sums)[kRows][kVectors], Line words, Inputs inputs) {
   if constexpr (std::is_same_v<Factor<T>, BFloat16>) {
@@ -74,7 +75,8 @@ INLINED inline void add_words(Floats (&sums)[kRows][kVectors], Line words, Input
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     UNROLLED for (int half = 0; half < 2; half++) {
       add_outer_product(
-          sums, [&](int row) INLINED { return inputs(row)[half]; }, [&](int v) INLINED { return widen(words(v), half); });
+          sums, [&](int row) INLINED { return inputs(row)[half]; },
+          [&](int v) INLINED { return widen(words(v), half); });
     }
   } else {
     add_outer_product(
@@ -117,7 +119,8 @@ inline void stage(int rows, int width, Row row_at, Input* staged) {
     const float* from = row_at(row);
     for (int input = 0; input < width; input += kPairLanes) {
       Input* to = staged + (input / kStagedInputs * rows + row) * kStagedInputs + input % kStagedInputs;
-      store_factors(to, load_up_to(width - input, from + input), load_up_to(width - input - kLanes, from + input + kLanes));
+      store_factors(to, load_up_to(width - input, from + input),
+                    load_up_to(width - input - kLanes, from + input + kLanes));
     }
   }
 }

@@ -49,7 +49,8 @@ inline Words quad_dot(Words sum, Words unsigned_bytes, Words signed_bytes) {
 
 [[gnu::noinline]] inline Words narrow(Floats first, Floats second) {
   BFloat16 halves[2 * kLanes];
-  for (int lane = 0; lane < kLanes; lane++) halves[lane] = BFloat16(first[lane]), halves[kLanes + lane] = BFloat16(second[lane]);
+  for (int lane = 0; lane < kLanes; lane++)
+    halves[lane] = BFloat16(first[lane]), halves[kLanes + lane] = BFloat16(second[lane]);
   return std::bit_cast<Words>(halves);
 }
 

@@ -26,8 +26,9 @@ inline Vector load(const void* from) {
 
 inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 
-// Into the second-level cache, which can wait for more lines at once than the first.
-inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Into the second-level cache, which can wait for more lines at once than the first. GCC drops a call to this as
+// having no effect, unless it has inlined it first.
+[[gnu::always_inline]] inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 inline Floats broadcast(float value) { return value - Floats{}; }
 
