@@ -14,9 +14,19 @@ class Limits(NamedTuple):
     flops_per_s: float
 
 
+class Gauge:
+    """Keep one to measure again and again: making and freeing its gigabyte is slow, and slows what is timed next."""
+
+    def __init__(self, path: str, threads: int) -> None:
+        self._probe = _native.Probe(path, threads)
+
+    def measure(self) -> Limits:
+        flops_per_s = _best_rate(self._probe.multiply_add)  # First, as bandwidth goes stale sooner.
+        return Limits(_best_rate(self._probe.read_memory), flops_per_s)
+
+
 def measure_limits(path: str, threads: int) -> Limits:
-    probe = _native.Probe(path, threads)
-    return Limits(_best_rate(probe.read_memory), _best_rate(probe.multiply_add))
+    return Gauge(path, threads).measure()
 
 
 def _best_rate(work: Callable[[], float]) -> float:
