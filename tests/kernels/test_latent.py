@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
 
 @pytest.fixture(
-    params=[(Shape(1, 3, 2), "bfloat16"), (Shape(7, 64, 8), "bfloat16"), (Shape(35, 19, 6), "float32")], ids=str
+    params=[(Shape(1, 3, 2), "bfloat16"), (Shape(19, 70, 8), "bfloat16"), (Shape(35, 19, 6), "float32")], ids=str
 )
 def case(request):
     shape, dtype = request.param
@@ -53,8 +53,12 @@ def attended(path, shape, dtype, inputs, sizes=lambda: TOKENS, table=range(PAGES
 def test_latent_attention_matches_the_reference(path, case):
     _, dtype, (queries, rotary_queries, latents, keys) = case
     rows = slice(-300, None)  # They have one, two and three spans.
-    expected = reference.attend(queries[rows], rotary_queries[rows], latents.to(dtype), keys.to(dtype), SCALE)
-    torch.testing.assert_close(attended(path, *case)[rows], expected, atol=2e-5, rtol=0)
+    # avx512 multiplies bfloat16 pairs, so it rounds the queries, and each weight by at most this share.
+    factors, rounding = (dtype, 2**-8) if (path, dtype) == ("avx512", torch.bfloat16) else (torch.float32, 0)
+    inputs = queries[rows].to(factors), rotary_queries[rows].to(factors), latents.to(dtype), keys.to(dtype)
+    errors = (attended(path, *case)[rows] - reference.attend(*inputs, SCALE)).abs()
+    assert errors.max() <= 2e-5 + rounding * latents.abs().max()
+    assert errors.mean() <= 2e-6 + rounding * 0.1
 
 
 def test_latent_attention_has_the_same_bits_in_any_chunks_and_pages_on_any_threads(path, case):

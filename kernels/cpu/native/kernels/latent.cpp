@@ -12,9 +12,14 @@ namespace greenroom::KERNEL_PATH {
 namespace {
 
 constexpr int kSpanTokens = 256;
-constexpr int kBandHeads = kMinTilePanels * kPanelOutputs;
-constexpr int kBandVectors = kBandHeads / kLanes;
-constexpr int kWaveSpans = 64;          // For each thread. It bounds the memory for shares.
+constexpr int kWaveSpans = 32;  // For each thread. It bounds the memory for shares.
+
+template <class T>
+constexpr bool kPaired = std::is_same_v<Factor<T>, BFloat16>;
+
+// A pair dot does twice the work for each load, so one panel of heads is enough for it.
+template <class T>
+constexpr int kBandPanels = kPaired<T> ? 1 : kMinTilePanels;
 
 // Some heads of one token.
 struct Band {
@@ -26,102 +31,147 @@ struct Band {
 
 // What a band makes of one span: a softmax for each head, and then each head's weighted sum of latents.
 struct Share {
+  static constexpr int kMaxHeads = kMinTilePanels * kPanelOutputs;
+
   float* data;
   int rank;
 
-  static int64_t floats(int rank) { return kBandHeads * (2 + round_up(rank, kPairLanes)); }
+  static int64_t floats(int heads, int rank) { return 2 * kMaxHeads + heads * round_up(rank, kPairLanes); }
 
   float* peaks() const { return data; }
-  float* totals() const { return data + kBandHeads; }
-  float* sums(int head) const { return data + 2 * kBandHeads + head * round_up(rank, kPairLanes); }
+  float* totals() const { return data + kMaxHeads; }
+  float* sums(int head) const { return data + floats(head, rank); }
 };
 
+// Scores are a matmul whose weights are the band's queries, and whose rows are a page's tokens.
 template <class T>
 class SpanAttention {
+  using F = Factor<T>;
+  static constexpr int kHeads = kBandPanels<T> * kPanelOutputs, kVectors = kHeads / kLanes;
+  static constexpr int kTileSlots = std::min(kPageTokens, rows_that_fit(kBandPanels<T>));
+
  public:
   static int64_t scratch_floats(const LatentPages& cache) {
-    return round_up((kBandHeads + kMaxTileRows) * cache.width(), 1024);
+    return round_up((kHeads + kPanelOutputs + kTileSlots) * staged_width(cache), 1024);
   }
 
   SpanAttention(const AttendLatents& op, const Step& step, const Band& band, int span, float* scratch)
       : op_(op),
         band_(band),
+        width_(staged_width(op.cache)),
         tokens_(std::min(kSpanTokens, band.tokens - span * kSpanTokens)),
         pages_(&step.tokens[band.row].chunk->page_tables[op.cache.group][span * kSpanTokens / kPageTokens]),
         pages_left_(ceil_div(band.tokens - span * kSpanTokens, kPageTokens)),
-        queries_(scratch),
-        keys_(scratch + kBandHeads * op.cache.width()) {}
+        queries_(reinterpret_cast<F*>(scratch)),
+        staged_(queries_ + kHeads * width_) {}
+
+  // They stay in the scratch memory, for the band's other spans.
+  void pack_queries() {
+    const int rank = op_.cache.rank, rotary_dim = op_.cache.rotary_dim;
+    for (int first = 0; first < kHeads; first += kPanelOutputs) {
+      for (int i = 0; i < kPanelOutputs; i++) {
+        const int head = band_.first_head + std::min(first + i, band_.heads - 1);  // Spare lanes repeat the last.
+        stage_row(i, kPanelOutputs, op_.queries[band_.row] + head * rank,
+                  op_.rotary_queries[band_.row] + head * rotary_dim);
+      }
+      F* line = queries_ + first * width_;
+      for (const F* block = staged_; block < staged_ + kPanelOutputs * width_; block += kPanelOutputs * kStagedInputs) {
+        for (int input = 0; input < kStagedInputs; input += kLineInputs<F>, line += kLineElements<F>) {
+          UNROLLED for (int i = 0; i < kPanelOutputs; i++) {
+            std::memcpy(line + i * kLineInputs<F>, block + i * kStagedInputs + input, sizeof(uint32_t));
+          }
+        }
+      }
+    }
+  }
 
   void write(Share share) {
-    stage_queries();
     for (int page = 0; page * kPageTokens < tokens_; page++) {
-      const RowBatches slots(std::min(kPageTokens, tokens_ - page * kPageTokens), kMaxTileRows);
+      const RowBatches slots(tokens_in(page), kTileSlots);
       for (int batch = 0; batch < slots.count; batch++) {
-        with_constant<kMaxTileRows>(slots.size(batch), [&]<int kSlots>() { score<kSlots>(page, slots.first(batch)); });
+        with_constant<kTileSlots>(slots.size(batch), [&]<int kSlots>() { score<kSlots>(page, slots.first(batch)); });
       }
     }
     weigh(share);
     const RowBatches heads(band_.heads, kMaxTileRows);
     for (int dim = 0; dim < op_.cache.rank; dim += kPairLanes) {
       for (int batch = 0; batch < heads.count; batch++) {
-        with_constant<kMaxTileRows>(heads.size(batch), [&]<int kHeads>() {
-          gather<kHeads>(share, heads.first(batch), dim);
-        });
+        with_constant<kMaxTileRows>(heads.size(batch), [&]<int kRows>() { gather<kRows>(share, heads.first(batch), dim); });
       }
     }
   }
 
  private:
-  // Lays the queries out as [dim][head], so that each head is a lane.
-  void stage_queries() {
-    const int rank = op_.cache.rank, rotary_dim = op_.cache.rotary_dim;
-    if (band_.heads < kBandHeads) std::fill_n(queries_, kBandHeads * op_.cache.width(), 0.f);
-    for (int head = 0; head < band_.heads; head++) {
-      const float* latent = op_.queries[band_.row] + (band_.first_head + head) * rank;
-      const float* rotary = op_.rotary_queries[band_.row] + (band_.first_head + head) * rotary_dim;
-      for (int dim = 0; dim < rank; dim++) queries_[dim * kBandHeads + head] = latent[dim];
-      for (int dim = 0; dim < rotary_dim; dim++) queries_[(rank + dim) * kBandHeads + head] = rotary[dim];
-    }
+  static int64_t staged_width(const LatentPages& cache) {
+    return round_up(cache.rank, kStagedInputs) + round_up(cache.rotary_dim, kStagedInputs);
   }
 
-  static void widen_into(float* __restrict to, const T* __restrict from, int count) {
-    for (int i = 0; i < count; i++) to[i] = float(from[i]);
+  int tokens_in(int page) const { return std::min(kPageTokens, tokens_ - page * kPageTokens); }
+
+  // Lays one of so many rows out as add_lines reads it, with each of its two parts padded with zeros.
+  template <class From>
+  INLINED void stage_row(int row, int rows, const From* latent, const From* rotary) {
+    F* __restrict to = staged_ + row * kStagedInputs;
+    const auto stage_part = [&](const From* __restrict from, int count) INLINED {
+      for (; count >= kStagedInputs; count -= kStagedInputs, from += kStagedInputs, to += rows * kStagedInputs) {
+        if constexpr (std::is_same_v<From, F>) {
+          std::memcpy(to, from, kStagedInputs * sizeof(F));
+        } else {
+          for (int i = 0; i < kStagedInputs; i += kPairLanes) stage_pair(to + i, from + i);
+        }
+      }
+      if (count == 0) return;
+      for (int i = 0; i < kStagedInputs; i++) to[i] = i < count ? F(from[i]) : F(0.f);
+      to += rows * kStagedInputs;
+    };
+    stage_part(latent, op_.cache.rank);
+    stage_part(rotary, op_.cache.rotary_dim);
+  }
+
+  INLINED static void stage_pair(F* to, const float* from) { store_factors(to, load(from), load(from + kLanes)); }
+
+  INLINED static void stage_pair(F* to, const BFloat16* from) {
+    const Floats even = widen(load<Words>(from), 0), odd = widen(load<Words>(from), 1);
+    store_factors(to, interleave<0>(even, odd), interleave<1>(even, odd));
   }
 
   template <int kSlots>
   [[gnu::noinline]] void score(int page, int first_slot) {
     const LatentPages& cache = op_.cache;
-    const int64_t width = cache.width();
     for (int i = 0; i < kSlots; i++) {
-      widen_into(keys_ + i * width, cache.latent<T>(pages_[page], first_slot + i), cache.rank);
-      widen_into(keys_ + i * width + cache.rank, cache.rotary_key<T>(pages_[page], first_slot + i), cache.rotary_dim);
+      stage_row(i, kSlots, cache.latent<T>(pages_[page], first_slot + i), cache.rotary_key<T>(pages_[page], first_slot + i));
     }
-
     // Each batch of slots fetches as large a part of the next page.
-    const T* ahead = cache.latent<T>(pages_[std::min(page + 1, pages_left_ - 1)], 0) + first_slot * width;
-    const float *queries = queries_, *keys = keys_;
-    Floats sums[kSlots][kBandVectors] = {};
-    for (int64_t dim = 0; dim < width; dim++, queries += kBandHeads, keys++, ahead += kSlots) {
-      __builtin_prefetch(ahead);
-      add_outer_product(
-          sums, [&](int i) INLINED { return keys[i * width]; },
-          [&](int v) INLINED { return load(queries + v * kLanes); });
-    }
+    const T* ahead = cache.latent<T>(pages_[std::min(page + 1, pages_left_ - 1)], 0) + first_slot * cache.width();
+    const F* panels[kBandPanels<T>];
+    for (int p = 0; p < kBandPanels<T>; p++) panels[p] = queries_ + p * kPanelOutputs * width_;
+    Floats sums[kSlots][kVectors] = {};
+    add_lines<F>(sums, panels, width_ / kLineInputs<F>, staged_, [&]() INLINED {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += kSlots * kLineInputs<F>;
+    });
     UNROLLED for (int i = 0; i < kSlots; i++) {
       float* scores = scores_[page * kPageTokens + first_slot + i];
-      UNROLLED for (int v = 0; v < kBandVectors; v++) store(scores + v * kLanes, sums[i][v]);
+      UNROLLED for (int v = 0; v < kVectors; v++) store(scores + v * kLanes, sums[i][v]);
     }
   }
 
-  // Turns scores into weights.
+  // Turns scores into weights. For a pair dot, an even token's row gets each head's weights of it and of the next.
   void weigh(Share share) {
     for (int head = 0; head < band_.heads; head += kLanes) {
       Floats peaks = broadcast(-kInfinity), totals = {};
       for (int token = 0; token < tokens_; token++) peaks = max(peaks, load(scores_[token] + head));
-      for (int token = 0; token < tokens_; token++) {
-        const Floats weights = exp2((load(scores_[token] + head) - peaks) * (op_.scale * kLog2E));
-        store(scores_[token] + head, weights);
-        totals += weights;
+      const auto weights_of = [&](int token) INLINED {
+        return token < tokens_ ? exp2((load(scores_[token] + head) - peaks) * (op_.scale * kLog2E)) : Floats{};
+      };
+      for (int token = 0; token < tokens_; token += 2) {
+        const Floats even = weights_of(token), odd = weights_of(token + 1);
+        totals += even + odd;
+        if constexpr (kPaired<T>) {
+          store_factors(reinterpret_cast<F*>(scores_[token] + head), interleave<0>(even, odd), interleave<1>(even, odd));
+        } else {
+          store(scores_[token] + head, even), store(scores_[token + 1] + head, odd);
+        }
       }
       store(share.peaks() + head, peaks);
       store(share.totals() + head, totals);
@@ -129,42 +179,52 @@ class SpanAttention {
   }
 
   // Sums some dimensions of the latents, each times its weight. Lanes past the rank are never read again.
-  template <int kHeads>
+  template <int kRows>
   [[gnu::noinline]] void gather(Share share, int first_head, int dim) const {
-    constexpr bool kWidened = std::is_same_v<T, BFloat16>;
+    constexpr bool kHalves = std::is_same_v<T, BFloat16>;
+    constexpr int kStep = kPaired<T> ? 2 : 1;
     const int64_t rank = op_.cache.rank;
     const float* weights = scores_[0] + first_head;
-    Floats sums[kHeads][2] = {};
+    Floats sums[kRows][2] = {};
     for (int page = 0; page * kPageTokens < tokens_; page++) {
       const T* latent = op_.cache.latent<T>(pages_[page], 0) + dim;
-      for (int left = std::min(kPageTokens, tokens_ - page * kPageTokens); left > 0; left--) {
-        add_outer_product(
-            sums, [&](int i) INLINED { return weights[i]; },
-            [&](int v) INLINED { return kWidened ? widen(load<Words>(latent), v) : load(latent + v * kLanes); });
-        latent += rank, weights += kBandHeads;
+      for (int left = tokens_in(page); left > 0; left -= kStep, latent += kStep * rank, weights += kStep * kHeads) {
+        if constexpr (kPaired<T>) {
+          // A last token that has no next pairs with itself, at a weight of zero.
+          const Words first = load<Words>(latent), second = load<Words>(left > 1 ? latent + rank : latent);
+          const Words pairs[] = {(first & 0xffff) | second << 16, first >> 16 | (second & 0xffff0000)};
+          add_words<T>(
+              sums, [&](int v) INLINED { return pairs[v]; },
+              [&](int i) INLINED { return reinterpret_cast<const F*>(weights + i); });
+        } else {
+          add_outer_product(
+              sums, [&](int i) INLINED { return weights[i]; },
+              [&](int v) INLINED { return kHalves ? widen(load<Words>(latent), v) : load(latent + v * kLanes); });
+        }
       }
     }
-    // Widening gave a vector of even dimensions and one of odd ones.
-    UNROLLED for (int i = 0; i < kHeads; i++) {
+    // A load of bfloat16 gave a vector of even dimensions and one of odd ones.
+    UNROLLED for (int i = 0; i < kRows; i++) {
       float* out = share.sums(first_head + i) + dim;
-      store(out, kWidened ? interleave<0>(sums[i][0], sums[i][1]) : sums[i][0]);
-      store(out + kLanes, kWidened ? interleave<1>(sums[i][0], sums[i][1]) : sums[i][1]);
+      store(out, kHalves ? interleave<0>(sums[i][0], sums[i][1]) : sums[i][0]);
+      store(out + kLanes, kHalves ? interleave<1>(sums[i][0], sums[i][1]) : sums[i][1]);
     }
   }
 
   const AttendLatents& op_;
   const Band& band_;
+  const int64_t width_;
   const int tokens_;
   const int* const pages_;  // From the span's first on.
   const int pages_left_;
-  float *const queries_, *const keys_;
-  alignas(kLineBytes) float scores_[kSpanTokens][kBandHeads];
+  F *const queries_, *const staged_;
+  alignas(kLineBytes) float scores_[kSpanTokens][kHeads];
 };
 
 // Makes one head's result from its band's shares.
-void combine(const AttendLatents& op, const Band& band, int head, float* shares) {
+void combine(const AttendLatents& op, const Band& band, int head, float* shares, int64_t share_floats) {
   const int rank = op.cache.rank;
-  const auto share_of = [&](int span) { return Share{shares + (band.first_share + span) * Share::floats(rank), rank}; };
+  const auto share_of = [&](int span) { return Share{shares + (band.first_share + span) * share_floats, rank}; };
   float peak = -kInfinity, total = 0;
   for (int span = 0; span < band.spans(); span++) peak = std::max(peak, share_of(span).peaks()[head]);
 
@@ -182,8 +242,11 @@ void combine(const AttendLatents& op, const Band& band, int head, float* shares)
 }
 
 // Bands whose spans are all computed side by side, and then combined.
+template <class T>
 class Wave {
  public:
+  static constexpr int kHeads = kBandPanels<T> * kPanelOutputs;
+
   Wave(const AttendLatents& op, const Step& step, Pool& pool) : op_(op), step_(step), pool_(pool) {}
 
   void add(int row, int first_head, int heads) {
@@ -194,19 +257,20 @@ class Wave {
   }
 
   void finish() {
-    with_stored_type(op_.cache.precision, [&]<class T>() {
-      const int64_t own_floats = SpanAttention<T>::scratch_floats(op_.cache), floats = Share::floats(op_.cache.rank);
-      float* const scratch = pool_.scratch<float>(pool_.threads() * own_floats + band_of_share_.size() * floats);
-      float* const shares = scratch + pool_.threads() * own_floats;
-      pool_.for_each(band_of_share_.size(), [&](int share, int thread) {
-        const Band& band = bands_[band_of_share_[share]];
-        SpanAttention<T>(op_, step_, band, share - band.first_share, scratch + thread * own_floats)
-            .write({shares + share * floats, op_.cache.rank});
-      });
-      for_each_row(pool_, bands_.size() * kBandHeads, [&](int index) {
-        const Band& band = bands_[index / kBandHeads];
-        if (index % kBandHeads < band.heads) combine(op_, band, index % kBandHeads, shares);
-      });
+    const int64_t own_floats = SpanAttention<T>::scratch_floats(op_.cache);
+    const int64_t share_floats = Share::floats(kHeads, op_.cache.rank);
+    float* const scratch = pool_.scratch<float>(pool_.threads() * own_floats + band_of_share_.size() * share_floats);
+    float* const shares = scratch + pool_.threads() * own_floats;
+    std::vector<const Band*> packed(pool_.threads());  // Whose queries each thread holds.
+    pool_.for_each(band_of_share_.size(), [&](int share, int thread) {
+      const Band& band = bands_[band_of_share_[share]];
+      SpanAttention<T> attention(op_, step_, band, share - band.first_share, scratch + thread * own_floats);
+      if (std::exchange(packed[thread], &band) != &band) attention.pack_queries();
+      attention.write({shares + share * share_floats, op_.cache.rank});
+    });
+    for_each_row(pool_, bands_.size() * kHeads, [&](int index) {
+      const Band& band = bands_[index / kHeads];
+      if (index % kHeads < band.heads) combine(op_, band, index % kHeads, shares, share_floats);
     });
     bands_.clear();
     band_of_share_.clear();
@@ -224,12 +288,14 @@ class Wave {
 
 template <>
 void run(const AttendLatents& op, Step& step, Pool& pool) {
-  const int heads = op.queries.width / op.cache.rank;
-  Wave wave(op, step, pool);
-  for (int row = 0; row < step.count(Rows::kTokens); row++) {
-    for (int head = 0; head < heads; head += kBandHeads) wave.add(row, head, std::min(kBandHeads, heads - head));
-  }
-  wave.finish();
+  with_stored_type(op.cache.precision, [&]<class T>() {
+    const int heads = op.queries.width / op.cache.rank, band = Wave<T>::kHeads;
+    Wave<T> wave(op, step, pool);
+    for (int row = 0; row < step.count(Rows::kTokens); row++) {
+      for (int head = 0; head < heads; head += band) wave.add(row, head, std::min(band, heads - head));
+    }
+    wave.finish();
+  });
 }
 
 template <>
