@@ -22,8 +22,7 @@ def rehearse(model: Any, parameters: Mapping[str, Parameter], context_tokens: in
     generator, rng = torch.Generator().manual_seed(0), random.Random(0)
     furnish(model, parameters, lambda name: 0.5 + torch.rand(parameters[name].shape, generator=generator), _HOST)
     head = (model.get_output_embeddings() or model.lm_head).weight.handle
-    early = [rng.randrange(min(context_tokens, 100)) for _ in range(ROW_MULTIPLE)]
-    positions = [*early, context_tokens // 2, context_tokens - 1]
+    positions = [*range(ROW_MULTIPLE), context_tokens // 2, context_tokens - 1]
     tokens = [rng.randrange(parameters[head.parameter].shape[0]) for _ in positions]
 
     def rehearsal(rows: slice) -> _Rehearsal:
@@ -38,6 +37,9 @@ def rehearse(model: Any, parameters: Mapping[str, Parameter], context_tokens: in
     some.play(model)
     if some.script != whole.script or not _alike(some.hidden, whole.hidden[few]):
         raise Unsupported(_MIXING)
+    (unnumbered := rehearsal(slice(ROW_MULTIPLE))).play(model, position_ids=None)
+    if not _alike(unnumbered.hidden, whole.hidden[:ROW_MULTIPLE]):
+        raise Unsupported("its positions don't count up from 0")
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     resumed.play(model, use_cache=True, **{name: _LongCache(context_tokens)})
     if not _alike(resumed.hidden, whole.hidden):

@@ -86,9 +86,9 @@ class Stage(ABC):
     def play(self, model: Any, **arguments: Any) -> Any:
         tokens, positions = self.tokens[None], self._positions[None]
         # With no mask, transformers would search the positions for the starts of sequences.
-        arguments = {"attention_mask": torch.ones_like(tokens), "use_cache": False, **arguments}
+        usual = {"position_ids": positions, "attention_mask": torch.ones_like(tokens), "use_cache": False}
         with self._made_current(), one_thread(), torch.no_grad():
-            return model(input_ids=tokens, position_ids=positions, **arguments)
+            return model(input_ids=tokens, **usual | arguments)
 
     @contextmanager
     def _made_current(self) -> Iterator[None]:

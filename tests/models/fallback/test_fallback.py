@@ -95,6 +95,7 @@ def test_a_family_ignores_code_even_if_it_is_trusted(tiny_model, wombat, mark):
         ("counts", "ignores position_ids"),
         ("convolves", "mixes tokens outside"),
         ("stretches", "mixes tokens outside"),
+        ("starts late", "its positions don't count up from 0"),
         ("asks the cache", "takes positions or other state from transformers' cache"),
         ("uses a weight", "uses qkv.weight in torch's sum"),
         ("skips keys", "has a mask or a bias of its own"),

@@ -9,7 +9,7 @@ from tests.models.families.cases import THOROUGH, WINDOW, first_cases
 from tests.models.families.scoring import random_tokens
 from tests.models.tables import Tables
 
-IN_CI = {"gemma4", "gpt2"}  # Between them they use most of the operations. The others have tests of their own.
+IN_CI = {"gemma4", "gpt2", "fallback-olmoe"}  # They use most of the operations. The others have tests of their own.
 PROMPT = random_tokens(WINDOW + 5)
 GREEDY = Sampling(temperature=0, top_logprobs=5)
 

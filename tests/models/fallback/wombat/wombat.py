@@ -43,6 +43,8 @@ class WombatForCausalLM(PreTrainedModel):
     def forward(self, input_ids, position_ids=None, attention_mask=None, past_key_values=None, **_):
         quirk, counted = self.config.quirk, torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         positions = counted if position_ids is None or quirk == "counts" else position_ids
+        if quirk == "starts late" and position_ids is None:
+            positions = positions + 2
         if quirk == "asks the cache" and past_key_values is not None:
             positions = positions + past_key_values.get_seq_length()
         if quirk == "stretches":  # By the longest sequence, as dynamic RoPE does.
