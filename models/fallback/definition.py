@@ -1,6 +1,7 @@
 """From a config to transformers' model, with no memory for its parameters."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 def define(config_json: bytes, code_folder: Path | None) -> Any:
     """The checkpoint's own classes are used only if their folder is given."""
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
-        transformers.logging.set_verbosity(transformers.logging.ERROR)
+        transformers.logging.set_verbosity(logging.ERROR)
     fields = json.loads(config_json, object_hook=_special_float)
     config_class = _remote_class(fields, "AutoConfig", code_folder) or _config_class(fields)
     config = config_class.from_dict({**fields, "dtype": "float32", "torch_dtype": "float32"})

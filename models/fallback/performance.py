@@ -12,7 +12,7 @@ from greenroom.kernels.device import Launcher, Picks, Routine, Routines
 from greenroom.kernels.operations.experts import Choices
 from greenroom.kernels.step import Chunk
 from greenroom.models.cache import KeysAndValues
-from greenroom.models.fallback.script import AttentionLayer, Head, Script
+from greenroom.models.fallback.script import AttentionLayer, Head, Script, check_choice
 from greenroom.models.fallback.stage import AttentionCall, Handle, Stage, padded
 from greenroom.models.layers.experts import Experts
 from greenroom.models.weights import Matrix, Vector
@@ -87,8 +87,7 @@ class Performer(Launcher):
 
         def mix(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
             chosen, order = chosen.sort()
-            if not ((chosen[:, 0] >= 0) & (chosen[:, -1] < count) & (chosen.diff() > 0).all(1)).all():
-                raise ValueError("the model's router chose an expert twice, or one that it doesn't have")
+            check_choice(chosen, count)
             return cue(x, chosen, weights.gather(1, order))
 
         return mix

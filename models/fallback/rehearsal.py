@@ -10,7 +10,15 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from greenroom.models.fallback.parameters import Parameter, furnish
-from greenroom.models.fallback.script import Head, Script, probe_logits, read_attention, read_experts, read_head
+from greenroom.models.fallback.script import (
+    Head,
+    Script,
+    check_choice,
+    probe_logits,
+    read_attention,
+    read_experts,
+    read_head,
+)
 from greenroom.models.fallback.stage import ROW_MULTIPLE, AttentionCall, Handle, Stage, Unsupported, padded
 
 _HOST = torch.device("cpu")
@@ -88,8 +96,7 @@ class _Rehearsal(Stage):
         layer = read_experts(module, top=chosen.shape[1])
         self.script.experts[layer.down.parameter] = layer
         self._real_rows(x, layer.down.parameter)
-        if chosen.max() >= module.down_proj.shape[0]:
-            raise Unsupported(f"it routes to experts that {layer.down.parameter} doesn't have")
+        check_choice(chosen.sort().values, module.down_proj.shape[0])
         return (x * (weights * chosen.sin()).sum(1, keepdim=True)).tanh()
 
     def _real_rows(self, x: Tensor, name: str) -> Tensor:

@@ -100,6 +100,12 @@ def read_experts(module: Any, top: int) -> ExpertLayer:
     raise Unsupported(f"its {type(module).__name__} are not plain gated MLPs")
 
 
+def check_choice(rising: Tensor, experts: int) -> None:
+    """The kernels check nothing."""
+    if not ((rising[:, 0] >= 0) & (rising[:, -1] < experts) & (rising.diff() > 0).all(1)).all():
+        raise Unsupported("its router may choose an expert twice, or one that it doesn't have")
+
+
 def probe_logits(vocab_size: int) -> Tensor:
     return _PROBE[torch.arange(vocab_size) % len(_PROBE)]
 

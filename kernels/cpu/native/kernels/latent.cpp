@@ -96,7 +96,8 @@ class SpanAttention {
     const RowBatches heads(band_.heads, kMaxTileRows);
     for (int dim = 0; dim < op_.cache.rank; dim += kPairLanes) {
       for (int batch = 0; batch < heads.count; batch++) {
-        with_constant<kMaxTileRows>(heads.size(batch), [&]<int kRows>() { gather<kRows>(share, heads.first(batch), dim); });
+        const int first = heads.first(batch);
+        with_constant<kMaxTileRows>(heads.size(batch), [&]<int kRows>() { gather<kRows>(share, first, dim); });
       }
     }
   }
@@ -139,7 +140,8 @@ class SpanAttention {
   [[gnu::noinline]] void score(int page, int first_slot) {
     const LatentPages& cache = op_.cache;
     for (int i = 0; i < kSlots; i++) {
-      stage_row(i, kSlots, cache.latent<T>(pages_[page], first_slot + i), cache.rotary_key<T>(pages_[page], first_slot + i));
+      const int slot = first_slot + i;
+      stage_row(i, kSlots, cache.latent<T>(pages_[page], slot), cache.rotary_key<T>(pages_[page], slot));
     }
     // Each batch of slots fetches as large a part of the next page.
     const T* ahead = cache.latent<T>(pages_[std::min(page + 1, pages_left_ - 1)], 0) + first_slot * cache.width();
@@ -168,7 +170,8 @@ class SpanAttention {
         const Floats even = weights_of(token), odd = weights_of(token + 1);
         totals += even + odd;
         if constexpr (kPaired<T>) {
-          store_factors(reinterpret_cast<F*>(scores_[token] + head), interleave<0>(even, odd), interleave<1>(even, odd));
+          F* const pairs = reinterpret_cast<F*>(scores_[token] + head);
+          store_factors(pairs, interleave<0>(even, odd), interleave<1>(even, odd));
         } else {
           store(scores_[token] + head, even), store(scores_[token + 1] + head, odd);
         }
