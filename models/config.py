@@ -127,3 +127,11 @@ def parse_decoder_config(text: bytes, kind: type[C]) -> C:
     if not config.is_causal:
         raise ModelError("config.json turns is_causal off, which is not supported")
     return config
+
+
+def untied(text: bytes) -> bytes:
+    """The same config, for a model whose head is not its embedding."""
+    options, change = parse_config(text, dict[str, Any]), {"tie_word_embeddings": False}
+    if options.get("text_config"):
+        options["text_config"] |= change
+    return json.dumps(options | change).encode()

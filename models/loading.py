@@ -16,13 +16,13 @@ from torch import Tensor
 from greenroom.kernels.device import Device, Memory
 from greenroom.messages.model import ModelInfo, Precision, Quantization
 from greenroom.models import registry
-from greenroom.models.config import Config, decode_options, parse_config, read_config
+from greenroom.models.config import Config, decode_options, parse_config, read_config, untied
 from greenroom.models.dummy import DummyShards
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Guest
 from greenroom.models.manifest import Manifest
-from greenroom.models.shards import DTYPES, Shards
-from greenroom.models.sources import Piece, find_sources
+from greenroom.models.shards import DTYPES, Shards, StoredTensor
+from greenroom.models.sources import Piece, Source, find_sources
 from greenroom.models.weights import Matrix
 
 DIGEST_SAMPLES = 4
@@ -53,7 +53,11 @@ class Checkpoint:
         self._code_folder = folder if trust_code else None
         architecture = registry.find_architecture(parse_config(self.config_json, Config))
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
-        precision = self._stored_precision() if dtype == "auto" else dtype
+        matrices = self._find_matrices()
+        if self._overlooks_a_head(matrices):
+            self.config_json = untied(self.config_json)
+            matrices = self._find_matrices()
+        precision = self._stored_precision(matrices) if dtype == "auto" else dtype
         if quantization == "lossless" and precision != "bfloat16":
             raise ModelError(
                 f"--quantization lossless packs bfloat16, not {precision}: drop it, or add --dtype bfloat16"
@@ -116,15 +120,23 @@ class Checkpoint:
             pool.shutdown(cancel_futures=True)
             del self.weights.memory
 
-    def _stored_precision(self) -> Precision:
+    def _find_matrices(self) -> list[Source]:
+        weights = registry.build(self.config_json, "float32", None, self.device, self._code_folder).weights
+        return list(find_sources((weight for weight in weights.declared if isinstance(weight, Matrix)), self._shards))
+
+    def _overlooks_a_head(self, matrices: list[Source]) -> bool:
+        """A fine-tune may train its head apart, and keep a config that ties it. transformers then uses the head."""
+        head = self._shards.look_up("lm_head.weight") if isinstance(self._shards, Shards) else None
+        used = {source.tensor for source in matrices if isinstance(source.tensor, StoredTensor)}
+        return head is not None and head not in used and not any(map(head.equals, used))
+
+    def _stored_precision(self, matrices: list[Source]) -> Precision:
         """Goes by the matrices that are used, as a config's dtype may be missing or stale.
 
         Of a mix, the CPU loses nothing. A GPU takes the commonest, or a few wide matrices would double all the rest.
         """
-        weights = registry.build(self.config_json, "float32", None, self.device, self._code_folder).weights
-        matrices = (weight for weight in weights.declared if isinstance(weight, Matrix))
         elements: Counter[str] = Counter()
-        for source in find_sources(matrices, self._shards):
+        for source in matrices:
             elements[str(DTYPES[source.tensor.dtype])] += math.prod(source.part.selected_shape)
         stored = {dtype for dtype, _ in elements.most_common(None if self.device.name == "cpu" else 1)}
         return next((name for name in self.device.precisions if stored == {f"torch.{name}"}), "float32")

@@ -7,6 +7,7 @@ shrinks meanwhile is an error, not a SIGBUS.
 import math
 import mmap
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +21,7 @@ from greenroom.models.errors import ModelError
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 LENGTH_BYTES = 8
+STRETCH_BYTES = 1 << 20
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -63,6 +65,17 @@ class StoredTensor:
         self._read(views)
         return b"".join(views.values())
 
+    def equals(self, other: "StoredTensor") -> bool:
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return all(ours == theirs for ours, theirs in zip(self._stretches(), other._stretches(), strict=False))
+
+    def _stretches(self) -> Iterator[bytearray]:
+        for start in range(0, self.size_bytes, STRETCH_BYTES):
+            stretch = bytearray(min(STRETCH_BYTES, self.size_bytes - start))
+            self._read({start: memoryview(stretch)})
+            yield stretch
+
     def _read(self, views_by_offset: dict[int, memoryview]) -> None:
         try:
             with self.file.open("rb") as file:
@@ -85,14 +98,14 @@ class Shards:
             raise ModelError(f"can't read {error.filename or folder}: {error.strerror}") from None
 
     def __contains__(self, name: str) -> bool:
-        return self._look_up(name) is not None
+        return self.look_up(name) is not None
 
     @property
     def largest_bytes(self) -> int:
         return max(tensor.offset_bytes + tensor.size_bytes for tensor in self._tensors.values())
 
     def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        tensor = self._look_up(name)
+        tensor = self.look_up(name)
         if tensor is None:
             raise ModelError(f"the checkpoint in {self._folder} lacks the tensor {name}")
         if tensor.shape != shape:
@@ -103,7 +116,7 @@ class Shards:
             raise ModelError(f"{tensor.file} is corrupt: the size of {name} doesn't fit its shape")
         return tensor
 
-    def _look_up(self, name: str) -> StoredTensor | None:
+    def look_up(self, name: str) -> StoredTensor | None:
         """`name` is as in a text model with a head. That may be within a multimodal model, or saved with no head."""
         root, _, rest = name.partition(".")
         spellings = name, f"{root}.language_model.{rest}", f"language_model.{name}", rest

@@ -67,13 +67,13 @@ class Decoder:
         self.vocab_size = config.vocab_size
         self.context_tokens = config.context_tokens
         self.short_rope_tokens = config.short_rope_tokens
-        self.embedding = table(weights, embedding, config.vocab_size, config.hidden_size)
+        tied, shape = config.tie_word_embeddings, (config.vocab_size, config.hidden_size)
+        self.embedding = table(weights, embedding, *shape, also_named="lm_head" if tied else None)
         self.embedding_scale = embedding_scale
         self.positions = positions
         self.blocks = [block(layer) for layer in range(config.num_hidden_layers)]
         self.norm = norm
-        tied = config.tie_word_embeddings
-        self.head = self.embedding if tied else table(weights, "lm_head", config.vocab_size, config.hidden_size)
+        self.head = self.embedding if tied else table(weights, "lm_head", *shape)
         self.softcap = softcap
 
     def __call__(self, ops: Operations) -> None:

@@ -46,6 +46,7 @@ class Linear:
         return self(ops, x).split_with_sizes(self.widths, dim=1)
 
 
-def table(weights: Weights, name: str, entries: int, width: int) -> Matrix:
+def table(weights: Weights, name: str, entries: int, width: int, *, also_named: str | None = None) -> Matrix:
     """A vector for each token or position. One for tokens serves as the embedding, as the head, or as both."""
-    return Matrix(weights, [Part(f"{name}.weight", (entries, width))], width, least_bits=8)
+    otherwise = (Part(f"{also_named}.weight", (entries, width)),) if also_named else ()
+    return Matrix(weights, [Part(f"{name}.weight", (entries, width), otherwise=otherwise)], width, least_bits=8)

@@ -12,6 +12,7 @@ from tests.models.arena import Arena
 
 WEIGHTS = "model.safetensors"
 NORM = "model.norm.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @pytest.fixture
@@ -124,6 +125,29 @@ def test_the_digest_follows_the_weights_and_the_config_but_not_the_sharding(tmp_
 
     assert digest("plain") == digest("sharded", shards=3)
     assert len({digest("plain"), digest("other", seed=1), digest("theta", rope_theta=5.0)}) == 3
+
+
+def loaded(folder):
+    return Checkpoint(folder, "auto").load_privately(1).tensor.numpy().tobytes()
+
+
+def test_a_head_that_differs_from_the_embedding_is_used_though_the_config_ties_them(tmp_path):
+    folder = tiny_checkpoint(tmp_path, vocab_size=8000)  # It is compared in two stretches.
+    head = load_file(folder / WEIGHTS)[EMBEDDING].clone()
+    head[7000, 0] += 1
+    edit_tensors(folder, {HEAD: head})
+    expected = loaded(folder)
+    edit_config(folder, tie_word_embeddings=True)
+    assert loaded(folder) == expected
+
+
+def test_a_tied_table_may_be_stored_twice_or_as_the_head_alone(tmp_path):
+    folder = tiny_checkpoint(tmp_path, tie_word_embeddings=True)
+    expected = loaded(folder)
+    edit_tensors(folder, {HEAD: load_file(folder / WEIGHTS)[EMBEDDING].clone()})
+    assert loaded(folder) == expected
+    edit_tensors(folder, {EMBEDDING: None})
+    assert loaded(folder) == expected
 
 
 def test_progress_rises_to_one(folder):
