@@ -1,6 +1,5 @@
 """From a config to transformers' model, with no memory for its parameters."""
 
-import json
 import logging
 import os
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
 
+from greenroom.models.config import parse_config
 from greenroom.models.fallback.interfaces import IMPLEMENTATION
 from greenroom.models.fallback.stage import Unsupported, one_thread
 
@@ -22,7 +22,7 @@ def define(config_json: bytes, code_folder: Path | None) -> Any:
     """The checkpoint's own classes are used only if their folder is given."""
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         transformers.logging.set_verbosity(logging.ERROR)
-    fields = json.loads(config_json, object_hook=_special_float)
+    fields = parse_config(config_json, dict[str, Any])
     config_class = _remote_class(fields, "AutoConfig", code_folder) or _config_class(fields)
     config = config_class.from_dict({**fields, "dtype": "float32", "torch_dtype": "float32"})
     _check_config(config)
@@ -38,11 +38,6 @@ def define(config_json: bytes, code_folder: Path | None) -> Any:
         if hasattr(module, "config"):
             module.config._experts_implementation = IMPLEMENTATION
     return model.eval()
-
-
-def _special_float(fields: dict[str, Any]) -> Any:
-    """transformers writes an infinity as {"__float__": "Infinity"}."""
-    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
