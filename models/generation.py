@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -29,14 +29,30 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
 
 
 def load_generation_defaults(folder: Path) -> GenerationDefaults:
-    """Checkpoints with no generation_config.json keep these fields in config.json."""
+    """Checkpoints with no generation_config.json keep these fields in config.json, or in its text_config."""
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.is_file():
             try:
-                return msgspec.convert(decode_options(path.read_bytes()), GenerationDefaults)
+                options = msgspec.convert(decode_options(path.read_bytes()), dict[str, Any])
+                inner = msgspec.convert(options.get("text_config") or {}, dict[str, Any])
+                given = {name: x for name, x in options.items() if x is not None}
+                return msgspec.convert(inner | given, GenerationDefaults)
             except (msgspec.ValidationError, ValueError, RecursionError) as error:
                 raise ModelError(f"can't read {path}: {error}") from error
     return GenerationDefaults()
+
+
+class _ProcessorTemplate(msgspec.Struct):
+    chat_template: str
+
+
+def read_processor_template(folder: Path) -> str | None:
+    """Some multimodal checkpoints have a template only in this file, which a tokenizer doesn't read."""
+    path = folder / "chat_template.json"
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_ProcessorTemplate).chat_template if path.is_file() else None
+    except (OSError, msgspec.DecodeError, UnicodeError) as error:
+        raise ModelError(f"can't read {path}: {error}") from error
 
 
 def read_chat_template(given: str) -> str:

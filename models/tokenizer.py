@@ -14,6 +14,7 @@ from jinja2 import TemplateSyntaxError
 from greenroom.messages.prompts import Call, Chat, Turn
 from greenroom.models.dialects import Dialect
 from greenroom.models.errors import ModelError
+from greenroom.models.generation import read_processor_template
 
 # transformers' `strftime_now` reads the clock, and a template can't be handed a function. This macro shadows it.
 _FIXED_CLOCK = (
@@ -38,8 +39,9 @@ class TextEncoder:
         trust_code: bool = False,
     ) -> None:
         self._tokenizer = _load(folder, trust_code)
-        if chat_template is not None:
-            self._tokenizer.chat_template = chat_template
+        self._tokenizer.chat_template = (
+            chat_template or self._tokenizer.chat_template or read_processor_template(folder)
+        )
         self.backend = self._tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()

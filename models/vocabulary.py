@@ -1,16 +1,27 @@
 """The bytes that each token stands for. With these, decoding needs no context and keeps a leading space."""
 
+import json
 import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenizers import Tokenizer
+import msgspec
+from tokenizers import AddedToken, Tokenizer
 
 from greenroom.models.errors import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class _ListedToken(msgspec.Struct):
+    content: str
+    special: bool = False
+
+
+class _TokenizerConfig(msgspec.Struct):
+    added_tokens_decoder: dict[int, _ListedToken] = {}
 
 
 class Vocabulary(NamedTuple):
@@ -31,9 +42,19 @@ def load_vocabulary(folder: Path) -> Vocabulary:
         return vocabulary_of(TextEncoder(folder).backend)
     try:
         tokenizer = Tokenizer.from_file(str(path))
+        _add_listed_tokens(tokenizer, folder / "tokenizer_config.json")
     except Exception as error:
         raise ModelError(f"can't load the tokenizer in {folder}: {error}") from error
     return vocabulary_of(tokenizer)
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, path: Path) -> None:
+    """transformers adds those that only the tokenizer's config lists, so prompts and answers may hold them."""
+    options = json.loads(path.read_bytes()) if path.is_file() else {}
+    listed = msgspec.convert(options, _TokenizerConfig, str_keys=True).added_tokens_decoder
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    missing = [listed[token_id] for token_id in sorted(listed) if listed[token_id].content not in known]
+    tokenizer.add_tokens([AddedToken(token.content, special=token.special) for token in missing])
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:

@@ -49,7 +49,8 @@ class JobMaker:
         self._encoder = encoder
         self._vocabulary = vocabulary
         self._defaults = defaults
-        self._eos_ids = tuple(sorted({token for token in (*defaults.eos_ids, encoder.eos_id) if token is not None}))
+        eos_ids = {token for token in (*defaults.eos_ids, encoder.eos_id) if token is not None}
+        self._eos_ids = tuple(sorted(token for token in eos_ids if 0 <= token < self._vocab_size))
         # Clients look for these words to tell that they should shorten their history.
         self._context_limit = f"This model's maximum context length is {plan.context_tokens} tokens"
         self._last: tuple[bytes, Encoded | Exception] | None = None

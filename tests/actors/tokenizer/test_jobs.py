@@ -132,3 +132,37 @@ def test_a_default_that_is_out_of_range_is_refused_by_name(copy):
     (copy / "generation_config.json").write_text('{"top_p": 95}')
     with pytest.raises(ModelError, match="top_p"):
         maker(copy)
+
+
+def test_a_multimodal_config_may_name_the_end_in_its_text_config(copy):
+    (copy / "generation_config.json").unlink()
+    (copy / "config.json").write_text(json.dumps({"eos_token_id": None, "text_config": {"eos_token_id": 7}}))
+    assert load_generation_defaults(copy).eos_ids == (7,)
+
+
+def test_an_end_that_the_model_has_no_row_for_is_dropped_since_min_tokens_could_not_ban_it(copy):
+    (copy / "generation_config.json").write_text('{"eos_token_id": [-1, 7, 49152]}')
+    assert job(maker(copy), Text("Hi"), min_tokens=1).stopping.eos_ids == (2, 7)
+
+
+def edit_tokenizer_config(folder, **changes):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_the_template_of_a_processor_serves_if_the_tokenizer_has_none(copy):
+    (copy / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}?"}')
+    assert rendered(maker(copy), HI).startswith("<|im_start|>")
+    edit_tokenizer_config(copy, chat_template=None)
+    assert rendered(maker(copy), HI) == "Hi?"
+    (copy / "chat_template.json").write_text("{}")
+    with pytest.raises(ModelError, match=r"chat_template\.json"):
+        maker(copy)
+
+
+def test_tokens_that_only_the_config_of_the_tokenizer_lists_are_spelled(copy):
+    listed = {509: {"content": "<think>", "special": False}, 510: {"content": "<|eot|>", "special": True}}
+    edit_tokenizer_config(copy, added_tokens_decoder=listed)
+    spelling = maker(copy).encode(Request("r", Text("<think><|eot|>"), None)).spelling
+    assert (spelling.ids, spelling.pieces) == ((509, 510), (b"<think>", b"<|eot|>"))
+    assert load_vocabulary(copy).special_ids & listed.keys() == {510}
