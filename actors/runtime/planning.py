@@ -73,8 +73,7 @@ def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequen
             "--max-model-len"
         )
     if kv_bytes > spare_bytes:
-        flag = "--kv-cache-memory-bytes" if options.kv_cache_memory_bytes else "--max-model-len"
-        advice = f"lower {flag}" if spare_bytes > 0 else "free some memory or choose a smaller model"
+        advice = _way_to_fit(options, model, spare_bytes)
         if hardware.gpu and available_bytes < hardware.gpu.available_bytes:
             advice = f"raise --gpu-memory-utilization, or {advice}"
         raise StartError(
@@ -83,6 +82,18 @@ def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequen
             + advice
         )
     return kv_bytes
+
+
+def _way_to_fit(options: Options, model: ModelInfo, spare_bytes: int) -> str:
+    fitting_tokens = cache_sizes.longest_context(model, spare_bytes)
+    if not fitting_tokens:
+        advice = "free some memory or choose a smaller model"
+    elif options.kv_cache_memory_bytes:
+        advice = "lower --kv-cache-memory-bytes"
+    else:
+        advice = f"lower --max-model-len to at most {fitting_tokens}"
+    # On a CPU, a float16 checkpoint runs in float32, and so needs twice the size of its files.
+    return f"add --dtype bfloat16, or {advice}" if (model.dtype, options.dtype) == ("float32", "auto") else advice
 
 
 def _room(options: Options, model: ModelInfo, hardware: Hardware) -> tuple[int, int]:

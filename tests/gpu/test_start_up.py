@@ -31,7 +31,7 @@ from tests.toys import toy_plan
 
 MIB = 1 << 20
 # One context is 100 pages of 1 MiB.
-MODEL = replace(toy_plan().model, context_tokens=1600, weight_bytes=600 * MIB, page_bytes=MIB)
+MODEL = replace(toy_plan().model, dtype="bfloat16", context_tokens=1600, weight_bytes=600 * MIB, page_bytes=MIB)
 
 
 def plan(available_mib=2000, *, lasting=True, **options):
@@ -56,9 +56,12 @@ def test_the_cache_gets_the_share_less_the_weights_and_each_executor(settings, c
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
-        ({"gpu_memory_utilization": 0.38}, ": raise --gpu-memory-utilization, or lower --max-model-len$"),
+        (
+            {"gpu_memory_utilization": 0.38},
+            ": raise --gpu-memory-utilization, or lower --max-model-len to at most 944$",
+        ),
         ({"gpu_memory_utilization": 0.2}, ": raise --gpu-memory-utilization, or .* a smaller model$"),
-        ({"available_mib": 750}, ": lower --max-model-len$"),
+        ({"available_mib": 750}, ": lower --max-model-len to at most 784$"),
         ({"kv_cache_memory_bytes": 1400 * MIB}, ": lower --kv-cache-memory-bytes$"),
     ],
 )

@@ -35,7 +35,7 @@ def test_the_cache_is_half_of_what_is_spare_but_at_least_a_context_and_no_more_t
     ("free_mib", "options", "advice"),
     [
         (500, {}, "not enough memory.* choose a smaller model"),
-        (1099, {}, "not enough memory.* lower --max-model-len"),
+        (1099, {}, "not enough memory.* lower --max-model-len to at most 1584$"),
         (3000, {"kv_cache_memory_bytes": 2001 * MIB}, "not enough memory.* lower --kv-cache-memory-bytes"),
         (3000, {"kv_cache_memory_bytes": 32 * MIB}, "holds 512 tokens, but one context of 1600 needs 100.0 MiB"),
         (3000, {"max_model_len": 1601}, "past the model's context of 1600"),
@@ -44,6 +44,16 @@ def test_the_cache_is_half_of_what_is_spare_but_at_least_a_context_and_no_more_t
 def test_what_cannot_fit_is_refused_with_advice(free_mib, options, advice):
     with pytest.raises(StartError, match=advice):
         plan(free_mib, **options)
+
+
+def test_a_narrower_dtype_is_advised_only_if_the_checkpoint_chose_float32():
+    def refusal(dtype):
+        with pytest.raises(StartError) as caught:
+            make_plan(Options(), Path(), replace(MODEL, dtype=dtype), "tokenizer", Hardware(2, 500 * MIB))
+        return str(caught.value)
+
+    assert "add --dtype bfloat16" in refusal("float32")
+    assert "--dtype" not in refusal("bfloat16")
 
 
 def test_threads_and_steps_follow_the_cores_unless_a_flag_says_otherwise():
