@@ -23,10 +23,15 @@ def gives_same_bits(runner: Runner, sequences: int) -> bool:
     length, largest = min(runner.limits.positions, _LONGEST_TOKENS), runner.limits.tokens
     tokens = random.Random(0).choices(range(runner.info.vocab_size), k=length + 1)
     # Each step is a number of the prompt's tokens, and a number of other sequences.
-    crowds = [(1, count - 1) for count in _ladder(min(sequences, largest))]
+    crowds = [(1, count - 1) for count in _doublings(min(sequences, largest))]
     chunks = [(count, 0) for count in _ladder(min(largest, length // 2))[1:]]
     whole = _scores(runner, tokens, [])
     return len(whole) == length and whole == _scores(runner, tokens, chunks + crowds)
+
+
+def _doublings(largest: int) -> list[int]:
+    """On a GPU each of these may have tiles of its own, and a stream meets them all as the load changes."""
+    return sorted({min(1 << power, largest) for power in range(largest.bit_length() + 1)})
 
 
 def _ladder(largest: int) -> list[int]:
