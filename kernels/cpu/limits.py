@@ -11,10 +11,10 @@ ATTEMPTS = 8
 
 class Limits(NamedTuple):
     read_bytes_per_s: float
-    flops_per_s: float
+    flops_per_s: float  # In bfloat16 pairs where the path has them, and otherwise in float32.
 
 
-class Gauge:
+class Meter:
     """Keep one to measure again and again: making and freeing its gigabyte is slow, and slows what is timed next."""
 
     def __init__(self, path: str, threads: int) -> None:
@@ -23,10 +23,6 @@ class Gauge:
     def measure(self) -> Limits:
         flops_per_s = _best_rate(self._probe.multiply_add)  # First, as bandwidth goes stale sooner.
         return Limits(_best_rate(self._probe.read_memory), flops_per_s)
-
-
-def measure_limits(path: str, threads: int) -> Limits:
-    return Gauge(path, threads).measure()
 
 
 def _best_rate(work: Callable[[], float]) -> float:

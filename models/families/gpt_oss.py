@@ -31,7 +31,7 @@ class GptOssConfig(MixtureConfig, frozen=True, kw_only=True):
     num_local_experts: Natural = 128
     num_experts_per_tok: SmallCount = 4
     hidden_act: Literal["silu"] = "silu"
-    swiglu_alpha: float = 1.702
+    swiglu_alpha: Positive = 1.702
     swiglu_limit: Positive = 7.0
 
     def reach(self, layer: int) -> tuple[AttentionKind, int]:
