@@ -1,7 +1,8 @@
 """The text of Llama 4 Scout and Maverick. Most layers attend within chunks, and the others have no RoPE."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
@@ -35,7 +36,7 @@ class Llama4Config(MixtureConfig, frozen=True, kw_only=True):
     layer_types: tuple[Literal["full_attention", "chunked_attention"], ...] | None = None
     attn_temperature_tuning: bool | int = True  # The first checkpoints say 4 for true.
     floor_scale: Count = 8192
-    attn_scale: float = 0.1
+    attn_scale: Annotated[float, msgspec.Meta(ge=0, lt=1e38)] = 0.1
     num_local_experts: Natural = 16
     num_experts_per_tok: SmallCount = 1
     moe_layers: tuple[int, ...] | None = None
