@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
-from greenroom.kernels.cpu.packing import require
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.operations import Activation, PackedMatrix
 from greenroom.kernels.operations.experts import (

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
-from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES, require
+from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.operations.latent import LatentOperations, LatentPages, rows_per_head
 from greenroom.kernels.operations.tensors import PackedMatrix

@@ -21,7 +21,6 @@ class SharedMemory:
     def __init__(self, fd: int, size_bytes: int, *, writable: bool) -> None:
         self._mapping = _native.Mapping(fd, size_bytes, writable)
         self.tensor: Tensor = torch.from_numpy(self._mapping.array())
-        self._size_bytes = size_bytes
         self._huge_pages: set[int] = set()
         self._gets_huge_pages = True
 
@@ -36,7 +35,7 @@ class SharedMemory:
 
     def will_write(self, offset_bytes: int, size_bytes: int) -> None:
         """Moves the range to huge pages, until one is refused: looking for them in fragmented memory can be slow."""
-        first, end = max(offset_bytes, 0), min(offset_bytes + size_bytes, self._size_bytes)
+        first, end = max(offset_bytes, 0), min(offset_bytes + size_bytes, len(self.tensor))
         for huge_page in range(first - first % HUGE_PAGE_BYTES, end, HUGE_PAGE_BYTES):
             if self._gets_huge_pages and huge_page not in self._huge_pages:
                 self._gets_huge_pages = self._mapping.collapse(huge_page)

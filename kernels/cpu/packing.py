@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.operations import PackedMatrix, WeightFormat
 
@@ -12,11 +13,6 @@ PRECISIONS = {
     torch.float32: _native.Precision.FLOAT32,
 }
 STORED_DTYPES = (torch.bfloat16, torch.float32)
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
 
 
 def packed_bytes(outputs: int, inputs: int, format: WeightFormat) -> int:

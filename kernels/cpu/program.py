@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.experts import Experts
 from greenroom.kernels.cpu.latent import Latent
-from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES, require
+from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.recurrent import Recurrent
 from greenroom.kernels.cpu.steps import native_chunks, picks_of
@@ -85,20 +86,20 @@ class Program(Operations):
     def scale_by_position(self, x: Tensor, period: int, factor: float) -> Tensor:
         require(period > 0, "a period must be positive")
         scales = self._recorder.new(Rows.TOKENS, 1)
-        self._native.position_scales(period, factor, self._tokens(scales))
+        self._native.position_scales(period, factor, self._recorder.tokens(scales))
         return self.multiply(x, scales)
 
     def rope_angles(self, frequencies: Tensor, scale: float = 1.0) -> Tensor:
         count, size = frequencies.shape[-1], frequencies.numel()
         out = self._recorder.new(Rows.TOKENS, 2 * count)
         self._native.rope_angles(
-            self._recorder.vector(frequencies.flatten(), size), size // count, scale, self._tokens(out)
+            self._recorder.vector(frequencies.flatten(), size), size // count, scale, self._recorder.tokens(out)
         )
         return out
 
     def rope(self, x: Tensor, angles: Tensor, head_dim: int) -> None:
         require(x.shape[-1] % head_dim == 0, "a row must hold whole heads")
-        self._native.rope(self._tokens(x), self._angles(angles, head_dim), head_dim)
+        self._native.rope(self._recorder.tokens(x), self._angles(angles, head_dim), head_dim)
 
     def rope_and_store(
         self, queries: Tensor, keys: Tensor, values: Tensor, angles: Tensor | None, cache: KVPages
@@ -106,8 +107,8 @@ class Program(Operations):
         kv_width = cache.data.shape[1] * cache.head_dim
         self._native.rope_and_store(
             self._queries(queries, cache),
-            self._tokens(keys, kv_width),
-            self._tokens(values, kv_width),
+            self._recorder.tokens(keys, kv_width),
+            self._recorder.tokens(values, kv_width),
             self._angles(angles, cache.head_dim),
             self._pages(cache),
         )
@@ -129,13 +130,13 @@ class Program(Operations):
             scale,
             softcap or 0,
             self._recorder.vector(sinks, queries.shape[-1] // cache.head_dim),
-            self._tokens(out),
+            self._recorder.tokens(out),
         )
         return out
 
     def keep_sampled(self, x: Tensor) -> Tensor:
         out = self._recorder.new(Rows.SAMPLES, x.shape[-1])
-        self._native.keep_sampled(self._tokens(x), self._recorder.activations(out, Rows.SAMPLES))
+        self._native.keep_sampled(self._recorder.tokens(x), self._recorder.activations(out, Rows.SAMPLES))
         return out
 
     def sample(self, x: Tensor, head: PackedMatrix, bias: Tensor | None = None, softcap: float | None = None) -> None:
@@ -152,7 +153,7 @@ class Program(Operations):
 
     def _embed(self, table: PackedMatrix, scale: float, *, by_position: bool) -> Tensor:
         out = self._recorder.new(Rows.TOKENS, table.inputs)
-        self._native.embed(self._recorder.matrix(table), by_position, scale, self._tokens(out))
+        self._native.embed(self._recorder.matrix(table), by_position, scale, self._recorder.tokens(out))
         return out
 
     def _norm(
@@ -197,17 +198,14 @@ class Program(Operations):
         self._native.combine(rows, recorder.activations(x, rows), other, multiply, recorder.activations(out, rows))
         return out
 
-    def _tokens(self, x: Tensor | None, width: int | None = None) -> _native.Activations:
-        return self._recorder.activations(x, Rows.TOKENS, width)
-
     def _angles(self, angles: Tensor | None, head_dim: int) -> _native.Activations:
         require(angles is None or angles.shape[-1] <= head_dim, "there are more angles than a head can use")
-        return self._tokens(angles)
+        return self._recorder.tokens(angles)
 
     def _queries(self, queries: Tensor, cache: KVPages) -> _native.Activations:
         kv_width = cache.data.shape[1] * cache.head_dim
         require(queries.shape[-1] % kv_width == 0, "each KV head needs the same number of query heads")
-        return self._tokens(queries)
+        return self._recorder.tokens(queries)
 
     def _pages(self, cache: KVPages) -> _native.KVPages:
         data, group, head_dim, kind, window = cache

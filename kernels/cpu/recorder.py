@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.buffers import Buffers
-from greenroom.kernels.cpu.packing import native_matrix, require
+from greenroom.kernels.cpu.packing import native_matrix
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import StepLimits
 
@@ -44,6 +45,9 @@ class Recorder:
         require(height >= self.limits.tokens, "activations need room for the largest step")
         require(width in (None, columns), f"expected rows of {width}, not of {columns}")
         return _native.Activations(x.data_ptr(), row_stride, columns)
+
+    def tokens(self, x: Tensor | None, width: int | None = None) -> _native.Activations:
+        return self.activations(x, Rows.TOKENS, width)
 
     def vector(self, vector: Tensor | None, size: int) -> int:
         """Its address, or 0 for None."""

@@ -22,11 +22,11 @@ class Recurrent(RecurrentOperations):
         recorder, width, taps = self._recorder, x.shape[1], convolution_taps(x, weight)
         out = recorder.new(Rows.TOKENS, width)
         recorder.native.convolve(
-            self._tokens(x),
+            self._recorder.tokens(x),
             recorder.vector(weight, taps * width),
             recorder.vector(bias, width),
             self._slots(state, (taps - 1) * width),
-            self._tokens(out),
+            self._recorder.tokens(out),
         )
         return out
 
@@ -43,14 +43,14 @@ class Recurrent(RecurrentOperations):
         recorder, width, key_dim = self._recorder, x.shape[1], keys.shape[1]
         out = recorder.new(Rows.TOKENS, width)
         recorder.native.selective_scan(
-            self._tokens(x),
-            self._tokens(steps, width),
-            self._tokens(keys),
-            self._tokens(queries, key_dim),
+            self._recorder.tokens(x),
+            self._recorder.tokens(steps, width),
+            self._recorder.tokens(keys),
+            self._recorder.tokens(queries, key_dim),
             recorder.vector(log_rates, key_dim * width),
             recorder.vector(skip, width),
             self._slots(state, key_dim * width),
-            self._tokens(out),
+            self._recorder.tokens(out),
         )
         return out
 
@@ -84,7 +84,7 @@ class Recurrent(RecurrentOperations):
         groups: int,
     ) -> Tensor:
         scan, out = self._head_scan(values, steps, keys, queries, decay, state, groups)
-        self._recorder.native.delta_rule(scan, self._tokens(strengths, steps.shape[1]))
+        self._recorder.native.delta_rule(scan, self._recorder.tokens(strengths, steps.shape[1]))
         return out
 
     def _head_scan(
@@ -93,20 +93,17 @@ class Recurrent(RecurrentOperations):
         recorder, shape = self._recorder, HeadShape.of(values, steps, keys, groups)
         out = recorder.new(Rows.TOKENS, values.shape[1])
         scan = _native.HeadScan(
-            self._tokens(values),
-            self._tokens(steps),
-            self._tokens(keys),
-            self._tokens(queries, keys.shape[1]),
+            self._recorder.tokens(values),
+            self._recorder.tokens(steps),
+            self._recorder.tokens(keys),
+            self._recorder.tokens(queries, keys.shape[1]),
             recorder.vector(decay.log_rates, shape.heads),
             recorder.vector(decay.step_bias, shape.heads),
             groups,
             self._slots(state, shape.state_elements),
-            self._tokens(out),
+            self._recorder.tokens(out),
         )
         return scan, out
-
-    def _tokens(self, x: Tensor, width: int | None = None) -> _native.Activations:
-        return self._recorder.activations(x, Rows.TOKENS, width)
 
     def _slots(self, state: StateSlots, elements: int) -> _native.StateSlots:
         state.check(elements)

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.operations import KVPages
 from greenroom.kernels.triton.chips import Chip
 from greenroom.kernels.triton.functions import LOG2_E, tanh
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.pages import pages_of
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.sizes import Rows

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.operations.latent import LatentOperations, LatentPages, rows_per_head
 from greenroom.kernels.operations.tensors import PackedMatrix
 from greenroom.kernels.triton.chips import INTERPRETER, Chip
 from greenroom.kernels.triton.functions import LOG2_E
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.sizes import Rows
 from greenroom.kernels.triton.softmax import EMPTY, SUM_COLUMNS, add_tile, fold

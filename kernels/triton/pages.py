@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.operations import KVPages
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.messages.model import PAGE_TOKENS
 

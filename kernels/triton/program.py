@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels import device as devices
+from greenroom.kernels.checks import require
 from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import Activation, KVPages, PackedMatrix
 from greenroom.kernels.step import Chunk, StepLimits
@@ -15,7 +16,6 @@ from greenroom.kernels.triton.chips import INTERPRETER, Chip, chip_of
 from greenroom.kernels.triton.experts import Experts
 from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.latent import Latent
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.recurrent import Recurrent
 from greenroom.kernels.triton.replay import Graphs, OneByOne

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import StepLimits
 from greenroom.kernels.triton.buffers import Buffers
 from greenroom.kernels.triton.chips import Chip
 from greenroom.kernels.triton.inputs import Inputs
-from greenroom.kernels.triton.packing import require, unpacked
+from greenroom.kernels.triton.packing import unpacked
 from greenroom.kernels.triton.sizes import Rows, Size, ladder
 
 Grid = tuple[int, ...]

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.operations.recurrent import Decay, HeadShape, RecurrentOperations, StateSlots, convolution_taps
 from greenroom.kernels.triton.functions import activation, log1p
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sizes import Rows
 

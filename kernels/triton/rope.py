@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.operations import KVPages
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.pages import pages_of
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sizes import Rows

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.operations import Activation, PackedMatrix
 from greenroom.kernels.triton.functions import activation
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Activations, Kernel, Recorder
 from greenroom.kernels.triton.sizes import Rows
 

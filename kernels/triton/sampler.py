@@ -9,13 +9,13 @@ import torch
 import triton
 from torch import Tensor
 
+from greenroom.kernels.checks import require
 from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import NOT_FINITE, Chunk, Pick
 from greenroom.kernels.triton import sampling as kernels
 from greenroom.kernels.triton.inputs import Integers, Layout
 from greenroom.kernels.triton.matmul import matmul_in
-from greenroom.kernels.triton.packing import require
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sampling import Settings
 from greenroom.kernels.triton.sizes import SLICE_ROWS, Rows, Size
