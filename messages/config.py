@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from greenroom.messages.base import Value
-from greenroom.messages.model import DeviceName, ModelInfo, Quantization
+from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
@@ -38,6 +38,10 @@ class Options(Value, frozen=True):
     quantization: Annotated[
         Quantization | None, Meta(description="Quantize the weights while loading. The KV cache keeps its dtype.")
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3", "int8", "nvfp4"],
+        Meta(description="Quantize the KV cache, to hold more tokens. auto follows --dtype. fp8_e4m3 is fp8."),
+    ] = "auto"
     max_model_len: Annotated[
         Annotated[int, Meta(ge=16)] | None,
         Meta(description="Tokens in one prompt and its answer. Default: the model's context length."),
@@ -107,6 +111,12 @@ class Options(Value, frozen=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="debug follows each request through the actors.")
     ] = "info"
+
+    @property
+    def kv_coding(self) -> KVCoding | None:
+        if self.kv_cache_dtype == "auto":
+            return None
+        return "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
 
 
 class Plan(Value, frozen=True):

@@ -12,6 +12,7 @@ SLOTS_PER_SEAT = 3  # A sequence's last checkpoint, and a slot for each step in 
 DeviceName = Literal["cpu", "cuda"]  # As in torch, "cuda" is ROCm too.
 Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["lossless", "int8", "int4"]
+KVCoding = Literal["fp8", "int8", "nvfp4"]
 AttentionKind = Literal["full", "sliding", "chunked"]
 CacheKind = AttentionKind | Literal["latent", "recurrent"]
 
@@ -82,6 +83,7 @@ class ModelInfo(Value, frozen=True):
     kernel_build: str  # Changes whenever the arithmetic or the packed layout may have.
     weights_digest: str
     quantization: Quantization | None = None
+    kv_coding: KVCoding | None = None  # Without one, keys and values have the dtype.
     slot_bytes: int = 0  # One sequence's recurrent state.
     short_rope_tokens: int | None = None  # A request that may compute more tokens than this is in RoPE regime 1.
     fallback: str | None = None  # The software that runs it, if it has no family.

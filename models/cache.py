@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.operations import KVPages
-from greenroom.messages.model import PAGE_TOKENS, AttentionKind, CacheGroup, CacheKind
+from greenroom.kernels.operations.kv_codes import BLOCK_DIMS, vector_bytes
+from greenroom.kernels.operations.latent import LatentPages
+from greenroom.messages.model import PAGE_TOKENS, AttentionKind, CacheGroup, CacheKind, KVCoding
 from greenroom.models.errors import ModelError
 from greenroom.models.grouping import form_groups
 
@@ -49,15 +51,26 @@ class KeysAndValues(Room):
     def __init__(
         self, cache: "Cache", layer: int, kv_heads: int, head_dim: int, kind: AttentionKind, window: int
     ) -> None:
-        super().__init__(cache, layer, kind, kv_heads * 2 * PAGE_TOKENS * head_dim, window)
+        super().__init__(cache, layer, kind, kv_heads * 2 * cache.page_elements(layer, "heads", head_dim), window)
         self._reach = kind, window
         self.kv_heads = kv_heads
         self.head_dim = head_dim
 
     @property
     def pages(self) -> KVPages:
-        data = self.data
-        return KVPages(data.view(len(data), self.kv_heads, -1), self.group, self.head_dim, *self._reach)
+        heads = self.data.unflatten(1, (self.kv_heads, -1))
+        return KVPages(heads, self.group, self.head_dim, *self._reach, self._cache.coding)
+
+
+class Latents(Room):
+    def __init__(self, cache: "Cache", layer: int, rank: int, rotary_dim: int) -> None:
+        elements = cache.page_elements(layer, "latents", rank) + cache.page_elements(layer, "rotary keys", rotary_dim)
+        super().__init__(cache, layer, "latent", elements)
+        self._widths = rank, rotary_dim
+
+    @property
+    def pages(self) -> LatentPages:
+        return LatentPages(self.data, self.group, *self._widths, self._cache.coding)
 
 
 class Cache:
@@ -69,8 +82,9 @@ class Cache:
     memory: Tensor  # Bytes.
     slots = 0
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, coding: KVCoding | None = None) -> None:
+        self.dtype = torch.uint8 if coding else dtype
+        self.coding = coding
         self.rooms: list[Room] = []
 
     def keys_and_values(
@@ -80,11 +94,20 @@ class Cache:
             raise ModelError(f"layer {layer} has {kind} attention with a window of {window} tokens")
         return KeysAndValues(self, layer, kv_heads, head_dim, kind, 0 if kind == "full" else window)
 
-    def latents(self, layer: int, width: int) -> Room:
-        return Room(self, layer, "latent", PAGE_TOKENS * width)
+    def latents(self, layer: int, rank: int, rotary_dim: int) -> Latents:
+        return Latents(self, layer, rank, rotary_dim)
 
     def state(self, layer: int, elements: int) -> Room:
         return Room(self, layer, "recurrent", elements)
+
+    def page_elements(self, layer: int, vectors: str, dims: int) -> int:
+        """What one vector of each token takes of a page."""
+        if self.coding and dims % BLOCK_DIMS:
+            raise ModelError(
+                f"--kv-cache-dtype {self.coding} needs {vectors} of a multiple of {BLOCK_DIMS} dimensions, "
+                f"and layer {layer}'s have {dims}"
+            )
+        return PAGE_TOKENS * (vector_bytes(self.coding, dims) if self.coding else dims)
 
     def describe(self) -> tuple[CacheGroup, ...]:
         return tuple(

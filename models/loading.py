@@ -14,7 +14,7 @@ from typing import Literal
 from torch import Tensor
 
 from greenroom.kernels.device import Device, Memory
-from greenroom.messages.model import ModelInfo, Precision, Quantization
+from greenroom.messages.model import KVCoding, ModelInfo, Precision, Quantization
 from greenroom.models import registry
 from greenroom.models.config import Config, decode_options, parse_config, read_config, untied
 from greenroom.models.dummy import DummyShards
@@ -39,6 +39,7 @@ class Checkpoint:
         quantization: Quantization | None = None,
         device: Device | None = None,
         *,
+        kv_coding: KVCoding | None = None,
         dummy: bool = False,
         trust_code: bool = False,
     ) -> None:
@@ -63,7 +64,7 @@ class Checkpoint:
                 f"--quantization lossless packs bfloat16, not {precision}: drop it, or add --dtype bfloat16"
             )
         model, self.weights, cache = registry.build(
-            self.config_json, precision, quantization, device, self._code_folder
+            self.config_json, precision, quantization, device, self._code_folder, kv_coding
         )
         self._sources = list(find_sources(self.weights.declared, self._shards))
         self.info = ModelInfo(
@@ -78,6 +79,7 @@ class Checkpoint:
             kernel_build=device.build,
             weights_digest=self._digest(),
             quantization=quantization,
+            kv_coding=kv_coding,
             slot_bytes=cache.slot_bytes,
             short_rope_tokens=model.short_rope_tokens,
             fallback=model.software if isinstance(model, Guest) else None,

@@ -12,7 +12,7 @@ import torch
 
 from greenroom.kernels.device import Device
 from greenroom.kernels.devices import Choice, open_device
-from greenroom.messages.model import Precision, Quantization
+from greenroom.messages.model import KVCoding, Precision, Quantization
 from greenroom.models import families
 from greenroom.models.cache import Cache
 from greenroom.models.config import Config, parse_config, parse_decoder_config, read_config
@@ -77,6 +77,7 @@ def build(
     quantization: Quantization | None,
     device: Device | None = None,
     code_folder: Path | None = None,
+    kv_coding: KVCoding | None = None,
 ) -> Blueprint:
     """`code_folder` is the checkpoint's, if its own code is trusted. Only a model with no family uses that."""
     config = parse_config(config_json, Config)
@@ -86,7 +87,8 @@ def build(
         raise ModelError(
             f"quantized checkpoints are not supported, and config.json's quantization_config says {method}"
         )
-    weights, cache = Weights(precision, quantization, device or find_device()), Cache(getattr(torch, precision))
+    weights = Weights(precision, quantization, device or find_device())
+    cache = Cache(getattr(torch, precision), kv_coding)
     if not has_family(architecture):
         from greenroom.models.fallback.model import Fallback  # It imports transformers, which takes seconds.
 

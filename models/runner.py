@@ -43,7 +43,9 @@ class Runner:
                 f"but this process runs build {device.build} on {device.path}"
             )
         code_folder = Path(manifest.code_folder) if manifest.code_folder else None
-        blueprint = registry.build(manifest.config_json, info.dtype, info.quantization, device, code_folder)
+        blueprint = registry.build(
+            manifest.config_json, info.dtype, info.quantization, device, code_folder, info.kv_coding
+        )
         if (blueprint.weights.table(), blueprint.cache.page_bytes) != (manifest.table, info.page_bytes):
             raise ModelError("the arena was laid out by another version of this model's code")
         cache_bytes = info.cache_bytes(kv_pages, state_slots)

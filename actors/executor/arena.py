@@ -63,11 +63,12 @@ def advising_on_memory(deed: str, advice: str) -> Iterator[None]:
 
 def _load_again(setup: Setup, plan: Plan, device: Device, board: Board) -> tuple[Manifest, Memory]:
     dummy, trust_code = setup.options.load_format == "dummy", setup.options.trust_remote_code
+    folder, info = Path(plan.folder), plan.model
     checkpoint = Checkpoint(
-        Path(plan.folder), plan.model.dtype, plan.model.quantization, device, dummy=dummy, trust_code=trust_code
+        folder, info.dtype, info.quantization, device, kv_coding=info.kv_coding, dummy=dummy, trust_code=trust_code
     )
     for name in ("weights_digest", "kernel_build", "kernel_path", "fallback"):
-        first, found = getattr(plan.model, name), getattr(checkpoint.info, name)
+        first, found = getattr(info, name), getattr(checkpoint.info, name)
         if first != found:
             raise StartError(f"the server's {name} was {first} and now it is {found}, so the bits would differ")
     return checkpoint.manifest, checkpoint.load_privately(plan.threads, lambda share: board.advance())

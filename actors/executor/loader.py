@@ -34,7 +34,15 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         device = find_device(options.device)
         store, gauge = device.store, device.store.gauge()
         dummy, trust_code = options.load_format == "dummy", options.trust_remote_code
-        checkpoint = Checkpoint(folder, options.dtype, options.quantization, device, dummy=dummy, trust_code=trust_code)
+        checkpoint = Checkpoint(
+            folder,
+            options.dtype,
+            options.quantization,
+            device,
+            kv_coding=options.kv_coding,
+            dummy=dummy,
+            trust_code=trust_code,
+        )
         info, lasting = checkpoint.info, store.lasting and os.environ.get(PRIVATE_VARIABLE) != "1"
         hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
         if gauge:

@@ -37,6 +37,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
     shapers = (version("greenroom"), model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
     formats = (options.chat_template, options.tool_call_parser, options.reasoning_parser)
     digest = blake2b(repr((shapers, formats, model.fallback)).encode(), digest_size=6).hexdigest()
+    number_types = (model.dtype, model.quantization, model.kv_coding and f"kv{model.kv_coding}")
     cache_bytes = _cache_bytes(options, model, context_tokens, sequences, hardware)
     kv_pages, state_slots = cache_sizes.divide(model, context_tokens, sequences, cache_bytes)
     seats = min(sequences, state_slots // SLOTS_PER_SEAT or sequences)
@@ -50,7 +51,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         step_tokens=step_tokens,
         step_sequences=min(seats, step_tokens),  # Every stream gets a token in every step.
         threads=threads,
-        fingerprint="-".join(filter(None, ["gr", model.kernel_path, model.dtype, model.quantization, digest])),
+        fingerprint="-".join(filter(None, ["gr", model.kernel_path, *number_types, digest])),
         overlaps=on_gpu and not model.fallback,  # The fallback's code needs each token on the host.
         device=hardware.device,
         lasting_arena=hardware.lasting_arena,

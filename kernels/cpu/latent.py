@@ -51,7 +51,7 @@ class Latent(LatentOperations):
         return self._recorder.activations(x, Rows.TOKENS, width)
 
     def _pages(self, cache: LatentPages) -> _native.LatentPages:
-        data, group, rank, rotary_dim = cache
+        data, group, rank, rotary_dim, _ = cache
         require(data.dtype in STORED_DTYPES and data[0].is_contiguous(), "a page is contiguous bfloat16 or float32")
         require(rank > 0 and rotary_dim >= 2, "a token needs a latent and a rotary key")
         require(data.shape[1:] == (_native.PAGE_TOKENS * (rank + rotary_dim),), "a page must fit its latents and keys")

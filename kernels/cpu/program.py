@@ -208,7 +208,7 @@ class Program(Operations):
         return self._recorder.tokens(queries)
 
     def _pages(self, cache: KVPages) -> _native.KVPages:
-        data, group, head_dim, kind, window = cache
+        data, group, head_dim, kind, window, _ = cache
         pages, heads, elements = data.shape
         require(data.dtype in STORED_DTYPES and data[0].is_contiguous(), "a page is contiguous bfloat16 or float32")
         require(head_dim % 2 == 0 and elements == 2 * _native.PAGE_TOKENS * head_dim, "a page must fit an even head")

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from greenroom.kernels.operations.tensors import PackedMatrix
+from greenroom.messages.model import KVCoding
 
 _HEAD_ROWS_MULTIPLE = 64  # No device packs rows together across such a boundary.
 
@@ -18,6 +19,7 @@ class LatentPages(NamedTuple):
     group: int
     rank: int
     rotary_dim: int
+    coding: KVCoding | None = None  # With one, the elements are the vectors' bytes, in the device's own order.
 
 
 def rows_per_head(outputs: int) -> int:

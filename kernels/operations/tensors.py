@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from greenroom.messages.model import AttentionKind, Precision, Quantization
+from greenroom.messages.model import AttentionKind, KVCoding, Precision, Quantization
 
 WeightFormat = Precision | Quantization
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2", "sigmoid"]
@@ -27,3 +27,4 @@ class KVPages(NamedTuple):
     head_dim: int
     kind: AttentionKind = "full"
     window: int = 0  # In tokens, for the last two kinds.
+    coding: KVCoding | None = None  # With one, the elements are bytes: `vector_bytes` for each key and each value.

@@ -119,7 +119,7 @@ class Latent(LatentOperations):
         return out
 
     def _pages(self, cache: LatentPages) -> _Pages:
-        data, group, rank, rotary_dim = cache
+        data, group, rank, rotary_dim, _ = cache
         require(data.dtype == self._recorder.dtype and data[0].is_contiguous(), "a page is at the model's precision")
         require(rank > 0 and rotary_dim >= 2, "a token needs a latent and a rotary key")
         require(data.shape[1:] == (PAGE_TOKENS * (rank + rotary_dim),), "a page must fit its latents and keys")

@@ -17,7 +17,7 @@ class Pages(NamedTuple):
 
 
 def pages_of(recorder: Recorder, cache: KVPages, queries: Tensor) -> Pages:
-    data, group, head_dim, kind, window = cache
+    data, group, head_dim, kind, window, _ = cache
     pages, heads, elements = data.shape
     require(data.device.type == recorder.device.type and data[0].is_contiguous(), "a page is contiguous, on the device")
     require(head_dim % 2 == 0 and elements == 2 * PAGE_TOKENS * head_dim, "a page must fit an even head")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
-from greenroom.kernels.operations.latent import LatentPages, rows_per_head
+from greenroom.kernels.operations.latent import rows_per_head
 from greenroom.models.cache import Cache
 from greenroom.models.config import Count, SmallCount
 from greenroom.models.errors import ModelError
@@ -71,7 +71,7 @@ class LatentAttention:
             raise ModelError(f"latent attention needs num_key_value_heads to be {heads}, not {config.kv_heads}")
         self.rank, self.rotary_dim, self.scale = rank, rotary_dim, config.attention_scale
         self.rope = config.rope(head_dim=rotary_dim)
-        self.room = cache.latents(layer, rank + rotary_dim)
+        self.room = cache.latents(layer, rank, rotary_dim)
 
         def projection(suffix: str, heads: int, plain_dim: int, inputs: int, *, bias: bool) -> Linear:
             widths, reorder = [heads * plain_dim, heads * rotary_dim], partial(config.rotary_last, heads=heads)
@@ -98,7 +98,7 @@ class LatentAttention:
         queries, rotary_queries = self.queries.each(ops, x)
         for rotary in keys, rotary_queries:
             ops.rope(rotary, shared(self.rope), self.rotary_dim)
-        pages = LatentPages(self.room.data, self.room.group, self.rank, self.rotary_dim)
+        pages = self.room.pages
         ops.latent.store(self.latent_norm(ops, latents), keys, pages)
         return ops.latent.attend(self.to_latents(ops, queries), rotary_queries, pages, self.scale)
 

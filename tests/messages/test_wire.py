@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "298ac6c03092d127"}
+DIGESTS = {1: "aa320359c1847167"}
 
 
 def without_prose(schema):

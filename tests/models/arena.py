@@ -21,10 +21,13 @@ class Arena:
         slots: int = 16,
         *,
         device: str = "cpu",
+        kv_coding: str | None = None,
         dummy: bool = False,
         trust_code: bool = False,
     ) -> None:
-        checkpoint = Checkpoint(folder, dtype, quantization, find_device(device), dummy=dummy, trust_code=trust_code)
+        checkpoint = Checkpoint(
+            folder, dtype, quantization, find_device(device), kv_coding=kv_coding, dummy=dummy, trust_code=trust_code
+        )
         self.info, self.pages, self.slots = checkpoint.info, pages, slots
         self.progress = memoryview(bytearray(8))
         self._manifest, store, size_bytes = checkpoint.manifest, checkpoint.device.store, self.info.weight_bytes

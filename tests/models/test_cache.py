@@ -43,7 +43,7 @@ def test_a_lone_layer_of_one_kind_does_not_make_dozens_of_groups():
 
 def test_no_two_layers_overlap_in_a_page_or_a_slot():
     cache = Cache(torch.bfloat16)
-    rooms = [cache.state(0, 37), cache.state(0, 5), cache.latents(1, 7), cache.latents(2, 7), cache.state(3, 100)]
+    rooms = [cache.state(0, 37), cache.state(0, 5), cache.latents(1, 5, 2), cache.latents(2, 5, 2), cache.state(3, 100)]
     rooms += [cache.keys_and_values(layer, 1 + layer % 2, 6, "sliding", 20) for layer in range(4, 9)]
     groups = cache.describe()
     assert groups[-1] == CacheGroup("recurrent", (0, 3))

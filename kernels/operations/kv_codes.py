@@ -1,0 +1,13 @@
+"""What every device agrees on about a cache that holds codes. kernels/reference/kv_codes.py defines the rounding.
+
+A vector is one token's key or value for one head, or its latent, or its rotary key. Each has a float32 scale of its
+own, so that its bits depend on no other token.
+"""
+
+from greenroom.messages.model import KVCoding
+
+BLOCK_DIMS = 16  # A vector is a whole number of blocks. In nvfp4, each has an e4m3 scale under the vector's.
+
+
+def vector_bytes(coding: KVCoding, dims: int) -> int:
+    return 4 + (dims // 2 + dims // BLOCK_DIMS if coding == "nvfp4" else dims)
