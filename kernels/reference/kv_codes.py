@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from greenroom.kernels.operations.kv_codes import BLOCK_DIMS
+from greenroom.kernels.operations.kv_codes import BLOCK_DIMS, rotation_dims
 from greenroom.messages.model import KVCoding
 
 _LARGEST_CODE = {"fp8": 448.0, "int8": 127.0, "nvfp4": 6 * 448.0}
@@ -18,6 +18,22 @@ def round_vectors(x: Tensor, coding: KVCoding | None, dims: int) -> Tensor:
     scales = vectors.abs().amax(-1, keepdim=True).clamp_min(_LEAST_PEAK) / _LARGEST_CODE[coding]
     levels = {"fp8": _e4m3, "int8": torch.round, "nvfp4": _nvfp4}[coding](vectors / scales)
     return torch.where(scales.isfinite(), levels * scales, torch.nan).flatten(-2)
+
+
+def round_keys(keys: Tensor, coding: KVCoding | None, head_dim: int) -> Tensor:
+    """Keys are rounded after `rotate`. Kernels leave them so, and rotate each query instead, which scores the same."""
+    if coding is None:
+        return keys
+    return rotate(round_vectors(rotate(keys, head_dim), coding, head_dim), head_dim) / rotation_dims(head_dim)
+
+
+def rotate(x: Tensor, head_dim: int) -> Tensor:
+    """The Hadamard transform of each `rotation_dims` columns. Done twice, it multiplies by their number."""
+    rotated, distance = x.float(), 1
+    while distance < rotation_dims(head_dim):
+        low, high = rotated.reshape(-1, 2, distance).unbind(1)
+        rotated, distance = torch.stack([low + high, low - high], 1), 2 * distance
+    return rotated.view(x.shape)
 
 
 def _e4m3(x: Tensor) -> Tensor:
