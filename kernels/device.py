@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations, PackedMatrix, WeightFormat
+from greenroom.kernels.operations.codes import CodedRows
 from greenroom.kernels.step import Chunk, Pick, StepLimits
 from greenroom.messages.model import DeviceName, Precision, Quantization
 
@@ -105,12 +106,19 @@ class Device(Protocol):
     build: str  # Changes whenever the arithmetic or the packed layout may have.
     precisions: tuple[Precision, ...]  # Those that its weights and its cache can have, the smallest first.
     quantizations: tuple[Quantization, ...]
+    widens_float16: bool = False  # Whether a matrix may be float16 in a program of any precision.
 
     def packed_bytes(self, outputs: int, inputs: int, format: WeightFormat) -> int:
         """The size of a packed matrix, with its padding."""
 
-    def pack_rows(self, rows: Tensor, target: PackedMatrix, first_output: int) -> None:
-        """Packs some contiguous rows of a plain matrix, which are on the host. Several threads may call it at once."""
+    def pack_rows(self, rows: Tensor | CodedRows, target: PackedMatrix, first_output: int) -> None:
+        """Packs some contiguous rows, which are on the host. Several threads may call it at once.
+
+        They are coded just if the target's format is a `Coding`.
+        """
+
+    def pack_order(self, order: Tensor, target: PackedMatrix) -> None:
+        """Gives a reordered matrix the input that each of its columns multiplies, as integers on the host."""
 
     def widen_vector(self, source: Tensor, target: Tensor) -> None:
         """Copies a contiguous vector from the host, as float32."""

@@ -4,9 +4,10 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from greenroom.kernels.operations.codes import Coding
 from greenroom.messages.model import AttentionKind, KVCoding, Precision, Quantization
 
-WeightFormat = Precision | Quantization
+WeightFormat = Precision | Quantization | Coding
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2", "sigmoid"]
 
 
