@@ -16,6 +16,7 @@ ALL_RULED_OUT = -2
 # What a chunk may hold as its only token: that which its seat's last chunk picked, and the host has yet to hear of.
 PICKED = -3
 NO_SEAT = -1
+NO_ADAPTER = -1
 
 
 class Chunk(NamedTuple):
@@ -33,6 +34,7 @@ class Chunk(NamedTuple):
     seat: int = NO_SEAT  # Where a GPU keeps the sequence's tables and its last pick from one step to the next.
     continues: bool = False  # The seat's last chunk ended at `start`, so only the pages from there on are news.
     regime: int = 0  # Which row of RoPE frequencies it uses, where there are several.
+    adapter: int = NO_ADAPTER  # The slot of its adapter.
 
     @property
     def sampled_rows(self) -> int:
@@ -72,6 +74,7 @@ class StepLimits:
     positions: int
     vocab_size: int = INT32_MAX
     seats: int = 0
+    adapters: int = 0  # Slots.
     _groups: dict[int, _Group] = field(default_factory=dict)
 
     @property
@@ -101,6 +104,8 @@ class StepLimits:
             raise ValueError(f"positions {chunk.start} to {end} are empty or outside 0 to {self.positions}")
         if not (NO_SEAT + chunk.continues <= chunk.seat < self.seats):
             raise ValueError(f"seat {chunk.seat} is outside 0 to {self.seats - 1}")
+        if not NO_ADAPTER <= chunk.adapter < self.adapters:
+            raise ValueError(f"adapter slot {chunk.adapter} is outside 0 to {self.adapters - 1}")
         if not (chunk.continues and len(chunk.tokens) == 1 and chunk.tokens[0] == PICKED):
             _check_range("token id", chunk.tokens, self.vocab_size)
         if len(chunk.pages) != self.cache_groups:

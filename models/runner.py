@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from greenroom.kernels.device import Device, Launcher, Memory, Picks
-from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick, StepLimits
+from greenroom.kernels.operations.adapters import PackedAdapter
+from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE, Chunk, Pick, StepLimits
 from greenroom.messages.model import pages_for
 from greenroom.models import registry
+from greenroom.models.adapters.resident import Resident
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Guest
 from greenroom.models.manifest import Manifest
 
-__all__ = ["ALL_RULED_OUT", "NOT_FINITE", "Chunk", "Pick", "Runner"]
+__all__ = ["ALL_RULED_OUT", "NOT_FINITE", "NO_ADAPTER", "Chunk", "PackedAdapter", "Pick", "Runner"]
 
 
 class Runner:
@@ -33,6 +35,7 @@ class Runner:
         max_model_len: int,
         max_step_tokens: int,
         seats: int = 0,
+        adapter_slots: int = 0,
         threads: int,
         progress: memoryview,
     ) -> None:
@@ -56,13 +59,17 @@ class Runner:
         self._weights, self._cache = weights, cache
         blueprint.weights.memory = weights.tensor
         blueprint.cache.memory, blueprint.cache.slots = cache.tensor[:cache_bytes], state_slots
-        self.limits = StepLimits(tokens=max_step_tokens, positions=max_model_len, seats=seats)
+        self.limits = StepLimits(tokens=max_step_tokens, positions=max_model_len, seats=seats, adapters=adapter_slots)
         self._program: Launcher
         if isinstance(blueprint.model, Guest):
-            self._program = blueprint.model.stage(device.routines(self.limits, info.dtype, threads, progress))
+            routines = device.routines(self.limits, info.dtype, threads, progress)
+            self._program, slots = blueprint.model.stage(routines), routines.adapters
         else:
-            self._program = program = device.program(self.limits, info.dtype, threads, progress)
+            program = device.program(self.limits, info.dtype, threads, progress)
             blueprint.model(program)
+            self._program, slots = program, program.adapters
+        self.adapters = Resident(blueprint.weights, slots)
+        self._announces = device.name == "cpu"  # Only the host's memory has pages to ready.
 
     def warm_up(self) -> None:
         """Spares the first step all page faults on the weights, and any compiling."""
@@ -71,7 +78,8 @@ class Runner:
 
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         """Starts a forward pass, and returns what waits for its picks. Raises `ValueError` for a bad chunk."""
-        for chunk in chunks:
+        self.adapters.check(chunks)
+        for chunk in chunks if self._announces else ():
             self._announce_pages(chunk)
         return self._program.launch(chunks)
 

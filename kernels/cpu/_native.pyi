@@ -96,6 +96,25 @@ class Sampling:
         /,
     ) -> None: ...
 
+class Patch:
+    def __init__(
+        self,
+        matrix_address: int,
+        first_output: int,
+        outputs: int,
+        rank: int,
+        inputs: int,
+        scale: float,
+        down_address: int,
+        up_address: int,
+        /,
+    ) -> None: ...
+
+class Adapter:
+    def __init__(self, precision: Precision, patches: Sequence[Patch], /) -> None: ...
+    @property
+    def size_bytes(self) -> int: ...
+
 class Chunk:
     def __init__(
         self,
@@ -106,6 +125,7 @@ class Chunk:
         targets: Sequence[int],
         target_top: int,
         regime: int,
+        adapter: Adapter | None,
         /,
     ) -> None: ...
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
+from greenroom.kernels.cpu.adapters import Adapters
 from greenroom.kernels.cpu.experts import Experts
 from greenroom.kernels.cpu.latent import Latent
 from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES
@@ -29,10 +30,11 @@ class Program(Operations):
         self.experts = Experts(self._recorder)
         self.recurrent = Recurrent(self._recorder)
         self.latent = Latent(self._recorder)
+        self.adapters = self._adapters = Adapters(limits)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
         self._limits.check(chunks)
-        return picks_of(chunks, self._native.run(native_chunks(chunks)))
+        return picks_of(chunks, self._native.run(native_chunks(chunks, self._adapters.by_slot)))
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         self._limits.vocab_size = min(self._limits.vocab_size, table.outputs)

@@ -39,7 +39,7 @@ class Routines(Program, device.Routines):
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
         self.limits.check(chunks)
-        self._chunks, self._step = chunks, _native.OpenStep(native_chunks(chunks))
+        self._chunks, self._step = chunks, _native.OpenStep(native_chunks(chunks, self._adapters.by_slot))
 
     def finish(self) -> device.Picks:
         return picks_of(self._chunks, self._step.outcomes())

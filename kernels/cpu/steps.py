@@ -1,6 +1,6 @@
 """A step's chunks on their way to the native program, and its picks on their way back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from greenroom.kernels.cpu import _native
@@ -8,8 +8,8 @@ from greenroom.kernels.step import INT32_MAX, NOT_FINITE, Chunk, Pick
 from greenroom.messages.sampling import Logprobs, Sampling
 
 
-def native_chunks(chunks: Sequence[Chunk]) -> list[_native.Chunk]:
-    return [_native_chunk(chunk) for chunk in chunks]
+def native_chunks(chunks: Sequence[Chunk], adapters: Mapping[int, _native.Adapter | None]) -> list[_native.Chunk]:
+    return [_native_chunk(chunk, adapters.get(chunk.adapter)) for chunk in chunks]
 
 
 def picks_of(chunks: Sequence[Chunk], outcomes: list[_native.Outcome]) -> list[Pick | None]:
@@ -17,10 +17,10 @@ def picks_of(chunks: Sequence[Chunk], outcomes: list[_native.Outcome]) -> list[P
     return [_pick(list(islice(remaining, chunk.sampled_rows))) for chunk in chunks]
 
 
-def _native_chunk(chunk: Chunk) -> _native.Chunk:
+def _native_chunk(chunk: Chunk, adapter: _native.Adapter | None) -> _native.Chunk:
     sampling = None if chunk.sampling is None else _native_sampling(chunk, chunk.sampling)
     return _native.Chunk(
-        chunk.tokens, chunk.start, chunk.pages, sampling, chunk.targets, chunk.target_top, chunk.regime
+        chunk.tokens, chunk.start, chunk.pages, sampling, chunk.targets, chunk.target_top, chunk.regime, adapter
     )
 
 

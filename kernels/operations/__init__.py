@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from greenroom.kernels.operations.adapters import AdapterSlots
 from greenroom.kernels.operations.experts import ExpertOperations
 from greenroom.kernels.operations.latent import LatentOperations
 from greenroom.kernels.operations.recurrent import RecurrentOperations
@@ -21,6 +22,7 @@ class Operations(Protocol):
     experts: ExpertOperations
     recurrent: RecurrentOperations
     latent: LatentOperations
+    adapters: AdapterSlots
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         """The table's row for each token, times the scale."""

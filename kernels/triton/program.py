@@ -12,6 +12,7 @@ from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import Activation, KVPages, PackedMatrix
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.kernels.triton import attention, matmul, rope, rowwise
+from greenroom.kernels.triton.adapters import Adapters
 from greenroom.kernels.triton.chips import INTERPRETER, Chip, chip_of
 from greenroom.kernels.triton.experts import Experts
 from greenroom.kernels.triton.inputs import Layout
@@ -40,6 +41,7 @@ class Program(devices.Program):
         self.experts = Experts(self.recorder)
         self.latent = Latent(self.recorder)
         self.recurrent = Recurrent(self.recorder)
+        self.adapters = Adapters()
         self._limits = limits
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._replay: OneByOne | Graphs = OneByOne(self.recorder.launches, device, self._progress)

@@ -1,5 +1,6 @@
 """Multi-head latent attention, as DeepSeek has it."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -44,7 +45,7 @@ class LatentConfig(StandardConfig, frozen=True, kw_only=True):
         return torch.cat([plain.flatten(0, 1), rotary.flatten(0, 1)])
 
 
-class HeadProjection:
+class HeadMatrices(Matrix):
     """The keys' or the values' half of kv_b_proj. The keys' half is transposed, as it is applied to the queries."""
 
     def __init__(self, config: LatentConfig, weights: Weights, name: str, *, of_keys: bool) -> None:
@@ -56,12 +57,21 @@ class HeadProjection:
             keys, values = torch.unflatten(stored, 0, (heads, -1)).tensor_split([key_dim], 1)
             return torch.nn.functional.pad(keys.mT if of_keys else values, (0, 0, 0, head_rows - self.outputs))
 
+        self._heads, self._key_dim, self._of_keys = heads, key_dim, of_keys
         shape = heads * (key_dim + config.v_head_dim), rank
         part = Part(f"{name}.kv_b_proj.weight", shape, view=view, rows=heads * head_rows)
-        self.matrix = Matrix(weights, [part], inputs, least_bits=8)
+        super().__init__(weights, [part], inputs, least_bits=8)
 
     def __call__(self, ops: Operations, x: Tensor) -> Tensor:
-        return ops.latent.project_heads(x, self.matrix.packed, self.outputs)
+        return ops.latent.project_heads(x, self.packed, self.outputs)
+
+    def split_factors(self, down: Tensor, up: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """For kv_b_proj's gain of `up @ down`: each head's first row, and the factors of what that head gains."""
+        transposed_down = down.T.contiguous()
+        for head, rows in enumerate(up.chunk(self._heads)):
+            keys, values = rows.tensor_split([self._key_dim])
+            factors = (keys.T, transposed_down) if self._of_keys else (down, values)
+            yield head * rows_per_head(self.outputs), *factors
 
 
 class LatentAttention:
@@ -87,8 +97,8 @@ class LatentAttention:
         self.queries = projection(suffix, heads, config.qk_nope_head_dim, query_rank or width, bias=False)
         self.latents = projection("kv_a_proj_with_mqa", 1, rank, width, bias=bias)
         self.latent_norm = RmsNorm(weights, f"{name}.kv_a_layernorm", rank, _INNER_NORM_EPSILON)
-        self.to_latents = HeadProjection(config, weights, name, of_keys=True)
-        self.to_values = HeadProjection(config, weights, name, of_keys=False)
+        self.to_latents = HeadMatrices(config, weights, name, of_keys=True)
+        self.to_values = HeadMatrices(config, weights, name, of_keys=False)
         self.to_hidden = Linear(weights, {f"{name}.o_proj": width}, heads * config.v_head_dim, bias=bias)
 
     def __call__(self, ops: Operations, x: Tensor, shared: Shared) -> Tensor:

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "binding.h"
+#include "operations/adapters.h"
 #include "pack.h"
 #include "probe.h"
 
@@ -73,8 +74,8 @@ void bind_step(nb::module_& module) {
       .def(nb::init<int64_t, int64_t, double, int64_t, double, double, int, std::optional<Edits>>(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Chunk>(module, "Chunk")
-      .def(nb::init<Ints, int, std::vector<Ints>, std::optional<Sampling>, Ints, int, int>(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+      .def(nb::init<Ints, int, std::vector<Ints>, std::optional<Sampling>, Ints, int, int, const Adapter*>(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Logprobs>(module, "Logprobs")
       .def_ro("chosen", &Logprobs::chosen)
       .def_ro("top", &Logprobs::top)

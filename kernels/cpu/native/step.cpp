@@ -14,6 +14,10 @@ Step::Step(const std::vector<Chunk>& chunks) {
     if (tokens[row].is_sampled() || tokens[row].has_target()) sampled_rows.push_back(row);
   }
   outcomes.resize(sampled_rows.size());
+  if (std::ranges::any_of(chunks, [](const Chunk& chunk) { return chunk.adapter != nullptr; })) {
+    for (const Token& token : tokens) token_adapters.push_back(token.chunk->adapter);
+    for (const int row : sampled_rows) sample_adapters.push_back(token_adapters[row]);
+  }
 }
 
 }  // namespace greenroom

@@ -9,6 +9,8 @@
 
 namespace greenroom {
 
+class Adapter;
+
 // kernels/step.py says what these fields mean.
 struct Edits {
   std::optional<std::string> allowed;
@@ -34,6 +36,7 @@ struct Chunk {
   std::optional<Sampling> sampling;
   std::vector<int> targets;
   int target_top, regime;
+  const Adapter* adapter;  // May be null.
 };
 
 struct Logprobs {
@@ -75,9 +78,16 @@ struct Step {
 
   int count(Rows rows) const { return rows == Rows::kTokens ? tokens.size() : sampled_rows.size(); }
 
+  // The adapter of each row from `first` on, or null if no row has one.
+  const Adapter* const* adapters(Rows rows, int first = 0) const {
+    const auto& all = rows == Rows::kTokens ? token_adapters : sample_adapters;
+    return all.empty() ? nullptr : all.data() + first;
+  }
+
   std::vector<Token> tokens;
   std::vector<Run> runs;
   std::vector<int> sampled_rows;
+  std::vector<const Adapter*> token_adapters, sample_adapters;
   std::vector<Outcome> outcomes;  // One for each sampled row.
 };
 

@@ -84,7 +84,7 @@ Floats gated(const Gating& gating, Floats gate, Floats up) {
 // Visits are numbered in the order of their experts, so a row meets its experts in rising order however the waves fall.
 class Mixer {
  public:
-  Mixer(const MixExperts& op, int rows, Pool& pool)
+  Mixer(const MixExperts& op, int rows, const Adapter* const* adapters, Pool& pool)
       : op_(op),
         pool_(pool),
         rows_(rows),
@@ -98,6 +98,9 @@ class Mixer {
     for (int choice = rows * choices.top; choice-- > 0;) {
       const int visit = visit_of_choice_[choice] = --starts_[choices.experts[choice]];
       row_of_visit_[visit] = choice / choices.top, weight_of_visit_[visit] = choices.weights[choice];
+    }
+    if (adapters) {
+      for (const int row : row_of_visit_) adapter_of_visit_.push_back(adapters[row]);
     }
   }
 
@@ -137,6 +140,7 @@ class Mixer {
       weight.data = static_cast<char*>(weight.data) + expert * projections.stride_bytes;
       const float* bias = projections.bias ? projections.bias + int64_t{expert} * weight.outputs : nullptr;
       products.push_back({end - first, {}, weight, bias, false, {out[first - wave.first], out.stride, out.width}});
+      if (!adapter_of_visit_.empty()) products.back().adapted = {&adapter_of_visit_[first]};
       set_input(products.back(), first);
     }
     multiply(products, pool_);
@@ -171,6 +175,7 @@ class Mixer {
   std::vector<int> starts_;  // Each expert's first visit, and then the number of visits.
   std::vector<int> visit_of_choice_, row_of_visit_;
   std::vector<float> weight_of_visit_;
+  std::vector<const Adapter*> adapter_of_visit_;  // Empty if no row has one.
 };
 
 }  // namespace
@@ -182,7 +187,7 @@ void run(const Route& op, Step& step, Pool& pool) {
 
 template <>
 void run(const MixExperts& op, Step& step, Pool& pool) {
-  Mixer(op, step.count(op.rows), pool).run();
+  Mixer(op, step.count(op.rows), step.adapters(op.rows), pool).run();
 }
 
 }  // namespace greenroom::KERNEL_PATH

@@ -10,6 +10,13 @@
 
 namespace greenroom::KERNEL_PATH {
 
+// Which adapters change a product.
+struct Adapted {
+  const Adapter* const* adapters = nullptr;  // For each row. It may be null, and so may any of them.
+  const void* whole = nullptr;               // The matrix that they know, if the weight is only a part of it,
+  int first_output = 0;                      // from this output on.
+};
+
 // The first `rows` rows of `out` become, or gain, those of `x` times the weight, plus the bias if there is one.
 struct Product {
   int rows;
@@ -18,11 +25,15 @@ struct Product {
   const float* bias;
   bool accumulate;
   Activations out;
+  Adapted adapted = {};
   const int* x_rows = nullptr;  // Which rows of `x` to take, if not the first ones.
 };
 
 // Does them all as one job. Their weights have one precision. This uses the pool's scratch memory.
 void multiply(std::span<const Product> products, Pool&);
+
+// Adds what their adapters add, which `multiply` does last.
+void adapt(std::span<const Product> products, Pool&);
 
 // Calls work(row) for each row. A few rows are done sooner than another thread can hear of them.
 template <class Work>

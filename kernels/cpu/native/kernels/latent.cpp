@@ -323,7 +323,9 @@ void run(const ProjectHeads& op, Step& step, Pool& pool) {
     weight.data = static_cast<char*>(weight.data) + head * op.head_bytes;
     const Activations x{op.x.data + head * weight.inputs, op.x.stride, weight.inputs};
     const Activations out{op.out.data + head * weight.outputs, op.out.stride, weight.outputs};
-    products.push_back({step.count(op.rows), x, weight, nullptr, false, out});
+    const int first_output = head * round_up(weight.outputs, kMaxTilePanels * kPanelOutputs);
+    const Adapted adapted{step.adapters(op.rows), op.first.data, first_output};
+    products.push_back({step.count(op.rows), x, weight, nullptr, false, out, adapted});
   }
   multiply(products, pool);
 }

@@ -147,11 +147,12 @@ void multiply(std::span<const Product> products, Pool& pool) {
     for_each_part(pool, multipliers, [](const M& m) { return m.batches(); }, [](const M& m, int i) { m.stage(i); });
     for_each_part(pool, multipliers, [](const M& m) { return m.tiles(); }, [](const M& m, int i) { m.run_tile(i); });
   });
+  adapt(products, pool);
 }
 
 template <>
 void run(const Matmul& op, Step& step, Pool& pool) {
-  const Product product{step.count(op.rows), op.x, op.weight, op.bias, op.accumulate, op.out};
+  const Product product{step.count(op.rows), op.x, op.weight, op.bias, op.accumulate, op.out, {step.adapters(op.rows)}};
   multiply({&product, 1}, pool);
 }
 

@@ -242,7 +242,8 @@ void run(const Sample& op, Step& step, Pool& pool) {
   const int64_t floats = Distribution::scratch_floats(vocab) + round_up(vocab, kLanes);
   for (int first = 0; first < step.count(Rows::kSamples); first += Sample::kSliceRows) {
     const int rows = std::min(Sample::kSliceRows, step.count(Rows::kSamples) - first);
-    const Product product{rows, {op.x[first], op.x.stride, op.x.width}, op.head, op.bias, false, op.logits};
+    const Activations x{op.x[first], op.x.stride, op.x.width};
+    const Product product{rows, x, op.head, op.bias, false, op.logits, {step.adapters(Rows::kSamples, first)}};
     multiply({&product, 1}, pool);
     float* scratch = pool.scratch<float>(floats * pool.threads());
     pool.for_each(rows, [&](int row, int thread) {

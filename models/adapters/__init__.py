@@ -1,0 +1,1 @@
+"""LoRA adapters that PEFT wrote. Only `targets` and `resident` import torch."""

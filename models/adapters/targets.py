@@ -1,0 +1,74 @@
+"""The matrices that an adapter may change, found from the names of the tensors that fill them."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from greenroom.kernels.operations.adapters import Patch
+from greenroom.messages.linears import LinearLayer
+from greenroom.models.adapters.peft import without_expert
+from greenroom.models.layers.latent import HeadMatrices
+from greenroom.models.parts import Part, View
+from greenroom.models.weights import Matrix, Weights
+
+
+class Target(NamedTuple):
+    """The rows of a matrix that one of the checkpoint's projections fills."""
+
+    matrix: Matrix
+    part: Part
+    first_row: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The projection's outputs and inputs."""
+        if isinstance(self.matrix, HeadMatrices):
+            return self.part.shape
+        return self.part.count_rows(self.matrix.row_elements), self.matrix.row_elements
+
+    def patches(self, down: Tensor, up: Tensor, scale: float) -> Iterator[Patch]:
+        """The factors are the projection's, so they are rearranged as its weight was."""
+        if isinstance(self.matrix, HeadMatrices):
+            pieces = list(self.matrix.split_factors(down, up))
+        else:
+            pieces = [(self.first_row, down, _reordered(up, self.part.view) if self.part.view else up)]
+        for first_row, own_down, own_up in pieces:
+            yield Patch(self.matrix.packed, own_down.contiguous(), own_up.contiguous(), scale, first_row)
+
+
+class Targets:
+    def __init__(self, weights: Weights) -> None:
+        self._by_name: dict[tuple[str, int | None], list[Target]] = {}
+        layers: dict[str, LinearLayer] = {}
+        matrices = (weight for weight in weights.declared if isinstance(weight, Matrix))
+        for target in (target for matrix in matrices for target in _targets(matrix, matrix.parts)):
+            name, expert = without_expert(target.part.name.removesuffix(".weight"))
+            expert = target.part.index if expert is None else expert
+            self._by_name.setdefault((name, expert), []).append(target)
+            outputs, inputs = target.shape
+            layers[name] = LinearLayer(name, outputs, inputs, 0 if expert is None else expert + 1)  # The last counts.
+        self.linears = tuple(layers.values())
+
+    def of(self, layer: LinearLayer, expert: int | None) -> list[Target]:
+        return self._by_name[layer.name, expert]
+
+
+def describe(weights: Weights) -> tuple[LinearLayer, ...]:
+    return Targets(weights).linears
+
+
+def _targets(matrix: Matrix, parts: Iterable[Part], first_row: int = 0) -> Iterator[Target]:
+    """Under every spelling, since an adapter's names needn't be those of the checkpoint that is served."""
+    for part in parts:
+        if isinstance(matrix, HeadMatrices) or (part.rows is None and len(part.selected_shape) == 2):
+            yield Target(matrix, part, first_row)
+        yield from _targets(matrix, part.otherwise, first_row)
+        first_row += part.count_rows(matrix.row_elements)
+
+
+def _reordered(up: Tensor, view: View) -> Tensor:
+    """A view that keeps all of a matrix permutes its outputs, which it takes as rows or, if it transposes, columns."""
+    probe = torch.zeros(len(up), 3 if len(up) == 2 else 2)
+    return view((up if view(probe).shape == probe.shape else up.T).contiguous())
