@@ -16,7 +16,7 @@ from greenroom.models.shards import DTYPES
 
 # Every tensor is a stretch of one cycle of noise, so it is made as fast as it could be copied. The length is a prime,
 # so no two rows of a matrix start at the same place in it.
-_CYCLE = 1_048_573
+CYCLE = 1_048_573
 _BYTE_DEVIATION = 73.9
 
 
@@ -38,8 +38,8 @@ class DummyTensor:
     def read(self, first_element: int, elements: int, buffer: mmap.mmap) -> Tensor:
         """A matrix keeps the size of what it multiplies, a bias is near 0, and any other vector is near 1."""
         values = torch.frombuffer(buffer, dtype=DTYPES[self.dtype], count=elements)
-        noise, start = _noise(values.dtype), (zlib.crc32(self.name.encode()) + first_element) % _CYCLE
-        for stretch in values.split(_CYCLE):  # type: ignore[no-untyped-call]
+        noise, start = _noise(values.dtype), (zlib.crc32(self.name.encode()) + first_element) % CYCLE
+        for stretch in values.split(CYCLE):  # type: ignore[no-untyped-call]
             stretch.copy_(noise[start : start + len(stretch)])
         if len(self.shape) > 1 and "bias" not in self.name:
             return values.mul_(1 / math.sqrt(self.shape[-1]))
@@ -68,7 +68,12 @@ class DummyShards:
 
 
 @cache
+def noise_bytes() -> Tensor:
+    """Two turns of the cycle. Unlike torch's generator, a hash is the same on every machine."""
+    return torch.frombuffer(bytearray(shake_128().digest(CYCLE) * 2), dtype=torch.uint8)
+
+
+@cache
 def _noise(dtype: torch.dtype) -> Tensor:
-    """Two turns of the cycle, with a deviation of 1. Unlike torch's generator, a hash is the same on every machine."""
-    noise = torch.frombuffer(bytearray(shake_128().digest(_CYCLE) * 2), dtype=torch.int8)
-    return ((noise + 0.5) / _BYTE_DEVIATION).to(dtype)
+    """With a deviation of 1."""
+    return ((noise_bytes().view(torch.int8) + 0.5) / _BYTE_DEVIATION).to(dtype)

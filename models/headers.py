@@ -10,6 +10,7 @@ import msgspec
 from greenroom.models.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
+AUTO_GPTQ_FILE = "gptq_model-*g.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -56,6 +57,8 @@ def list_files(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX_FILE).exists():
+        if len(named := list(folder.glob(AUTO_GPTQ_FILE))) == 1:
+            return named
         raise ModelError(f"{folder} has no safetensors weights: neither {SINGLE_FILE} nor {INDEX_FILE}")
     try:
         index = msgspec.json.decode((folder / INDEX_FILE).read_bytes(), type=_Index)

@@ -20,8 +20,8 @@ _TOKENIZER_FILES = (
     "generation_config.json",
 )
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["config.json", *_TOKENIZER_FILES]
-_WEIGHT_FILES = ["model*.safetensors", _INDEX]
+_SMALL_FILES = ["config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json", *_TOKENIZER_FILES]
+_WEIGHT_FILES = ["model*.safetensors", "gptq_model-*g.safetensors", _INDEX]
 _CODE_FILES = "*.py"
 
 

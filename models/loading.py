@@ -21,10 +21,15 @@ from greenroom.models.dummy import DummyShards
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Guest
 from greenroom.models.manifest import Manifest
+from greenroom.models.quantized.catalog import Catalog
+from greenroom.models.quantized.codings import Codings
+from greenroom.models.quantized.registry import find_format, with_quantization
+from greenroom.models.quantized.sources import CodedSource
 from greenroom.models.shards import DTYPES, Shards, StoredTensor
-from greenroom.models.sources import Piece, Source, find_sources
+from greenroom.models.sources import Piece, Source, find_codings, find_sources
 from greenroom.models.weights import Matrix
 
+HEAD = "lm_head.weight"
 DIGEST_SAMPLES = 4
 DIGEST_SAMPLE_BYTES = 1024
 
@@ -50,23 +55,31 @@ class Checkpoint:
             raise ModelError(
                 f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu"
             )
-        self.config_json = read_config(folder)
+        self.config_json = with_quantization(read_config(folder), folder)
         self._code_folder = folder if trust_code else None
-        architecture = registry.find_architecture(parse_config(self.config_json, Config))
+        config = parse_config(self.config_json, Config)
+        architecture, format = registry.find_architecture(config), find_format(config.quantization_config)
+        if format and quantization:
+            raise ModelError(f"--quantization {quantization} can't be applied to a quantized checkpoint: drop it")
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
+        self._catalog = Catalog(format, self._shards) if format else None
         matrices = self._find_matrices()
         if self._overlooks_a_head(matrices):
             self.config_json = untied(self.config_json)
             matrices = self._find_matrices()
+        codings: Codings = {}
+        if self._catalog:
+            declared = dict.fromkeys(source.weight for source in matrices)
+            codings = find_codings(declared, self._shards, self._catalog, keep_float16=device.widens_float16)
         precision = self._stored_precision(matrices) if dtype == "auto" else dtype
         if quantization == "lossless" and precision != "bfloat16":
             raise ModelError(
                 f"--quantization lossless packs bfloat16, not {precision}: drop it, or add --dtype bfloat16"
             )
         model, self.weights, cache = registry.build(
-            self.config_json, precision, quantization, device, self._code_folder, kv_coding
+            self.config_json, precision, quantization, device, self._code_folder, kv_coding, codings
         )
-        self._sources = list(find_sources(self.weights.declared, self._shards))
+        self._sources = list(find_sources(self.weights.declared, self._shards, self._catalog))
         self.info = ModelInfo(
             architecture=architecture,
             dtype=precision,
@@ -88,7 +101,7 @@ class Checkpoint:
     @property
     def manifest(self) -> Manifest:
         code_folder = str(self._code_folder) if self._code_folder else None
-        return Manifest(self.info, self.config_json, self.weights.table(), code_folder)
+        return Manifest(self.info, self.config_json, self.weights.table(), code_folder, dict(self.weights.codings))
 
     def load(self, memory: Memory, threads: int, on_progress: Callable[[float], None]) -> None:
         """Fills a new memory of `info.weight_bytes`."""
@@ -101,7 +114,7 @@ class Checkpoint:
         return memory
 
     def _fill(self, memory: Tensor, threads: int, on_progress: Callable[[float], None]) -> None:
-        pieces = [piece for source in self._sources for piece in source.pieces()]
+        pieces: list[Piece | CodedSource] = [piece for source in self._sources for piece in source.pieces()]
         buffer_bytes = max(piece.size_bytes for piece in pieces)
         # Each thread holds a piece, and perhaps a rearranged copy. Together they must stay within a shard.
         threads = max(1, min(threads, self._shards.largest_bytes // (2 * buffer_bytes)))
@@ -110,7 +123,7 @@ class Checkpoint:
         def start_worker() -> None:
             worker.buffer = mmap.mmap(-1, buffer_bytes, flags=mmap.MAP_PRIVATE)
 
-        def pack(piece: Piece) -> None:
+        def pack(piece: Piece | CodedSource) -> None:
             piece.copy(worker.buffer)
 
         self.weights.memory = memory
@@ -122,30 +135,37 @@ class Checkpoint:
             pool.shutdown(cancel_futures=True)
             del self.weights.memory
 
-    def _find_matrices(self) -> list[Source]:
+    def _find_matrices(self) -> list[Source | CodedSource]:
         weights = registry.build(self.config_json, "float32", None, self.device, self._code_folder).weights
-        return list(find_sources((weight for weight in weights.declared if isinstance(weight, Matrix)), self._shards))
+        return list(find_sources((x for x in weights.declared if isinstance(x, Matrix)), self._shards, self._catalog))
 
-    def _overlooks_a_head(self, matrices: list[Source]) -> bool:
+    def _overlooks_a_head(self, matrices: list[Source | CodedSource]) -> bool:
         """A fine-tune may train its head apart, and keep a config that ties it. transformers then uses the head."""
-        head = self._shards.look_up("lm_head.weight") if isinstance(self._shards, Shards) else None
-        used = {source.tensor for source in matrices if isinstance(source.tensor, StoredTensor)}
+        if not isinstance(self._shards, Shards):
+            return False
+        codes = self._shards.look_up(self._catalog.codes_name(HEAD)) if self._catalog else None
+        head = codes or self._shards.look_up(HEAD)
+        used = {tensor for source in matrices for tensor in source.tensors.values() if isinstance(tensor, StoredTensor)}
         return head is not None and head not in used and not any(map(head.equals, used))
 
-    def _stored_precision(self, matrices: list[Source]) -> Precision:
-        """Goes by the matrices that are used, as a config's dtype may be missing or stale.
+    def _stored_precision(self, matrices: list[Source | CodedSource]) -> Precision:
+        """Goes by the plain matrices that are used, as a config's dtype may be missing or stale.
 
         Of a mix, the CPU loses nothing. A GPU takes the commonest, or a few wide matrices would double all the rest.
         """
         elements: Counter[str] = Counter()
         for source in matrices:
-            elements[str(DTYPES[source.tensor.dtype])] += math.prod(source.part.selected_shape)
+            if isinstance(source, Source):
+                elements[str(DTYPES[source.tensor.dtype])] += math.prod(source.part.selected_shape)
         stored = {dtype for dtype, _ in elements.most_common(None if self.device.name == "cpu" else 1)}
+        if self._catalog and (not stored or (self.device.widens_float16 and stored == {"torch.float16"})):
+            return self.device.precisions[0]  # No matrix is held in it.
         return next((name for name in self.device.precisions if stored == {f"torch.{name}"}), "float32")
 
     def _digest(self) -> str:
         digest = hashlib.sha256(json.dumps(decode_options(self.config_json), sort_keys=True).encode())
-        for name, tensor in {source.part.name: source.tensor for source in self._sources}.items():
+        for name, tensor in {name: x for source in self._sources for name, x in source.tensors.items()}.items():
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             digest.update(tensor.read_samples(DIGEST_SAMPLES, DIGEST_SAMPLE_BYTES))
+        digest.update("".join(held.orders_digest for held in self.weights.codings.values()).encode())
         return digest.hexdigest()[:16]

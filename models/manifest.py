@@ -8,6 +8,7 @@ import msgspec
 from greenroom.kernels.memfd import create_memfd
 from greenroom.messages.model import ModelInfo
 from greenroom.models.errors import ModelError
+from greenroom.models.quantized.codings import PartCoding
 from greenroom.models.weights import Placement
 
 
@@ -16,6 +17,7 @@ class Manifest(msgspec.Struct, frozen=True):
     config_json: bytes
     table: list[Placement]
     code_folder: str | None = None  # The checkpoint's, if its own code is trusted.
+    codings: dict[str, PartCoding] = {}
 
     def share(self) -> int:
         """Returns a memfd that holds it."""

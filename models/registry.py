@@ -18,6 +18,7 @@ from greenroom.models.cache import Cache
 from greenroom.models.config import Config, parse_config, parse_decoder_config, read_config
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Family, Guest, Model
+from greenroom.models.quantized.codings import Codings
 from greenroom.models.weights import Weights
 
 ENTRY_POINT_GROUP = "greenroom.families"
@@ -78,16 +79,11 @@ def build(
     device: Device | None = None,
     code_folder: Path | None = None,
     kv_coding: KVCoding | None = None,
+    codings: Codings | None = None,
 ) -> Blueprint:
     """`code_folder` is the checkpoint's, if its own code is trusted. Only a model with no family uses that."""
-    config = parse_config(config_json, Config)
-    architecture = find_architecture(config)
-    if config.quantization_config is not None:
-        method = config.quantization_config.get("quant_method", "that this is one")
-        raise ModelError(
-            f"quantized checkpoints are not supported, and config.json's quantization_config says {method}"
-        )
-    weights = Weights(precision, quantization, device or find_device())
+    architecture = find_architecture(parse_config(config_json, Config))
+    weights = Weights(precision, quantization, device or find_device(), codings)
     cache = Cache(getattr(torch, precision), kv_coding)
     if not has_family(architecture):
         from greenroom.models.fallback.model import Fallback  # It imports transformers, which takes seconds.

@@ -47,7 +47,7 @@ class Runner:
             )
         code_folder = Path(manifest.code_folder) if manifest.code_folder else None
         blueprint = registry.build(
-            manifest.config_json, info.dtype, info.quantization, device, code_folder, info.kv_coding
+            manifest.config_json, info.dtype, info.quantization, device, code_folder, info.kv_coding, manifest.codings
         )
         if (blueprint.weights.table(), blueprint.cache.page_bytes) != (manifest.table, info.page_bytes):
             raise ModelError("the arena was laid out by another version of this model's code")

@@ -6,7 +6,7 @@ shrinks meanwhile is an error, not a SIGBUS.
 
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,18 +18,28 @@ from greenroom.models.headers import Entry, list_files, read_header, spellings
 
 STRETCH_BYTES = 1 << 20
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+CODE_DTYPES = {
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+_ALL_DTYPES = DTYPES | CODE_DTYPES
 
 
 @dataclass(frozen=True)
 class StoredTensor(Entry):
     @property
     def element_bytes(self) -> int:
-        return DTYPES[self.dtype].itemsize
+        return _ALL_DTYPES[self.dtype].itemsize
 
-    def read(self, first_element: int, elements: int, buffer: mmap.mmap) -> Tensor:
-        view = memoryview(buffer)[: elements * self.element_bytes]
+    def read(self, first_element: int, elements: int, buffer: mmap.mmap | None = None) -> Tensor:
+        size_bytes = elements * self.element_bytes
+        view = memoryview(bytearray(size_bytes) if buffer is None else buffer)[:size_bytes]
         self.read_into({first_element * self.element_bytes: view})
-        return torch.frombuffer(view, dtype=DTYPES[self.dtype])
+        return torch.frombuffer(view, dtype=_ALL_DTYPES[self.dtype])
 
     def read_samples(self, count: int, sample_bytes: int) -> bytes:
         """Evenly spaced stretches from the first byte to the last, or all of a small tensor."""
@@ -70,15 +80,19 @@ class Shards:
     def largest_bytes(self) -> int:
         return max(tensor.offset_bytes + tensor.size_bytes for tensor in self._tensors.values())
 
-    def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def get(self, name: str) -> StoredTensor:
         tensor = self.look_up(name)
         if tensor is None:
             raise ModelError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        return tensor
+
+    def find(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = DTYPES) -> StoredTensor:
+        tensor = self.get(name)
+        if tensor.dtype not in dtypes:
+            raise ModelError(f"{name} is stored as {tensor.dtype}; the supported types are {', '.join(dtypes)}")
         if tensor.shape != shape:
             raise ModelError(f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        if tensor.dtype not in DTYPES:
-            raise ModelError(f"{name} is stored as {tensor.dtype}; the supported types are {', '.join(DTYPES)}")
-        if tensor.size_bytes != math.prod(shape) * DTYPES[tensor.dtype].itemsize:
+        if tensor.size_bytes != math.prod(shape) * tensor.element_bytes:
             raise ModelError(f"{tensor.file} is corrupt: the size of {name} doesn't fit its shape")
         return tensor
 

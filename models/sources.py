@@ -2,15 +2,19 @@
 
 import math
 import mmap
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from greenroom.models.dummy import DummyShards, DummyTensor
 from greenroom.models.parts import Part, scratch
+from greenroom.models.quantized.catalog import Catalog
+from greenroom.models.quantized.codings import Codings, PartCoding, common_coding
+from greenroom.models.quantized.sources import CodedSource
 from greenroom.models.shards import Shards, StoredTensor
-from greenroom.models.weights import Weight
+from greenroom.models.weights import Matrix, Weight
 
 PIECE_BYTES = 2 << 20  # Small enough to be still in cache when it is packed.
 
@@ -22,6 +26,10 @@ class Source(NamedTuple):
     tensor: StoredTensor | DummyTensor
     weight: Weight
     first_row: int
+
+    @property
+    def tensors(self) -> dict[str, StoredTensor | DummyTensor]:
+        return {self.part.name: self.tensor}
 
     def pieces(self) -> Iterator["Piece"]:
         """A view needs all of its tensor at once. Anything else is read a few rows at a time."""
@@ -57,17 +65,49 @@ class Piece(NamedTuple):
             first_row += len(rows)
 
 
-def find_sources(weights: Iterable[Weight], shards: Shards | DummyShards) -> Iterator[Source]:
+def find_sources(
+    weights: Iterable[Weight], shards: Shards | DummyShards, catalog: Catalog | None = None
+) -> Iterator[Source | CodedSource]:
     for weight in weights:
-        first_row = 0
-        for part in _as_stored(weight.parts, shards):
+        yield from _sources_of(weight, weight.parts, shards, catalog)
+
+
+def find_codings(
+    weights: Iterable[Weight], shards: Shards | DummyShards, catalog: Catalog, *, keep_float16: bool
+) -> Codings:
+    """A quantized part is left out, and so is expanded, if its view needs values or its experts are coded unalike."""
+    stacks: dict[str, list[list[Source | CodedSource]]] = defaultdict(list)
+    for weight in weights:
+        for part in weight.parts if isinstance(weight, Matrix) else ():
+            stacks[part.name].append(list(_sources_of(weight, [part], shards, catalog)))
+    codings = {}
+    for name, experts in stacks.items():
+        sources = [source for expert in experts for source in expert]
+        if all(isinstance(x, CodedSource) and x.part.layout for x in sources):
+            codings[name] = common_coding(
+                [[x.matrix for x in expert if isinstance(x, CodedSource)] for expert in experts]
+            )
+        elif keep_float16 and all(isinstance(x, Source) and x.tensor.dtype == "F16" for x in sources):
+            codings[name] = PartCoding("float16")
+    return {name: coding for name, coding in codings.items() if coding}
+
+
+def _sources_of(
+    weight: Weight, parts: Sequence[Part], shards: Shards | DummyShards, catalog: Catalog | None
+) -> Iterator[Source | CodedSource]:
+    first_row = 0
+    for part in _as_stored(parts, catalog or shards):
+        if catalog and isinstance(weight, Matrix) and (matrix := catalog.find(part)):
+            yield CodedSource(part, matrix, weight, first_row)
+        else:
             yield Source(part, shards.find(part.name, part.shape), weight, first_row)
-            first_row += part.count_rows(weight.row_elements)
-        assert first_row == weight.rows, f"the spellings of {weight.parts[0].name} differ in size"
+        first_row += part.count_rows(weight.row_elements)
+    rows = sum(part.count_rows(weight.row_elements) for part in parts)
+    assert first_row == rows, f"the spellings of {parts[0].name} differ in size"
 
 
-def _as_stored(parts: Iterable[Part], shards: Shards | DummyShards) -> Iterator[Part]:
+def _as_stored(parts: Iterable[Part], names: Shards | DummyShards | Catalog) -> Iterator[Part]:
     """If no spelling is there, the first is the one that is reported missing."""
     for part in parts:
-        others = [] if part.name in shards else list(_as_stored(part.otherwise, shards))
-        yield from others if any(other.name in shards for other in others) else [part]
+        others = [] if part.name in names else list(_as_stored(part.otherwise, names))
+        yield from others if any(other.name in names for other in others) else [part]

@@ -1,7 +1,8 @@
 """Where each weight lies in the arena, and which of the checkpoint's tensors fill it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import msgspec
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from greenroom.kernels.device import Device
 from greenroom.kernels.operations import PackedMatrix, WeightFormat
+from greenroom.kernels.operations.codes import CodedRows
 from greenroom.messages.model import Precision, Quantization
 from greenroom.models.errors import ModelError
 from greenroom.models.parts import Part
+from greenroom.models.quantized.codings import Codings
 
 ALIGNMENT_BYTES = 64
 
@@ -34,14 +37,20 @@ class Weights:
 
     memory: Tensor
 
-    def __init__(self, precision: Precision, quantization: Quantization | None, device: Device) -> None:
+    def __init__(
+        self, precision: Precision, quantization: Quantization | None, device: Device, codings: Codings | None = None
+    ) -> None:
         self.device = device
         self.precision = precision
         self.quantization = quantization
+        self.codings = codings or {}
         self.declared: list[Weight] = []
         self.size_bytes = 0
 
-    def format(self, least_bits: LeastBits) -> WeightFormat:
+    def format(self, part: Part, least_bits: LeastBits) -> WeightFormat:
+        held = self.codings.get(part.name)
+        if held and (least_bits < 16 or held.format == "float16"):
+            return held.format
         if self.quantization is None or least_bits == 16:
             return self.precision
         return "int8" if (least_bits, self.quantization) == (8, "int4") else self.quantization
@@ -88,21 +97,31 @@ class Matrix(Weight):
     """`least_bits` limits quantization, for a matrix that would lose too much accuracy for the bytes saved."""
 
     def __init__(self, weights: Weights, parts: Sequence[Part], inputs: int, *, least_bits: LeastBits = 4) -> None:
-        self._format = weights.format(least_bits)
+        self.format = weights.format(parts[0], least_bits)
         super().__init__(weights, parts, inputs)
 
     @property
     def packed(self) -> PackedMatrix:
-        return PackedMatrix(self.raw, self.rows, self.row_elements, self._format)
+        return PackedMatrix(self.raw, self.rows, self.row_elements, self.format)
 
     def _size_bytes(self) -> int:
-        return self._weights.device.packed_bytes(self.rows, self.row_elements, self._format)
+        with self._naming_faults():
+            return self._weights.device.packed_bytes(self.rows, self.row_elements, self.format)
 
-    def fill(self, rows: Tensor, first_row: int) -> None:
-        try:
+    def fill(self, rows: Tensor | CodedRows, first_row: int) -> None:
+        with self._naming_faults():
             self._weights.device.pack_rows(rows, self.packed, first_row)
+
+    def fill_order(self, order: Tensor) -> None:
+        with self._naming_faults():
+            self._weights.device.pack_order(order, self.packed)
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
-            raise ModelError(f"{self.parts[0].name} can't be packed as {self._format}: {error}") from None
+            raise ModelError(f"{self.parts[0].name} can't be packed as {self.format}: {error}") from None
 
 
 class Vector(Weight):

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from greenroom.kernels.operations.adapters import Patch
 from greenroom.messages.linears import LinearLayer
 from greenroom.models.adapters.peft import without_expert
 from greenroom.models.layers.latent import HeadMatrices
-from greenroom.models.parts import Part, View
+from greenroom.models.parts import Part
 from greenroom.models.weights import Matrix, Weights
 
 
@@ -33,7 +32,8 @@ class Target(NamedTuple):
         if isinstance(self.matrix, HeadMatrices):
             pieces = list(self.matrix.split_factors(down, up))
         else:
-            pieces = [(self.first_row, down, _reordered(up, self.part.view) if self.part.view else up)]
+            assert self.part.layout
+            pieces = [(self.first_row, down, up[self.part.layout.order(len(up))])]
         for first_row, own_down, own_up in pieces:
             yield Patch(self.matrix.packed, own_down.contiguous(), own_up.contiguous(), scale, first_row)
 
@@ -62,13 +62,7 @@ def describe(weights: Weights) -> tuple[LinearLayer, ...]:
 def _targets(matrix: Matrix, parts: Iterable[Part], first_row: int = 0) -> Iterator[Target]:
     """Under every spelling, since an adapter's names needn't be those of the checkpoint that is served."""
     for part in parts:
-        if isinstance(matrix, HeadMatrices) or (part.rows is None and len(part.selected_shape) == 2):
+        if isinstance(matrix, HeadMatrices) or (part.layout and len(part.selected_shape) == 2):
             yield Target(matrix, part, first_row)
         yield from _targets(matrix, part.otherwise, first_row)
         first_row += part.count_rows(matrix.row_elements)
-
-
-def _reordered(up: Tensor, view: View) -> Tensor:
-    """A view that keeps all of a matrix permutes its outputs, which it takes as rows or, if it transposes, columns."""
-    probe = torch.zeros(len(up), 3 if len(up) == 2 else 2)
-    return view((up if view(probe).shape == probe.shape else up.T).contiguous())

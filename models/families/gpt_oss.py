@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from greenroom.kernels.operations.experts import ClampedSwiglu, Routing
@@ -12,7 +13,7 @@ from greenroom.models.family import Family, Model
 from greenroom.models.layers.attention import Attention, keys_and_values, projections
 from greenroom.models.layers.experts import ExpertParts, Experts, Mixture, MixtureConfig, Router, Sizes
 from greenroom.models.layers.standard import standard_decoder
-from greenroom.models.parts import Part, scratch, transposed
+from greenroom.models.parts import Layout, Part, transposed
 from greenroom.models.rope import Theta
 from greenroom.models.weights import Vector, Weights
 
@@ -43,21 +44,18 @@ class GptOssConfig(MixtureConfig, frozen=True, kw_only=True):
         return super().rope_options(layer_type) or DEFAULT_ROPE
 
 
-def gates_first(columns: Tensor) -> Tensor:
-    """As rows. The checkpoint's columns alternate between the gate's outputs and the up projection's."""
-    rows = scratch(columns.shape[::-1], columns.dtype)
-    for first, half in enumerate(rows.chunk(2)):
-        transposed(columns[:, first::2], half)
-    return rows
+def gates_first(outputs: Tensor) -> Tensor:
+    """The checkpoint alternates between the gate's outputs and the up projection's."""
+    return torch.cat([outputs[::2], outputs[1::2]])
 
 
 def stored(name: str, sizes: Sizes, expert: int) -> ExpertParts:
     experts, width, inner = sizes
     return ExpertParts(
-        Part(f"{name}.gate_up_proj", (experts, width, 2 * inner), expert, gates_first),
+        Part(f"{name}.gate_up_proj", (experts, width, 2 * inner), expert, Layout(gates_first, transposed=True)),
         Part(f"{name}.down_proj", (experts, inner, width), expert, transposed),
         biases=(
-            Part(f"{name}.gate_up_proj_bias", (experts, 2 * inner), expert, lambda bias: gates_first(bias[None])),
+            Part(f"{name}.gate_up_proj_bias", (experts, 2 * inner), expert, gates_first),
             Part(f"{name}.down_proj_bias", (experts, width), expert),
         ),
     )

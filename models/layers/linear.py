@@ -1,16 +1,38 @@
 """Projections and embeddings."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
-from greenroom.models.parts import Part, View, transposed
+from greenroom.models.parts import Layout, Part, View, transposed
 from greenroom.models.weights import LeastBits, Matrix, Vector, Weights
+
+
+class Projection(NamedTuple):
+    matrix: Part
+    bias: Part
+
+
+class Matmul:
+    """Projections that are stacked in one matrix."""
+
+    def __init__(
+        self, weights: Weights, stack: Sequence[Projection], inputs: int, *, bias: bool, least_bits: LeastBits
+    ) -> None:
+        self.matrix = Matrix(weights, [x.matrix for x in stack], inputs, least_bits=least_bits)
+        self.bias = Vector(weights, [x.bias for x in stack]) if bias else None
+
+    def __call__(self, ops: Operations, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:
+        return ops.matmul(x, self.matrix.packed, self.bias.data if self.bias else None, add_to=add_to)
 
 
 class Linear:
     """One projection, or several of the same input, stacked so that they are a single matmul.
+
+    Where a checkpoint has quantized them in different ways, there is a matmul for each run of like ones.
 
     `widths` is how `each` cuts the result, if not by name. `reorder` permutes a projection's outputs while loading.
     """
@@ -27,23 +49,35 @@ class Linear:
         reorder: Mapping[str, View] | None = None,
         stored_transposed: bool = False,
     ) -> None:
-        assert not (reorder and stored_transposed)
-        matrices, biases = [], []
+        projections = []
         for name, outputs in outputs_by_name.items():
-            view = (reorder or {}).get(name)
-            biases.append(Part(f"{name}.bias", (outputs,), view=view))
-            shape, view = ((inputs, outputs), transposed) if stored_transposed else ((outputs, inputs), view)
-            matrices.append(Part(f"{name}.weight", shape, view=view))
+            order = (reorder or {}).get(name)
+            shape = (inputs, outputs) if stored_transposed else (outputs, inputs)
+            view = Layout(order, stored_transposed) if order else transposed if stored_transposed else None
+            matrix = Part(f"{name}.weight", shape, view=view)
+            projections.append(Projection(matrix, Part(f"{name}.bias", (outputs,), view=order)))
         self.widths = list(widths or outputs_by_name.values())
-        self.matrix = Matrix(weights, matrices, inputs, least_bits=least_bits)
-        self.bias = Vector(weights, biases) if bias else None
+        stacks = groupby(projections, lambda x: weights.codings.get(x.matrix.name))
+        self.matmuls = [Matmul(weights, list(stack), inputs, bias=bias, least_bits=least_bits) for _, stack in stacks]
+
+    @property
+    def matrix(self) -> Matrix:
+        [matmul] = self.matmuls
+        return matmul.matrix
 
     def __call__(self, ops: Operations, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:
-        return ops.matmul(x, self.matrix.packed, self.bias.data if self.bias else None, add_to=add_to)
+        """For a single projection."""
+        [matmul] = self.matmuls
+        return matmul(ops, x, add_to=add_to)
 
     def each(self, ops: Operations, x: Tensor) -> tuple[Tensor, ...]:
-        """The result of each stacked projection."""
-        return self(ops, x).split_with_sizes(self.widths, dim=1)
+        """The result of each stacked projection. No width runs from one projection into the next."""
+        results: list[Tensor] = []
+        for matmul in self.matmuls:
+            widths = self.widths[len(results) :]
+            count = list(accumulate(widths)).index(matmul.matrix.rows) + 1
+            results += matmul(ops, x).split_with_sizes(widths[:count], dim=1)
+        return tuple(results)
 
 
 def table(weights: Weights, name: str, entries: int, width: int, *, also_named: str | None = None) -> Matrix:

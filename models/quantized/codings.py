@@ -1,8 +1,8 @@
-"""How each part of a model is coded. A model's layout depends on it, so the manifest carries it."""
+"""How each part of a quantized model is held. The model's layout depends on it, so the manifest carries it."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from greenroom.kernels.operations.codes import Coding
 from greenroom.models.quantized.matrices import CodedMatrix
@@ -11,21 +11,22 @@ from greenroom.models.quantized.matrices import CodedMatrix
 class PartCoding(NamedTuple):
     """Parts can be stacked in one matrix if they agree in this."""
 
-    coding: Coding
-    orders_digest: str
+    format: Coding | Literal["float16"]
+    orders_digest: str = ""
 
 
-Codings = Mapping[str, PartCoding]  # By the name of a part, which a layer's experts share. A plain part has none.
+# By the name of a part, which a layer's experts share. A part with none is held in the model's precision.
+Codings = Mapping[str, PartCoding]
 
 
-def common_coding(stacks: Sequence[Sequence[CodedMatrix | None]]) -> PartCoding | None:
+def common_coding(stacks: Sequence[Sequence[CodedMatrix]]) -> PartCoding | None:
     """What holds all of these exactly, if anything does. Each stack is one matrix, such as an expert's gate and up."""
-    codings = [matrix.coding for stack in stacks for matrix in stack if matrix]
-    if len(codings) < sum(map(len, stacks)) or len({(x.element, x.group, x.scale) for x in codings}) > 1:
+    codings = [matrix.coding for stack in stacks for matrix in stack]
+    if len({(x.element, x.group, x.scale) for x in codings}) > 1:
         return None
     digest = hashlib.sha256()
     for stack in stacks:
-        orders = {_order_bytes(matrix) for matrix in stack if matrix}
+        orders = {_order_bytes(matrix) for matrix in stack}
         if len(orders) > 1:
             return None
         digest.update(orders.pop())

@@ -14,7 +14,7 @@ WHOLE_ROW = -1  # As a group's size.
 
 
 class Recipe(NamedTuple):
-    """What a config says of most layers. Only random weights need it, as a checkpoint's tensors speak for themselves."""
+    """What a config says of most layers. Only random weights need it: real tensors show how they are coded."""
 
     coding: Coding | None
     skipped: Iterable[str] | None = None  # Modules, as names, globs or "re:" and a regular expression.

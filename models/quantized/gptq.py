@@ -79,7 +79,7 @@ class Gptq(Grouped, frozen=True, kw_only=True):
         bits = site.bits(name, words, map(int, self.widths))
         codes = Codes(site.table(name, site.outputs, words, "I32", transposed=True), bits)
         scales, group = self.scales(site)
-        # The first version stores each zero point less one, so that a zero point of 0 has all its bits set.
+        # The first version stores each zero point less one. GPTQModel subtracts by the word, so a 0 borrows.
         zeros = self.zeros(site, scales.shape[0], bits, in_order(bits), offset=int(self.packing == "gptq"))
         groups = site.groups_of_inputs(f"{site.module}.g_idx", group)
         return StoredMatrix(INTEGERS[bits], site.inputs, group, codes, scales, zeros, groups)

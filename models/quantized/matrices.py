@@ -3,18 +3,16 @@
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from greenroom.kernels.operations.codes import CodedRows, Coding
+from greenroom.kernels.operations.codes import CodedRows, Coding, Element, ScaleType
 from greenroom.models.errors import ModelError
 from greenroom.models.quantized.tables import Codes, Table
 from greenroom.models.shards import StoredTensor
 
-Element = Literal["uint4", "uint8", "e2m1", "e4m3"]
-ScaleType = Literal["float32", "float16", "bfloat16", "e8m0", "e4m3"]
 Unpack = Callable[[Tensor], CodedRows]  # From the numbers of some outputs to their rows.
 
 INTEGERS: dict[int, Element] = {4: "uint4", 8: "uint8"}
@@ -44,7 +42,7 @@ class CodedMatrix(Protocol):
     def read_order(self) -> Tensor | None:
         """The input that each column of its rows multiplies, unless that is the column's own number."""
 
-    def read(self, buffer: mmap.mmap) -> Unpack: ...
+    def read(self, buffer: mmap.mmap | None = None) -> Unpack: ...
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class StoredMatrix:
             raise ModelError(f"{self.groups_of_inputs.name} doesn't put the inputs in groups of {self.group}")
         return order
 
-    def read(self, buffer: mmap.mmap) -> Unpack:
+    def read(self, buffer: mmap.mmap | None = None) -> Unpack:
         codes, order = self.codes.table.read(buffer), self.read_order()
         scales = _read_scales(self.scales)
         zeros = self.zeros.table.read() if self.zeros else None
@@ -95,7 +93,7 @@ class StoredMatrix:
             return CodedRows(
                 rows.contiguous() if order is None else rows.gather(1, order.expand(len(rows), -1)),
                 self.scales.rows(scales, outputs),
-                self.zeros.rows(zeros, outputs).float() if self.zeros and zeros is not None else None,
+                self.zeros.rows(zeros, outputs) if self.zeros and zeros is not None else None,
                 overall.rows(factors, outputs).view(-1) if overall and factors is not None else None,
             )
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from greenroom.kernels.operations.codes import GROUP_UNIT
 from greenroom.models.errors import ModelError
 from greenroom.models.quantized.matrices import SCALE_TYPES
-from greenroom.models.quantized.tables import Table
+from greenroom.models.quantized.tables import Table, count_words
 from greenroom.models.shards import Shards
-
-GROUP_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Site:
         return tensor.dtype if tensor else None
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Of this expert's slice, unless all the experts share a single number."""
+        """Of this expert's slice, if it is fused."""
         shape = self.shards.get(name).shape
         return shape[1:] if self.experts else shape
 
@@ -78,15 +77,15 @@ class Site:
         fitting = {min(x, self.inputs) for x in (self.inputs, *sizes) if x > 0 and -(-self.inputs // x) == groups}
         if len(fitting) != 1:
             found = "more than one" if fitting else "no"
-            raise ModelError(f"{name} has {groups} groups for {self.inputs} inputs, which fits {found} size in the config")
+            raise ModelError(f"{name} has {groups} groups for {self.inputs} inputs, which fits {found} declared size")
         return check_group(fitting.pop(), self.inputs)
 
     def bits(self, name: str, words: int, declared: Iterable[int]) -> int:
         """Which of the declared widths packs the inputs into so many words."""
         for bits in sorted(declared):
-            if -(-self.inputs * bits // 32) == words:
+            if count_words(self.inputs, bits) == words:
                 return bits
-        raise ModelError(f"{name} has {words} words for {self.inputs} inputs, which fits no width in the config")
+        raise ModelError(f"{name} has {words} words for {self.inputs} inputs, which fits no declared width")
 
     def groups_of_inputs(self, name: str, group: int) -> Table | None:
         """A g_idx, if there is one and it moves any input. compressed-tensors leaves an unused one at -1."""
@@ -103,6 +102,6 @@ def module_of(name: str) -> str:
 
 
 def check_group(group: int, inputs: int) -> int:
-    if group != inputs and group % GROUP_MULTIPLE:
-        raise ModelError(f"a group size of {group} is not supported: it must be a multiple of {GROUP_MULTIPLE}")
+    if group != inputs and group % GROUP_UNIT:
+        raise ModelError(f"a group size of {group} is not supported: it must be a multiple of {GROUP_UNIT}")
     return group

@@ -43,9 +43,10 @@ class Table:
 
 @dataclass(frozen=True)
 class Codes:
-    """Unsigned numbers in a table's bytes, the lowest bits first. `offset` is added to each, and the sum wraps.
+    """Unsigned numbers in a table's bytes, the lowest bits first. `offset` is added to each whole byte, and wraps.
 
     With `lanes`, a word holds numbers of several outputs: that of the first is in the place `lanes[0]`, and so on.
+    The offset is then added to all of a word's numbers in one sum, so one that wraps carries into the next.
     """
 
     table: Table
@@ -56,18 +57,20 @@ class Codes:
     def rows(self, entries: Tensor, outputs: Tensor) -> Tensor:
         """A byte for each number, and for any padding at the end of a row."""
         if self.lanes:
-            shifts = self.bits * torch.tensor(self.lanes, dtype=torch.int32)[outputs % len(self.lanes)]
             words = entries.index_select(0, outputs // len(self.lanes))
+            if self.offset:
+                words += sum(self.offset << self.bits * lane for lane in self.lanes)
+            shifts = self.bits * torch.tensor(self.lanes, dtype=torch.int32)[outputs % len(self.lanes)]
             codes = words.bitwise_right_shift_(shifts[:, None]).to(torch.uint8)
         else:
             codes = self.table.rows(entries.view(torch.uint8), outputs)
+            codes = codes.add_(self.offset) if self.offset else codes
             codes = _nibbles(codes) if self.bits == 4 else codes
-        return (codes.add_(self.offset) if self.offset else codes).bitwise_and_(2**self.bits - 1)
+        return codes.bitwise_and_(0xF) if self.bits == 4 else codes
 
     def are_all(self, value: int) -> bool:
-        stored = (value - self.offset) % 2**self.bits
         lowest, highest = self.table.read_stored().view(torch.uint8).aminmax()
-        return int(lowest) == int(highest) == (stored * 0x11 if self.bits == 4 else stored)
+        return int(lowest) == int(highest) == (value - self.offset) * (0x11 if self.bits == 4 else 1)
 
 
 def in_order(bits: int) -> tuple[int, ...]:

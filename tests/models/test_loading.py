@@ -106,7 +106,7 @@ def test_a_missing_or_wrong_tensor_is_named(folder, tensor, complaint):
         ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not supported"),
         ({"rope_scaling": {"rope_type": "linear"}}, "lacks factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints are not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq, which is not supported"),
     ],
 )
 def test_a_config_that_cannot_be_run_is_refused(folder, changes, complaint):

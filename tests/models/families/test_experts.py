@@ -36,7 +36,6 @@ def test_experts_are_quantized_and_routers_are_not():
         (mixtral, {"num_local_experts": 0}, "from 1 to 1024 experts, not 0"),
         (qwen3_moe, {"num_experts": 2**30}, "from 1 to 1024 experts"),
         (qwen3_moe, {"hidden_act": "mish"}, "the activation 'mish' is not supported"),
-        (gpt_oss, {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config says mxfp4"),
         (gpt_oss, {"hidden_act": "gelu"}, "hidden_act"),
         (gpt_oss, {"swiglu_limit": 0}, "swiglu_limit"),
         (llama4, {"no_rope_layers": [1]}, "no_rope_layers is too short for 2 layers"),
