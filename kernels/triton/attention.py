@@ -11,7 +11,8 @@ from greenroom.kernels.checks import require
 from greenroom.kernels.operations import KVPages
 from greenroom.kernels.triton.chips import Chip
 from greenroom.kernels.triton.functions import LOG2_E, tanh
-from greenroom.kernels.triton.pages import pages_of
+from greenroom.kernels.triton.kv_codes import load_levels, load_scales, rotate_queries
+from greenroom.kernels.triton.pages import held_as, pages_of
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.sizes import Rows
 from greenroom.kernels.triton.softmax import EMPTY, SEGMENT_TOKENS, SUM_COLUMNS, add_tile, fold
@@ -45,12 +46,13 @@ def attend(
     require(scale > 0 and (softcap is None or softcap > 0), "attention's scale and softcap must be positive")
     chip, pages, dim, kv_heads = recorder.chip, pages_of(recorder, cache, queries), cache.head_dim, cache.data.shape[1]
     heads, columns = queries.shape[-1] // dim, max(16, triton.next_power_of_2(dim))
-    group, head_bytes = heads // kv_heads, columns * cache.data.itemsize
+    group, head_bytes = heads // kv_heads, columns * (queries if cache.coding else cache.data).itemsize
     result = recorder.new(Rows.TOKENS, heads * dim)
     out, sinks = recorder.tokens(result), recorder.vector(sinks, heads)
     scoring = Scoring((softcap or scale) * LOG2_E.value, softcap and scale / softcap, cache.window)
     operands = out, recorder.tokens(queries), pages, scoring, sinks
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "COLUMNS": columns, "KIND": cache.kind}
+    held = held_as(cache)
     tile = min(64, max(16, _TILE_BYTES // head_bytes))  # It is part of the result.
     group_rows = triton.next_power_of_2(group)
     few_rows, many_rows = max(16, group_rows), max(16, group_rows, min(128, 2 * _TILE_BYTES // head_bytes))
@@ -62,7 +64,7 @@ def attend(
         warps = 8 if many_rows * columns >= 128 * 128 and not chip.is_amd else 4
         launch = _launch_options(chip, many_rows, tile, head_bytes, warps, stages=5)
         grid = blocks.most(size) * kv_heads, 1
-        recorder.launch_in(size, _attend, grid, *operands, blocks.words, None, BULK=True, **shape, **launch)
+        recorder.launch_in(size, _attend, grid, *operands, blocks.words, None, BULK=True, **shape, **held, **launch)
 
         # The fewer the programs, the more loads each must keep in flight.
         programs, split = singles.most(size) * kv_heads, parts if size in splitting else None
@@ -70,7 +72,7 @@ def attend(
         launch = _launch_options(chip, few_rows, tile, head_bytes, *((2, 2) if crowded else (4, 5)))
         sharers = max(triton.cdiv(4 * chip.processors, programs), _UNEVEN_SHARERS * size.uneven)
         grid = programs, min(parts.segments, sharers) if split else 1
-        recorder.launch_in(size, _attend, grid, *operands, singles.words, split, BULK=False, **shape, **launch)
+        recorder.launch_in(size, _attend, grid, *operands, singles.words, split, BULK=False, **shape, **held, **launch)
         if split:
             arguments = out, cache.window, sinks, singles.words, parts
             recorder.launch_in(size, _merge, (programs,), *arguments, ROWS=group_rows, **shape)
@@ -95,7 +97,8 @@ def _launch_options(chip: Chip, rows: int, tile: int, head_bytes: int, warps: in
 def _attend(
     out, queries, pages, scoring, sinks, blocks, parts,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr, BULK: tl.constexpr,
+    CODING: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    BULK: tl.constexpr,
 ):  # fmt: skip
     """A program takes one KV head for a block of tokens. Its rows are their query heads."""
     block, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -106,10 +109,12 @@ def _attend(
         column, live, end = tl.arange(0, COLUMNS)[None, :], token < tokens, start + tokens
         inside = live[:, None] & (column < DIM)
         row, within = (first_row + token)[:, None], head[:, None] * DIM + column
-        query = tl.load(queries.data + row * queries.stride + within, inside, 0.0).to(pages.data.dtype.element_ty)
+        query = tl.load(queries.data + row * queries.stride + within, inside, 0.0)
+        query = query.to(pages.data.dtype.element_ty) if CODING is None else rotate_queries(query, SPAN)
         earliest = _first_visible(start, scoring.window, KIND)
         reach = start + token, _first_visible(start + token, scoring.window, KIND), earliest
-        cache = pages.data + kv_head * (2 * _PAGE * DIM), pages.stride, pages.tables + table
+        cache = pages.data + kv_head * (2 * RUN), pages.stride, pages.tables + table
+        step = query, cache, reach
 
         peak, total, mixed = _initial(sinks, head, ROWS, COLUMNS)
         for segment in range(earliest // _SEGMENT + tl.program_id(1), (end - 1) // _SEGMENT + 1, tl.num_programs(1)):
@@ -124,12 +129,12 @@ def _attend(
                 if KIND != "full":
                     edge = (_first_visible(end - 1, scoring.window, KIND) + TILE - 1) // TILE * TILE
                     edge = tl.minimum(tl.maximum(edge, low), high)
-                    state = _walk(state, query, cache, scoring, reach, low, edge, DIM, KIND, TILE, True)
+                    state = _walk(state, step, scoring, low, edge, DIM, KIND, CODING, RUN, TILE, True)
                     low = edge
                 edge = tl.minimum(tl.maximum((start + 1) // TILE * TILE, low), high)
-                state = _walk(state, query, cache, scoring, reach, low, edge, DIM, KIND, TILE, False)
+                state = _walk(state, step, scoring, low, edge, DIM, KIND, CODING, RUN, TILE, False)
                 low = edge
-            next_peak, totals, next_mixed = _walk(state, query, cache, scoring, reach, low, high, DIM, KIND, TILE, True)
+            next_peak, totals, next_mixed = _walk(state, step, scoring, low, high, DIM, KIND, CODING, RUN, TILE, True)
             if parts is None:
                 peak, total, mixed = fold(peak, total, mixed, next_peak, tl.max(totals, 1), next_mixed)
             else:
@@ -143,24 +148,31 @@ def _attend(
 
 @triton.jit
 def _walk(
-    state, query, cache, scoring, reach, low, high,
-    DIM: tl.constexpr, KIND: tl.constexpr, TILE: tl.constexpr, MASKED: tl.constexpr,
+    state, step, scoring, low, high,
+    DIM: tl.constexpr, KIND: tl.constexpr, CODING: tl.constexpr, RUN: tl.constexpr, TILE: tl.constexpr,
+    MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds the keys from `low` to `high` to a segment's state."""
     peak, totals, mixed = state
+    query, cache, reach = step
     data, page_stride, table = cache
     position, first_visible, earliest = reach
     column = tl.arange(0, query.shape[1])[None, :]
     for first in range(low, high, TILE):
         key = first + tl.arange(0, TILE)
-        if MASKED:  # Other slots may hold NaN, and earlier pages may have been freed.
-            written = (key >= earliest) & (key < high)
-            page, inside = tl.load(table + key // _PAGE, written, 0), written[:, None] & (column < DIM)
+        # Other slots may hold anything, and earlier pages may have been freed.
+        written = (key >= earliest) & (key < high) if MASKED else tl.full((TILE,), True, tl.int1)
+        run, slot = data + tl.load(table + key // _PAGE, written, 0).to(tl.int64) * page_stride, key % _PAGE
+        if CODING is None:
+            at, inside = (run + slot * DIM)[:, None] + column, written[:, None] & (column < DIM)
+            keys, values, value_scales = tl.load(at, inside, 0.0), tl.load(at + RUN, inside, 0.0), None
+            scores = tl.dot(query, keys.T, input_precision="ieee")
         else:
-            page, inside = tl.load(table + key // _PAGE), column < DIM
-        at = data + (page.to(tl.int64) * page_stride + key % _PAGE * DIM)[:, None] + column
-        keys, values = tl.load(at, inside, 0.0), tl.load(at + _PAGE * DIM, inside, 0.0)
-        scores = tl.dot(query, keys.T, input_precision="ieee")
+            keys = load_levels(run, slot, written, DIM, query.shape[1], CODING, query.dtype)
+            scores = tl.dot(query, keys.T, input_precision="ieee")
+            scores *= load_scales(run, slot, written, DIM, CODING)[None, :]
+            values = load_levels(run + RUN, slot, written, DIM, query.shape[1], CODING, query.dtype)
+            value_scales = load_scales(run + RUN, slot, written, DIM, CODING)
         if scoring.squash is not None:
             scores = tanh(scores * scoring.squash)
         if MASKED:
@@ -168,7 +180,7 @@ def _walk(
             if KIND != "full":
                 visible &= key[None, :] >= first_visible[:, None]
             scores = tl.where(visible, scores, float("-inf"))
-        peak, totals, mixed = add_tile(peak, totals, mixed, scores, scoring.gain, values)
+        peak, totals, mixed = add_tile(peak, totals, mixed, scores, scoring.gain, values, value_scales)
     return peak, totals, mixed
 
 

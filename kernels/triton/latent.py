@@ -17,6 +17,8 @@ from greenroom.kernels.operations.latent import LatentOperations, LatentPages, r
 from greenroom.kernels.operations.tensors import PackedMatrix
 from greenroom.kernels.triton.chips import INTERPRETER, Chip
 from greenroom.kernels.triton.functions import LOG2_E
+from greenroom.kernels.triton.kv_codes import load_levels, load_scales, store_coded
+from greenroom.kernels.triton.pages import as_words, run_elements
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.sizes import Rows
 from greenroom.kernels.triton.softmax import EMPTY, SUM_COLUMNS, add_tile, fold
@@ -80,12 +82,13 @@ class Latent(LatentOperations):
             self._recorder.activations(keys, Rows.TOKENS, cache.rotary_dim),
             self._pages(cache),
             **_widths(cache),
+            **_held(cache),
         )
 
     def attend(self, queries: Tensor, rotary_queries: Tensor, cache: LatentPages, scale: float) -> Tensor:
         require(scale > 0, "attention's scale must be positive")
         recorder, pages, heads = self._recorder, self._pages(cache), queries.shape[-1] // cache.rank
-        tile = _tile_for(heads, cache, recorder.chip)
+        tile = _tile_for(heads, cache, queries.itemsize, recorder.chip)
         bands = triton.cdiv(heads, tile.heads)
         strands = min(_STRANDS.value, triton.cdiv(recorder.limits.positions, _SPAN.value))
         split_rows = min(recorder.chip.processors // (2 * bands), recorder.limits.tokens) if strands > 1 else 0
@@ -106,6 +109,7 @@ class Latent(LatentOperations):
                 *((sums, softmaxes) if split else (None, None)),
                 result,
                 **_widths(cache),
+                **_held(cache),
                 HEADS=heads,
                 BAND=tile.heads,
                 KEYS=tile.keys,
@@ -119,10 +123,11 @@ class Latent(LatentOperations):
         return out
 
     def _pages(self, cache: LatentPages) -> _Pages:
-        data, group, rank, rotary_dim, _ = cache
-        require(data.dtype == self._recorder.dtype and data[0].is_contiguous(), "a page is at the model's precision")
+        data, group, rank, rotary_dim, coding = cache
+        data, elements = as_words(data, coding), run_elements(rank, coding) + run_elements(rotary_dim, coding)
+        require(bool(coding) or data.dtype == self._recorder.dtype, "a page holds codes, or has the model's precision")
         require(rank > 0 and rotary_dim >= 2, "a token needs a latent and a rotary key")
-        require(data.shape[1:] == (PAGE_TOKENS * (rank + rotary_dim),), "a page must fit its latents and keys")
+        require(data.shape[1:] == (elements,) and data[0].is_contiguous(), "a page must fit its latents and keys")
         self._recorder.limits.use_group(group, len(data), "latent")
         step = self._recorder.inputs
         return _Pages(data, data.stride(0), step.pages(group), step.table_starts, step.row_chunks, step.positions)
@@ -133,14 +138,18 @@ def _widths(cache: LatentPages) -> dict[str, int]:
     return {"RANK": cache.rank, "ROTARY": cache.rotary_dim, "RANK_BLOCK": rank, "ROTARY_BLOCK": rotary}
 
 
-def _tile_for(heads: int, cache: LatentPages, chip: Chip) -> _Tile:
+def _held(cache: LatentPages) -> dict[str, str | int | None]:
+    return {"CODING": cache.coding, "RUN": run_elements(cache.rank, cache.coding)}
+
+
+def _tile_for(heads: int, cache: LatentPages, element_bytes: int, chip: Chip) -> _Tile:
     """The largest whose queries and keys in flight fit in shared memory. The two accumulators limit the heads."""
     if chip == INTERPRETER:
         return _Tile(16, 128, 1)
     widths = _widths(cache)
-    row_bytes = (widths["RANK_BLOCK"] + widths["ROTARY_BLOCK"]) * cache.data.itemsize
-    band = 32 if heads > 16 and cache.data.itemsize == 2 else 16
-    tiles = [_Tile(band, 32, 3), _Tile(band, 32, 2), _Tile(16, 16, 2)] if cache.data.itemsize == 2 else []
+    row_bytes = (widths["RANK_BLOCK"] + widths["ROTARY_BLOCK"]) * element_bytes
+    band = 32 if heads > 16 and element_bytes == 2 else 16
+    tiles = [_Tile(band, 32, 3), _Tile(band, 32, 2), _Tile(16, 16, 2)] if element_bytes == 2 else []
     fitting = (tile for tile in tiles if (tile.heads + tile.stages * tile.keys) * row_bytes < chip.shared_bytes)
     return next(fitting, _Tile(16, 16, 1))
 
@@ -173,22 +182,31 @@ def _table_of(pages, row):
 def _store(
     latents, keys, pages,
     RANK: tl.constexpr, ROTARY: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr,
+    CODING: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     if row < tl.load(latents.rows):
         position = tl.load(pages.positions + row)
         page = pages.data + tl.load(_table_of(pages, row) + position // _PAGE).to(tl.int64) * pages.stride
-        slot, dim, turned = position % _PAGE, tl.arange(0, RANK_BLOCK), tl.arange(0, ROTARY_BLOCK)
-        tl.store(page + slot * RANK + dim, tl.load(latents.data + row * latents.stride + dim, dim < RANK), dim < RANK)
-        key = tl.load(keys.data + row * keys.stride + turned, turned < ROTARY)
-        tl.store(page + _PAGE * RANK + slot * ROTARY + turned, key, turned < ROTARY)
+        _store_vector(page, position % _PAGE, latents.data + row * latents.stride, RANK, RANK_BLOCK, CODING)
+        _store_vector(page + RUN, position % _PAGE, keys.data + row * keys.stride, ROTARY, ROTARY_BLOCK, CODING)
+
+
+@triton.jit
+def _store_vector(run, slot, source, DIM: tl.constexpr, COLUMNS: tl.constexpr, CODING: tl.constexpr):
+    column = tl.arange(0, COLUMNS)[None, :]
+    x = tl.load(source + column, column < DIM, 0.0)
+    if CODING is None:
+        tl.store(run + slot * DIM + column, x, column < DIM)
+    else:
+        store_coded(run, tl.full((1, 1), slot, tl.int32), x.to(tl.float32), tl.full((1, 1), True, tl.int1), DIM, CODING)
 
 
 @triton.jit
 def _attend(
     queries, rotary_queries, pages, gain, split_sums, split_softmaxes, out,
     RANK: tl.constexpr, ROTARY: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr,
-    HEADS: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
+    CODING: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     bands = (HEADS + BAND - 1) // BAND
     row = tl.program_id(0) // bands
@@ -204,7 +222,7 @@ def _attend(
         peak, total, sums = _empty(BAND, RANK_BLOCK)
         for strand in range(tl.program_id(1), _count_strands(end), tl.num_programs(1)):
             its_peak, its_total, its_sums = _walk(
-                query, rotary_query, pages, table, strand, end, gain, RANK, ROTARY, RANK_BLOCK, ROTARY_BLOCK, BAND, KEYS
+                query, rotary_query, pages, table, strand, end, gain, RANK, ROTARY, CODING, RUN, KEYS
             )
             if split_sums is None:
                 peak, total, sums = fold(peak, total, sums, its_peak, its_total, its_sums)
@@ -246,22 +264,30 @@ def _empty(HEADS: tl.constexpr, DIMS: tl.constexpr):
 @triton.jit
 def _walk(
     query, rotary_query, pages, table, strand, end, gain,
-    RANK: tl.constexpr, ROTARY: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr,
-    BAND: tl.constexpr, KEYS: tl.constexpr,
+    RANK: tl.constexpr, ROTARY: tl.constexpr, CODING: tl.constexpr, RUN: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One strand's softmax."""
-    dim, turned = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, ROTARY_BLOCK)[None, :]
-    peak, _, sums = _empty(BAND, RANK_BLOCK)
-    totals = tl.full((BAND, SUM_COLUMNS), 0.0, tl.float32)
+    dim, turned = tl.arange(0, query.shape[1])[None, :], tl.arange(0, rotary_query.shape[1])[None, :]
+    peak, _, sums = _empty(query.shape[0], query.shape[1])
+    totals = tl.full((query.shape[0], SUM_COLUMNS), 0.0, tl.float32)
     first = strand * _SPAN
     for walked in range(0, (end - first) // _LAP * _SPAN + tl.minimum((end - first) % _LAP, _SPAN), KEYS):
         index = walked + tl.arange(0, KEYS)
         key = first + index // _SPAN * _LAP + index % _SPAN
-        seen, slot = (key < end)[:, None], (key % _PAGE)[:, None]
-        page = pages.data + tl.load(table + key // _PAGE, key < end, 0).to(tl.int64)[:, None] * pages.stride
-        latents = tl.load(page + slot * RANK + dim, seen & (dim < RANK), 0.0)
-        keys = tl.load(page + _PAGE * RANK + slot * ROTARY + turned, seen & (turned < ROTARY), 0.0)
-        scores = tl.dot(rotary_query, keys.T, tl.dot(query, latents.T, input_precision="ieee"), input_precision="ieee")
-        scores = tl.where(key[None, :] < end, scores, float("-inf"))
-        peak, totals, sums = add_tile(peak, totals, sums, scores, gain, latents)
+        seen, slot = key < end, key % _PAGE
+        page = pages.data + tl.load(table + key // _PAGE, seen, 0).to(tl.int64) * pages.stride
+        if CODING is None:
+            latents, scales = tl.load((page + slot * RANK)[:, None] + dim, seen[:, None] & (dim < RANK), 0.0), None
+            keys = tl.load((page + RUN + slot * ROTARY)[:, None] + turned, seen[:, None] & (turned < ROTARY), 0.0)
+            scores = tl.dot(query, latents.T, input_precision="ieee")
+            scores = tl.dot(rotary_query, keys.T, scores, input_precision="ieee")
+        else:
+            latents = load_levels(page, slot, seen, RANK, query.shape[1], CODING, query.dtype)
+            keys = load_levels(page + RUN, slot, seen, ROTARY, rotary_query.shape[1], CODING, query.dtype)
+            scales = load_scales(page, slot, seen, RANK, CODING)
+            scores = tl.dot(rotary_query, keys.T, input_precision="ieee")
+            scores *= load_scales(page + RUN, slot, seen, ROTARY, CODING)[None, :]
+            scores = tl.fma(tl.dot(query, latents.T, input_precision="ieee"), scales[None, :], scores)
+        scores = tl.where(seen[None, :], scores, float("-inf"))
+        peak, totals, sums = add_tile(peak, totals, sums, scores, gain, latents, scales)
     return peak, tl.max(totals, 1), sums

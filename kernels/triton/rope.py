@@ -7,7 +7,8 @@ from torch import Tensor
 
 from greenroom.kernels.checks import require
 from greenroom.kernels.operations import KVPages
-from greenroom.kernels.triton.pages import pages_of
+from greenroom.kernels.triton.kv_codes import rotate_keys, store_coded
+from greenroom.kernels.triton.pages import held_as, pages_of
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sizes import Rows
 from greenroom.messages.model import PAGE_TOKENS
@@ -76,6 +77,7 @@ def rope_and_store(
         TURNS=0 if angles is None else angles.shape[1] // 2,
         BLOCK=block,
         COLUMNS=triton.next_power_of_2(head_dim),
+        **held_as(cache),
     )
 
 
@@ -123,7 +125,7 @@ def _rotate(
 def _rotate_and_store(
     queries, keys, values, angles, pages, positions, row_chunks, table_starts,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TURNS: tl.constexpr, BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     index, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, COLUMNS)[None, :]
     row, head = index // KV_HEADS, index % KV_HEADS
@@ -141,6 +143,11 @@ def _rotate_and_store(
     # An earlier token of the chunk weighs this value by 0, and 0 times NaN is NaN. So the key carries the NaN instead,
     # and spoils only the tokens that attend to it.
     finite = tl.abs(value) < float("inf")
-    at = pages.data + page * pages.stride + (head * 2 * _PAGE + position % _PAGE) * DIM + column
-    tl.store(at, tl.where(finite, key, float("nan")), inside)
-    tl.store(at + _PAGE * DIM, tl.where(finite, value, 0.0), inside)
+    key, value = tl.where(finite, key, float("nan")), tl.where(finite, value, 0.0)
+    run, slot = pages.data + page * pages.stride + head * (2 * RUN), position % _PAGE
+    if CODING is None:
+        tl.store(run + slot * DIM + column, key, inside)
+        tl.store(run + RUN + slot * DIM + column, value, inside)
+    else:
+        store_coded(run, slot, rotate_keys(key, SPAN), live, DIM, CODING)
+        store_coded(run + RUN, slot, value, live, DIM, CODING)

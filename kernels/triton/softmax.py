@@ -16,17 +16,19 @@ SUM_COLUMNS = tl.constexpr(16)  # The narrowest `tl.dot`.
 
 
 @triton.jit
-def add_tile(peak, totals, mixed, scores, gain, values):
-    """`scores * gain` are powers of two. Hidden keys have a score of -inf, and finite values.
+def add_tile(peak, totals, mixed, scores, gain, values, value_scales):
+    """`scores * gain` are powers of two. Hidden keys have a score of -inf, and finite values and scales.
 
     `totals` has equal columns: the order of `tl.sum` would follow the block's layout, but that of `tl.dot` doesn't.
     """
     new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
     kept = tl.exp2(peak - new_peak)[:, None]
-    weights = tl.exp2(tl.fma(scores, gain, -new_peak[:, None])).to(values.dtype)
+    weights = tl.exp2(tl.fma(scores, gain, -new_peak[:, None]))
     ones = tl.full((scores.shape[1], SUM_COLUMNS), 1.0, values.dtype)
-    totals = tl.dot(weights, ones, totals * kept, input_precision="ieee")
-    return new_peak, totals, tl.dot(weights, values, mixed * kept, input_precision="ieee")
+    totals = tl.dot(weights.to(values.dtype), ones, totals * kept, input_precision="ieee")
+    if value_scales is not None:
+        weights *= value_scales[None, :]
+    return new_peak, totals, tl.dot(weights.to(values.dtype), values, mixed * kept, input_precision="ieee")
 
 
 @triton.jit

@@ -7,8 +7,10 @@ import torch
 
 from greenroom.kernels import reference
 from greenroom.kernels.operations import KVPages
+from greenroom.kernels.reference.kv_codes import round_keys, round_vectors
 from greenroom.kernels.step import Chunk
 from greenroom.kernels.triton.chips import INTERPRETED
+from greenroom.kernels.triton.pages import run_elements
 from greenroom.kernels.triton.softmax import SEGMENT_TOKENS
 from greenroom.messages.model import PAGE_TOKENS, first_visible, pages_for
 from tests.kernels.triton.programs import DEVICE, HALF, assert_close, placed, program, run, same_bits
@@ -27,6 +29,7 @@ class Case(NamedTuple):
     softcap: float | None = None
     sinks: bool = False
     rotates: bool = True
+    coding: str | None = None
 
 
 CASES = {
@@ -38,11 +41,14 @@ CASES = {
     "sliding": Case(1, 1, 16, LONG, torch.float32, "sliding", 200, softcap=3.0),
     "a short window": Case(4, 2, 16, kind="sliding", window=5, sinks=True),
     "chunked": Case(1, 1, 16, LONG, kind="chunked", window=260),
+    "fp8": Case(2, 1, 16, 70, kind="sliding", window=20, sinks=True, coding="fp8"),
+    "int8": Case(2, 2, 32, 21, softcap=3.0, coding="int8"),
+    "nvfp4": Case(2, 1, 48, 21, torch.float32, rotates=False, coding="nvfp4"),
 }
 
 
 class Sequence:
-    """One sequence's random queries, keys and values, and a cache that starts out full of NaN."""
+    """One sequence's random queries, keys and values, and a cache that starts out as all ones, which are NaN."""
 
     def __init__(self, case):
         self.case, self.pages = case, pages_for(case.tokens) + 3
@@ -52,10 +58,10 @@ class Sequence:
         self.options = {"softcap": case.softcap, "sinks": 2 * torch.randn(case.heads) if case.sinks else None}
         self.scale = 2 * case.dim**-0.5
         # A layer's pages lie apart, among the other layers'.
-        self.memory = torch.empty(
-            self.pages, 2, case.kv_heads, 2 * PAGE_TOKENS * case.dim, dtype=case.dtype, device=DEVICE
-        )
-        cache = KVPages(self.memory[:, 1], 0, case.dim, case.kind, case.window)
+        shape = self.pages, 2, case.kv_heads, 2 * run_elements(case.dim, case.coding)
+        self.memory = torch.empty(shape, dtype=torch.float32 if case.coding else case.dtype, device=DEVICE)
+        data = self.memory[:, 1].view(torch.uint8 if case.coding else case.dtype)
+        cache = KVPages(data, 0, case.dim, case.kind, case.window, case.coding)
         self.rows = placed(self.qkv)
         self.ops = ops = program(case.tokens, case.dtype, positions=case.tokens)
         ops.recorder.dtype = torch.float32  # For the result, as rounding would hide most differences in a sum's order.
@@ -65,7 +71,7 @@ class Sequence:
         self.forget(0)
 
     def forget(self, seed):
-        self.memory.fill_(torch.nan)
+        self.memory.view(torch.uint8).fill_(255)
         self.table = random.Random(seed).sample(range(self.pages), pages_for(self.case.tokens))
 
     def attend(self, *spans):
@@ -85,6 +91,7 @@ class Sequence:
         if case.rotates:
             angles = reference.rope_angles(self.frequencies, torch.arange(case.tokens))
             queries, keys = (reference.rope(x.float(), angles).to(case.dtype) for x in (queries, keys))
+        keys, values = round_keys(keys, case.coding, case.dim), round_vectors(values, case.coding, case.dim)
         reach = {"kind": case.kind, "window": case.window}
         return reference.attend(queries, keys, values, case.dim, self.scale, **reach, **self.options)
 
@@ -121,8 +128,9 @@ def test_one_long_context_among_short_ones_is_split_with_the_same_bits():
 
 
 @pytest.mark.parametrize("spoiled", [0, 1, 2], ids=["query", "key", "value"])
-def test_a_later_token_of_nan_spoils_no_earlier_one(spoiled):
-    sequence = Sequence(Case(2, 1, 16, 30, softcap=30.0))
+@pytest.mark.parametrize("coding", [None, "int8"])
+def test_a_later_token_of_nan_spoils_no_earlier_one(spoiled, coding):
+    sequence = Sequence(Case(2, 1, 16, 30, softcap=30.0, coding=coding))
     clean = sequence.attend(range(30))
     sequence.qkv.split(sequence.widths, 1)[spoiled][13] = torch.nan
     out = sequence.attend(range(30))

@@ -8,6 +8,8 @@ import mmap
 import torch
 
 from greenroom.kernels.operations import PackedMatrix
+from greenroom.kernels.operations.kv_codes import vector_bytes
+from greenroom.messages.model import PAGE_TOKENS
 
 _MAP_NORESERVE = 0x4000
 
@@ -22,6 +24,11 @@ def matrix(ops, outputs, inputs):
     dtype = ops.recorder.dtype
     data = untouched(outputs * inputs * dtype.itemsize, dtype=torch.uint8)
     return PackedMatrix(data, outputs, inputs, str(dtype).removeprefix("torch."))
+
+
+def pages(ops, coding, widths, *heads):
+    elements = PAGE_TOKENS * sum(vector_bytes(coding, dims) if coding else dims for dims in widths)
+    return untouched(64, *heads, elements, dtype=torch.uint8 if coding else ops.recorder.dtype)
 
 
 def activations(ops, width):

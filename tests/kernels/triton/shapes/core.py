@@ -1,10 +1,9 @@
 from greenroom.kernels.operations import KVPages
-from greenroom.messages.model import PAGE_TOKENS
-from tests.kernels.triton.shapes import activations, matrix, untouched
+from tests.kernels.triton.shapes import activations, matrix, pages, untouched
 
 
-def attention(ops, qkv, heads, kv_heads, dim, angles, *reach, **options):
-    cache = KVPages(untouched(64, kv_heads, 2 * PAGE_TOKENS * dim, dtype=ops.recorder.dtype), 0, dim, *reach)
+def attention(ops, qkv, heads, kv_heads, dim, angles, *reach, coding=None, **options):
+    cache = KVPages(pages(ops, coding, [dim, dim], kv_heads), 0, dim, *reach, coding=coding)
     queries, keys, values = qkv.split([heads * dim, kv_heads * dim, kv_heads * dim], 1)
     ops.rope_and_store(queries, keys, values, angles, cache)
     return ops.attend(queries, cache, dim**-0.5, **options)

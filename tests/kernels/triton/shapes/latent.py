@@ -1,10 +1,9 @@
 from greenroom.kernels.operations.latent import LatentPages
-from greenroom.messages.model import PAGE_TOKENS
-from tests.kernels.triton.shapes import activations, matrix, untouched
+from tests.kernels.triton.shapes import activations, matrix, pages
 
 
-def attention(ops, heads):
-    cache = LatentPages(untouched(64, PAGE_TOKENS * 576, dtype=ops.recorder.dtype), 0, 512, 64)
+def attention(ops, heads, coding=None):
+    cache = LatentPages(pages(ops, coding, [512, 64]), 0, 512, 64, coding)
     queries, rotary_queries = activations(ops, heads * 192).split([heads * 128, heads * 64], 1)
     ops.latent.store(activations(ops, 512), activations(ops, 576)[:, 512:], cache)
     queries = ops.latent.project_heads(queries, matrix(ops, heads * 512, 128), 512)
