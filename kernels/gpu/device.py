@@ -46,9 +46,10 @@ class Gpu(Device):
     """Making one initializes the GPU, after which the process must not fork."""
 
     name = "cuda"
-    quantizations = ()
+    quantizations = ("int8", "int4")
     packed_bytes = staticmethod(packing.packed_bytes)
     pack_rows = staticmethod(packing.pack_rows)
+    pack_order = staticmethod(packing.pack_order)
 
     def __init__(self) -> None:
         self._place = torch.device("cpu") if INTERPRETED else _first_gpu()

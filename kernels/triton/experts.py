@@ -23,10 +23,12 @@ from greenroom.kernels.operations.experts import (
 )
 from greenroom.kernels.triton.functions import activation
 from greenroom.kernels.triton.matmul import matmul_in
+from greenroom.kernels.triton.ordering import ordered_for, ordered_for_experts
+from greenroom.kernels.triton.product import product
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.routing import route
 from greenroom.kernels.triton.sizes import Rows
-from greenroom.kernels.triton.tiles import tile_for
+from greenroom.kernels.triton.tiles import tile_for_matrix
 
 _BLOCK_ELEMENTS = 1024
 _ROUTER_TILE_ROWS = 16
@@ -55,9 +57,9 @@ class Experts(ExpertOperations):
         recorder, rows, experts = self._recorder, self._recorder.rows_of(x), router.outputs
         routing.check(experts)
         logits, weight = recorder.new(rows, experts, torch.float32), recorder.matrix(router)
-        inputs, out = recorder.activations(x, rows, router.inputs), recorder.activations(logits, rows)
+        inputs, out = ordered_for(recorder, x, rows, weight), recorder.activations(logits, rows)
         # A router has so few outputs that only short tiles give every processor work, whatever the step's size.
-        tile = tile_for(_ROUTER_TILE_ROWS, experts, weight.itemsize, recorder.chip, aligned=False)
+        tile = tile_for_matrix(_ROUTER_TILE_ROWS, experts, weight, x.itemsize, recorder.chip)
         bias = recorder.vector(bias, experts)
         for size in recorder.sizes:
             matmul_in(recorder, size, range(size.of(rows)), inputs, weight, bias, out, tile=tile)
@@ -67,10 +69,10 @@ class Experts(ExpertOperations):
         recorder, rows, width = self._recorder, self._recorder.rows_of(x), mlps.down.outputs
         mlps.check(choices)
         recorder.activations(x, rows, width)
-        lists, top = self._list(choices, rows), choices.experts.shape[1]
+        lists = self._list(choices, rows)
         before, after = (choices.weights, None) if mlps.weighs_input else (None, choices.weights)
-        inner = self._project(x, rows, top, lists, mlps.gate_and_up, before, mlps.activation)
-        results = self._project(inner, rows, top, lists, mlps.down, after)
+        inner = self._project(x, rows, choices.experts, lists, mlps.gate_and_up, before, mlps.activation)
+        results = self._project(inner, rows, choices.experts, lists, mlps.down, after)
         out = recorder.new(rows, width) if add_to is None else add_to
         columns = min(_BLOCK_ELEMENTS, triton.next_power_of_2(width))
         height = _BLOCK_ELEMENTS // columns
@@ -80,7 +82,7 @@ class Experts(ExpertOperations):
             results,
             recorder.activations(out, rows, width),
             width,
-            TOP=top,
+            TOP=choices.experts.shape[1],
             ADD=add_to is not None,
             ROWS=height,
             COLUMNS=columns,
@@ -98,7 +100,7 @@ class Experts(ExpertOperations):
         self,
         x: Tensor,
         rows: Rows,
-        top: int,
+        chosen_experts: Tensor,
         lists: _Lists,
         projections: Projections,
         weights: Tensor | None,
@@ -106,14 +108,18 @@ class Experts(ExpertOperations):
     ) -> Tensor:
         """A row for each choice. `x` has one for each too, unless this is the gate and up projection."""
         recorder, experts, outputs = self._recorder, len(projections.data), projections.outputs
-        first = recorder.matrix(projections.matrix(0))
+        first, top = recorder.matrix(projections.matrix(0)), chosen_experts.shape[1]
+        stride, row_choices = projections.data.stride(0) // first.data.itemsize, top if gating else 1
+        if first.order is not None:
+            x, row_choices = ordered_for_experts(recorder, x, rows, chosen_experts, first.order, stride, row_choices), 1
         out = recorder.scratch((lists.room * top, outputs // 2 if gating else outputs), recorder.dtype)
         arguments = (
             x,
             x.stride(0),
             lists,
-            first,
-            projections.data.stride(0) // first.itemsize,
+            first.data,
+            stride,
+            first.coded,
             recorder.vector(projections.bias, experts * outputs),
             weights,
             out,
@@ -126,13 +132,13 @@ class Experts(ExpertOperations):
             chosen = min(choices, experts)
             # Half as many rows again as an even spread gives, so that few experts need a second, thin tile.
             usual_rows = min(size.of(rows), 3 * choices // (2 * chosen))
-            tile = tile_for(usual_rows, chosen * outputs, first.itemsize, recorder.chip, aligned=False)
+            tile = tile_for_matrix(usual_rows, chosen * outputs, first, x.itemsize, recorder.chip)
             recorder.launch_in(
                 size,
                 _project,
                 (triton.cdiv(outputs, tile.outputs), chosen + (choices - chosen) // tile.rows),
                 *arguments,
-                ROW_CHOICES=top if gating else 1,
+                ROW_CHOICES=row_choices,
                 GATING="clamped" if isinstance(gating, ClampedSwiglu) else gating,
                 EXPERTS=experts,
                 PADDED_EXPERTS=triton.next_power_of_2(experts),
@@ -160,7 +166,7 @@ def _list_choices(experts, lists, BLOCK: tl.constexpr):
 
 @triton.jit
 def _project(
-    x, x_stride, lists, matrices, matrix_stride, bias, weights, out, outputs, inputs, alpha, limit,
+    x, x_stride, lists, matrices, matrix_stride, coded, bias, weights, out, outputs, inputs, alpha, limit,
     ROW_CHOICES: tl.constexpr, GATING: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
@@ -172,8 +178,8 @@ def _project(
         output = tl.minimum(tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
         if GATING is not None:  # Each of the gate's outputs goes beside the up projection's that it multiplies.
             output = output // 2 + output % 2 * (outputs // 2)
-        weight_rows = matrices + expert.to(tl.int64) * matrix_stride + output.to(tl.int64)[:, None] * inputs
-        total = _product(x + choice // ROW_CHOICES * x_stride, live, weight_rows, inputs, INPUTS, SWAPPED, RAGGED)
+        x_rows, matrix = x + choice // ROW_CHOICES * x_stride, matrices + expert.to(tl.int64) * matrix_stride
+        total = product(x_rows, live, matrix, coded, output, inputs, INPUTS, SWAPPED, RAGGED)
         if bias is not None:
             total += tl.load(bias + expert * outputs + output)[None, :]
         if weights is not None:
@@ -192,27 +198,6 @@ def _find_tile(lengths, tile, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexp
     tiles = (tl.load(lengths + expert, expert < EXPERTS, 0) + ROWS - 1) // ROWS
     passed = tl.cumsum(tiles) <= tile
     return tl.sum(passed.to(tl.int32)), (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS
-
-
-@triton.jit
-def _product(x_rows, live, weight_rows, inputs, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, RAGGED: tl.constexpr):
-    """As the plain matmul's, but for rows at any addresses."""
-    rows: tl.constexpr = x_rows.shape[0]
-    outputs: tl.constexpr = weight_rows.shape[0]
-    total = tl.zeros((outputs, rows) if SWAPPED else (rows, outputs), tl.float32)
-    column = tl.arange(0, INPUTS)[None, :]
-    x_at, weight_at = x_rows + column, weight_rows + column
-    for first in range(0, inputs, INPUTS):
-        if RAGGED:
-            inside = column < inputs - first
-            left, right = tl.load(x_at + first, live & inside, 0.0), tl.load(weight_at + first, inside, 0.0)
-        else:
-            left, right = tl.load(x_at + first, live, 0.0), tl.load(weight_at + first)
-        if SWAPPED:
-            total = tl.dot(right, left.to(right.dtype).T, total, input_precision="ieee")
-        else:
-            total = tl.dot(left.to(right.dtype), right.T, total, input_precision="ieee")
-    return total.T if SWAPPED else total
 
 
 @triton.jit

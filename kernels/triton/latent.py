@@ -19,6 +19,7 @@ from greenroom.kernels.triton.chips import INTERPRETER, Chip
 from greenroom.kernels.triton.functions import LOG2_E
 from greenroom.kernels.triton.kv_codes import load_levels, load_scales, store_coded
 from greenroom.kernels.triton.pages import as_words, run_elements
+from greenroom.kernels.triton.product import product
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.sizes import Rows
 from greenroom.kernels.triton.softmax import EMPTY, SUM_COLUMNS, add_tile, fold
@@ -56,7 +57,9 @@ class Latent(LatentOperations):
         recorder, rows, heads = self._recorder, self._recorder.rows_of(x), x.shape[-1] // weight.inputs
         require(weight.outputs == heads * rows_per_head(outputs) > 0, "each head needs a matrix")
         out = recorder.new(rows, heads * outputs)
-        operands = recorder.activations(x, rows, heads * weight.inputs), recorder.matrix(weight)
+        matrix = recorder.matrix(weight)
+        require(matrix.order is None, "the heads' matrices can't be reordered")
+        operands = recorder.activations(x, rows, heads * weight.inputs), matrix.data, matrix.coded
         for size in recorder.sizes:
             tile_rows = 64 if size.of(rows) > 32 or recorder.chip == INTERPRETER else 16
             recorder.launch_in(
@@ -70,6 +73,7 @@ class Latent(LatentOperations):
                 HEAD_ROWS=rows_per_head(outputs),
                 ROWS=tile_rows,
                 SIDE=64,
+                STRIDE=matrix.coded.line_inputs.value if matrix.coded else 64,
                 num_stages=2,
             )
         return out
@@ -156,19 +160,18 @@ def _tile_for(heads: int, cache: LatentPages, element_bytes: int, chip: Chip) ->
 
 @triton.jit
 def _project_heads(
-    x, weight, out,
+    x, weight, coded, out,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEAD_ROWS: tl.constexpr, ROWS: tl.constexpr, SIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
 ):  # fmt: skip
     rows, head = tl.load(out.rows), tl.program_id(2)
     if tl.program_id(0) * ROWS < rows:
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
         output = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
-        total = tl.zeros((ROWS, SIDE), tl.float32)
-        for first in range(0, INPUTS, SIDE):
-            column = first + tl.arange(0, SIDE)[None, :]
-            left = tl.load(x.data + row * x.stride + head * INPUTS + column, (row < rows) & (column < INPUTS), 0.0)
-            right = tl.load(weight + (head * HEAD_ROWS + output[:, None]) * INPUTS + column, column < INPUTS, 0.0)
-            total = tl.dot(left, right.T, total, input_precision="ieee")
+        x_rows, weight_row = x.data + row * x.stride + head * INPUTS, head * HEAD_ROWS + output
+        total = product(
+            x_rows, row < rows, weight, coded, weight_row, INPUTS, STRIDE, coded is not None, INPUTS % STRIDE > 0
+        )
         at = out.data + row * out.stride + head * OUTPUTS + output[None, :]
         tl.store(at, total.to(at.dtype.element_ty), (row < rows) & (output[None, :] < OUTPUTS))
 

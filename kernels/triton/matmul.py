@@ -1,4 +1,4 @@
-"""`x @ weight.T`, with the inputs walked in order into one float32 accumulator."""
+"""`x @ weight.T`, in tiles."""
 
 import triton
 import triton.language as tl
@@ -7,18 +7,21 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.triton.functions import tanh
+from greenroom.kernels.triton.ordering import ordered_for
+from greenroom.kernels.triton.packing import Matrix
+from greenroom.kernels.triton.product import product, product_by_tma
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sizes import Size
-from greenroom.kernels.triton.tiles import Tile, tile_for
+from greenroom.kernels.triton.tiles import Tile, tile_for_matrix
 
 _BAND = tl.constexpr(8)  # Neighbouring programs cover so many tiles of rows, to share weights through the L2 cache.
 
 
 def matmul(recorder: Recorder, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor, *, add: bool) -> None:
-    rows = recorder.rows_of(x)
+    rows, matrix = recorder.rows_of(x), recorder.matrix(weight)
     operands = (
-        recorder.activations(x, rows, weight.inputs),
-        recorder.matrix(weight),
+        ordered_for(recorder, x, rows, matrix),
+        matrix,
         recorder.vector(bias, weight.outputs),
         recorder.activations(out, rows, weight.outputs),
     )
@@ -31,7 +34,7 @@ def matmul_in(
     size: Size,
     rows: range,
     x: Activations,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     out: Activations,
     *,
@@ -39,14 +42,17 @@ def matmul_in(
     softcap: float | None = None,
     tile: Tile | None = None,
 ) -> None:
-    """Multiplies those of x's `rows` that the step has. The first of them goes to the first row of `out`."""
-    outputs, inputs = weight.shape
+    """Multiplies those of x's `rows` that the step has. The first of them goes to the first row of `out`.
+
+    `x` is in the weight's order already.
+    """
+    data, outputs, inputs, coded, _ = weight
     source = recorder.unleased(x.data)[rows.start :]
-    starts = source.data_ptr(), weight.data_ptr(), x.stride * source.itemsize, inputs * weight.itemsize
-    aligned = source.dtype == weight.dtype and not any(start % 16 for start in starts)
+    starts = source.data_ptr(), data.data_ptr(), x.stride * source.itemsize, inputs * data.itemsize
+    aligned = source.dtype == data.dtype and not any(start % 16 for start in starts)
     if tile is None:
-        tile = tile_for(len(rows), outputs, weight.itemsize, recorder.chip, aligned=aligned)
-        if out.data.itemsize > weight.itemsize:  # Float32 results wouldn't fit in shared memory beside the next loads.
+        tile = tile_for_matrix(len(rows), outputs, weight, source.itemsize, recorder.chip, aligned=aligned)
+        if out.data.itemsize > data.itemsize:  # Float32 results wouldn't fit in shared memory beside the next loads.
             tile = tile._replace(persistent=False)
     programs = triton.cdiv(len(rows), tile.rows) * triton.cdiv(outputs, tile.outputs)
     recorder.launch_in(
@@ -54,7 +60,8 @@ def matmul_in(
         _matmul,
         (min(programs, recorder.chip.processors) if tile.persistent else programs,),
         TensorDescriptor.from_tensor(source, [tile.rows, tile.inputs]) if tile.tma else source,
-        TensorDescriptor.from_tensor(weight, [tile.outputs, tile.inputs]) if tile.tma else weight,
+        TensorDescriptor.from_tensor(data, [tile.outputs, tile.inputs]) if tile.tma else data,
+        coded,
         bias,
         out,
         x.stride,
@@ -78,7 +85,7 @@ def matmul_in(
 
 @triton.jit(do_not_specialize=["first_row", "room"])
 def _matmul(
-    x, weight, bias, out, x_stride, first_row, room, outputs, inputs, softcap,
+    x, weight, coded, bias, out, x_stride, first_row, room, outputs, inputs, softcap,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, TMA: tl.constexpr,
     PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
@@ -88,17 +95,19 @@ def _matmul(
         down = (tl.maximum(rows, 0) + ROWS - 1) // ROWS
         for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
             row, output = _corner(index, down, across, ROWS, OUTPUTS)
-            product = _product(
-                x, weight, x_stride, row, output, rows, outputs, inputs, ROWS, OUTPUTS, INPUTS, SWAPPED, TMA, RAGGED
-            )
-            _store(product, bias, out, row, output, rows, outputs, softcap, ROWS, OUTPUTS, SWAPPED, ADD)
+            total = _tile(
+                x, weight, coded, x_stride, row, output, rows, outputs, inputs,
+                ROWS, OUTPUTS, INPUTS, SWAPPED, TMA, RAGGED,
+            )  # fmt: skip
+            _store(total, bias, out, row, output, rows, outputs, softcap, ADD)
     else:
         row, output = _corner(tl.program_id(0), (room + ROWS - 1) // ROWS, across, ROWS, OUTPUTS)
         if row < rows:
-            product = _product(
-                x, weight, x_stride, row, output, rows, outputs, inputs, ROWS, OUTPUTS, INPUTS, SWAPPED, TMA, RAGGED
-            )
-            _store(product, bias, out, row, output, rows, outputs, softcap, ROWS, OUTPUTS, SWAPPED, ADD)
+            total = _tile(
+                x, weight, coded, x_stride, row, output, rows, outputs, inputs,
+                ROWS, OUTPUTS, INPUTS, SWAPPED, TMA, RAGGED,
+            )  # fmt: skip
+            _store(total, bias, out, row, output, rows, outputs, softcap, ADD)
 
 
 @triton.jit
@@ -110,44 +119,30 @@ def _corner(index, down, across, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
 
 
 @triton.jit
-def _product(
-    x, weight, x_stride, first_row, first_output, rows, outputs, inputs,
+def _tile(
+    x, weight, coded, x_stride, first_row, first_output, rows, outputs, inputs,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, TMA: tl.constexpr,
     RAGGED: tl.constexpr,
 ):  # fmt: skip
-    total = tl.zeros((OUTPUTS, ROWS) if SWAPPED else (ROWS, OUTPUTS), tl.float32)
-    if not TMA:
-        row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
+    if TMA:
+        total = product_by_tma(x, weight, first_row, first_output, inputs, SWAPPED)
+    else:
+        row = first_row + tl.arange(0, ROWS)[:, None]
         # Outputs past the last are never stored, so they may repeat it and need no mask.
-        output = tl.minimum(first_output + tl.arange(0, OUTPUTS), outputs - 1).to(tl.int64)[:, None]
-        x_at, weight_at = x + row * x_stride + column, weight + output * inputs + column
-    for first in range(0, inputs, INPUTS):
-        if TMA:
-            left, right = x.load([first_row, first]), weight.load([first_output, first])
-        elif RAGGED:
-            inside = column < inputs - first
-            left, right = tl.load(x_at + first, (row < rows) & inside, 0.0), tl.load(weight_at + first, inside, 0.0)
-        else:
-            left, right = tl.load(x_at + first, row < rows, 0.0), tl.load(weight_at + first)
-        if SWAPPED:
-            total = tl.dot(right, left.to(right.dtype).T, total, input_precision="ieee")
-        else:
-            total = tl.dot(left.to(right.dtype), right.T, total, input_precision="ieee")
+        output = tl.minimum(first_output + tl.arange(0, OUTPUTS), outputs - 1)
+        total = product(x + row * x_stride, row < rows, weight, coded, output, inputs, INPUTS, SWAPPED, RAGGED)
     return total
 
 
 @triton.jit
-def _store(
-    product, bias, out, first_row, first_output, rows, outputs, softcap,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, SWAPPED: tl.constexpr, ADD: tl.constexpr,
-):  # fmt: skip
-    row = tl.expand_dims(first_row + tl.arange(0, ROWS), 0 if SWAPPED else 1)
-    output = tl.expand_dims(first_output + tl.arange(0, OUTPUTS), 1 if SWAPPED else 0)
+def _store(total, bias, out, first_row, first_output, rows, outputs, softcap, ADD: tl.constexpr):
+    row = first_row + tl.arange(0, total.shape[0])[:, None]
+    output = first_output + tl.arange(0, total.shape[1])[None, :]
     at, inside = out.data + row * out.stride + output, (row < rows) & (output < outputs)
     if bias is not None:
-        product += tl.load(bias + output, output < outputs, 0.0)
+        total += tl.load(bias + output, output < outputs, 0.0)
     if softcap is not None:
-        product = softcap * tanh(product / softcap)
+        total = softcap * tanh(total / softcap)
     if ADD:
-        product += tl.load(at, inside, 0.0).to(tl.float32)
-    tl.store(at, product, inside)
+        total += tl.load(at, inside, 0.0).to(tl.float32)
+    tl.store(at, total, inside)

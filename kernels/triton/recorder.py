@@ -16,7 +16,7 @@ from greenroom.kernels.step import StepLimits
 from greenroom.kernels.triton.buffers import Buffers
 from greenroom.kernels.triton.chips import Chip
 from greenroom.kernels.triton.inputs import Inputs
-from greenroom.kernels.triton.packing import unpacked
+from greenroom.kernels.triton.packing import Matrix, unpacked
 from greenroom.kernels.triton.sizes import Rows, Size, ladder
 
 Grid = tuple[int, ...]
@@ -110,8 +110,7 @@ class Recorder:
         require(vector.shape == (size,), f"expected a vector of {size}")
         return vector.to(self.device)
 
-    def matrix(self, matrix: PackedMatrix) -> Tensor:
-        """As [outputs, inputs], contiguous. It may be too large for 32-bit offsets."""
+    def matrix(self, matrix: PackedMatrix) -> Matrix:
         require(matrix.data.device.type == self.device.type, "a matrix must be on the device")
         return unpacked(matrix)
 

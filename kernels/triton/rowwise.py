@@ -7,6 +7,8 @@ from torch import Tensor
 
 from greenroom.kernels.checks import require
 from greenroom.kernels.operations import Activation, PackedMatrix
+from greenroom.kernels.triton.codes import Coded
+from greenroom.kernels.triton.expansion import expanded, row_scales
 from greenroom.kernels.triton.functions import activation
 from greenroom.kernels.triton.recorder import Activations, Kernel, Recorder
 from greenroom.kernels.triton.sizes import Rows
@@ -15,7 +17,14 @@ _BLOCK_ELEMENTS = 1024
 
 
 def embed(recorder: Recorder, table: PackedMatrix, indices: Tensor, scale: float) -> Tensor:
-    return gather(recorder, recorder.matrix(table), indices, Rows.TOKENS, scale)
+    data, _, width, coded, order = recorder.matrix(table)
+    if coded is None:
+        return gather(recorder, data, indices, Rows.TOKENS, scale)
+    out, picks = recorder.new(Rows.TOKENS, width), recorder.inputs.seat_picks
+    _launch_blocks(
+        recorder, _gather_coded, out, data, coded, order, indices, picks, float(scale), least=coded.line_inputs.value
+    )
+    return out
 
 
 def gather(recorder: Recorder, source: Tensor, indices: Tensor, rows: Rows, scale: float = 1.0) -> Tensor:
@@ -91,11 +100,16 @@ def norm(
 
 
 def _launch_blocks(
-    recorder: Recorder, kernel: Kernel, out: Tensor, *arguments: Activations | Tensor | float | None, **options: object
+    recorder: Recorder,
+    kernel: Kernel,
+    out: Tensor,
+    *arguments: Activations | Coded | Tensor | float | None,
+    least: int = 1,
+    **options: object,
 ) -> None:
-    """Covers `out` with blocks, for a kernel that starts with `_block`."""
+    """Covers `out` with blocks of at `least` so many columns, for a kernel that starts with `_block`."""
     rows, width = recorder.rows_of(out), out.shape[1]
-    columns = min(_BLOCK_ELEMENTS, triton.next_power_of_2(width))
+    columns = min(_BLOCK_ELEMENTS, triton.next_power_of_2(max(width, least)))
     height = _BLOCK_ELEMENTS // columns
     recorder.launch(
         kernel,
@@ -121,10 +135,27 @@ def _block(out, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 @triton.jit
 def _gather(out, width, source, source_stride, indices, seat_picks, scale, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row, column, live, inside = _block(out, width, ROWS, COLUMNS)
-    index = tl.load(indices + row, live, 0)
-    index = tl.where(index < 0, tl.load(seat_picks + (-1 - index), index < 0, 0), index).to(tl.int64)
+    index = _index(indices + row, live, seat_picks)
     value = tl.load(source + index * source_stride + column, inside, 0.0).to(tl.float32)
     tl.store(out.data + row * out.stride + column, value * scale, inside)
+
+
+@triton.jit
+def _gather_coded(
+    out, width, words, coded, order, indices, seat_picks, scale, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row, column, live, inside = _block(out, width, ROWS, COLUMNS)
+    index = tl.reshape(_index(indices + row, live, seat_picks), (ROWS,))
+    value = expanded(words, coded, index, tl.program_id(1) * COLUMNS, COLUMNS, True, tl.float32)
+    value *= row_scales(words, coded, index)[:, None]
+    place = column if order is None else tl.load(order + column, column < width, 0)
+    tl.store(out.data + row * out.stride + place, value * scale, inside)
+
+
+@triton.jit
+def _index(at, live, seat_picks):
+    index = tl.load(at, live, 0)
+    return tl.where(index < 0, tl.load(seat_picks + (-1 - index), index < 0, 0), index).to(tl.int64)
 
 
 @triton.jit

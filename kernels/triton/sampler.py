@@ -16,6 +16,7 @@ from greenroom.kernels.step import NOT_FINITE, Chunk, Pick
 from greenroom.kernels.triton import sampling as kernels
 from greenroom.kernels.triton.inputs import Integers, Layout
 from greenroom.kernels.triton.matmul import matmul_in
+from greenroom.kernels.triton.ordering import ordered_for
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sampling import Settings
 from greenroom.kernels.triton.sizes import SLICE_ROWS, Rows, Size
@@ -55,11 +56,8 @@ class Sampler:
         slice_rows, stride = min(SLICE_ROWS, recorder.limits.tokens), vocab + -vocab % 16
         logits = Activations(recorder.scratch((2, slice_rows, stride), torch.float32), stride, count)
         edited_offset = slice_rows * stride
-        operands = (
-            recorder.activations(x, Rows.SAMPLES, head.inputs),
-            recorder.matrix(head),
-            recorder.vector(bias, vocab),
-        )
+        weight = recorder.matrix(head)
+        operands = ordered_for(recorder, x, Rows.SAMPLES, weight), weight, recorder.vector(bias, vocab)
         block = min(8192, max(512, triton.next_power_of_2(vocab)))  # Sums follow it, so it can't depend on the step.
         options = {"BLOCK": block, "num_warps": max(4, block // 512)}
         for size in recorder.sizes:

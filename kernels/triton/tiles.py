@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from greenroom.kernels.triton.chips import INTERPRETER, Chip
+from greenroom.kernels.triton.packing import Matrix
 
 
 class Tile(NamedTuple):
@@ -34,6 +35,26 @@ _TABLE = {
 _LARGEST = Tile(128, 256, 64, 8, 4, tma=True, persistent=True)
 
 _INTERPRETED = Tile(32, 128, 64, 4, 1)  # It pays for each program and for each product, padding included.
+
+
+def tile_for_matrix(
+    rows: int, outputs: int, weight: Matrix, x_bytes: int, chip: Chip, *, aligned: bool = False
+) -> Tile:
+    """`outputs` may be those of several such matrices."""
+    if weight.coded is None:
+        return tile_for(rows, outputs, weight.data.itemsize, chip, aligned=aligned)
+    return coded_tile_for(rows, outputs, weight.coded.bits.value, x_bytes, chip)
+
+
+def coded_tile_for(rows: int, outputs: int, bits: int, x_bytes: int, chip: Chip) -> Tile:
+    """All are swapped and have 64 outputs or more, so on sm_90 the weights go from registers to the tensor cores."""
+    if chip == INTERPRETER:
+        return _INTERPRETED._replace(inputs=128)
+    if x_bytes == 4:
+        return Tile(16 if rows <= 16 else 32, 64, 512 // bits, 4, 2)
+    if rows <= 32:
+        return Tile(16 if rows <= 16 else 32, 64, 256, 4, 2 if chip.is_amd else 5, swapped=True)
+    return Tile(128, 128, 512 // bits, 8, 2 if chip.is_amd else 4, swapped=True)
 
 
 def tile_for(rows: int, outputs: int, element_bytes: int, chip: Chip, *, aligned: bool) -> Tile:

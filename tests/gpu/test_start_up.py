@@ -103,7 +103,7 @@ def test_a_missing_gpu_or_triton_is_named(monkeypatch):
 
 @pytest.mark.parametrize(
     ("device", "dtype", "quantization", "complaint"),
-    [("cpu", "float16", None, "--dtype float16 doesn't run"), ("cuda", "auto", "int8", "--quantization int8 doesn't")],
+    [("cpu", "float16", None, "--dtype float16 doesn't run"), ("cuda", "auto", "lossless", "lossless doesn't run")],
 )
 def test_a_format_that_the_device_lacks_is_refused(tiny_model, device, dtype, quantization, complaint):
     with pytest.raises(ModelError, match=complaint):

@@ -46,7 +46,7 @@ def test_a_mixture_matches_the_reference(name, dtype):
 
 
 def test_a_swapped_tile_that_fits_the_inputs_evenly(monkeypatch):
-    monkeypatch.setattr(experts_module, "tile_for", lambda *_, **__: Tile(16, 32, 16, 4, 2, swapped=True))
+    monkeypatch.setattr(experts_module, "tile_for_matrix", lambda *_, **__: Tile(16, 32, 16, 4, 2, swapped=True))
     layer, x = layer_of(Style(Routing(2), 2, biased=True), width=32, inner=16), torch.randn(5, 32)
     assert_close(computed(5, lambda ops: layer(ops, placed(x))), layer.expected(x))
 

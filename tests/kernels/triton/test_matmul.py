@@ -49,7 +49,12 @@ def test_every_kind_of_tile_gives_the_same_bits():
     for tile in KINDS_OF_TILE:
         ops, out = program(rows + 20, HALF), placed(torch.zeros(rows + 20, outputs))
         recorder = ops.recorder
-        operands = recorder.tokens(placed(torch.cat([x, x[:20]]))), placed(weight), None, recorder.tokens(out)
+        operands = (
+            recorder.tokens(placed(torch.cat([x, x[:20]]))),
+            recorder.matrix(packed(weight)),
+            None,
+            recorder.tokens(out),
+        )
         matmul_in(recorder, recorder.sizes[-1], range(rows + 20), *operands, tile=tile)
         run(ops, [Chunk([0] * rows, 0, [], None)])
         results.append(out)
@@ -73,7 +78,6 @@ def test_the_measured_tiles_fit_the_chip_that_they_were_measured_on():
     assert all(tiles.fitted(tile, 2, H100) == tile for pair in tiles._TABLE.values() for tile in pair)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_quantized_weights_are_refused_by_name(format):
-    with pytest.raises(ValueError, match=f"{format} weights run only on the CPU"):
-        packed_bytes(64, 64, format)
+def test_lossless_packing_is_refused_by_name():
+    with pytest.raises(ValueError, match="lossless weights run only on the CPU"):
+        packed_bytes(64, 64, "lossless")

@@ -9,6 +9,7 @@ import torch
 
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.operations.kv_codes import vector_bytes
+from greenroom.kernels.triton.packing import packed_bytes
 from greenroom.messages.model import PAGE_TOKENS
 
 _MAP_NORESERVE = 0x4000
@@ -20,10 +21,9 @@ def untouched(*shape, dtype=torch.float32):
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-def matrix(ops, outputs, inputs):
-    dtype = ops.recorder.dtype
-    data = untouched(outputs * inputs * dtype.itemsize, dtype=torch.uint8)
-    return PackedMatrix(data, outputs, inputs, str(dtype).removeprefix("torch."))
+def matrix(ops, outputs, inputs, format=None):
+    shape = outputs, inputs, format or str(ops.recorder.dtype).removeprefix("torch.")
+    return PackedMatrix(untouched(packed_bytes(*shape), dtype=torch.uint8), *shape)
 
 
 def pages(ops, coding, widths, *heads):

@@ -4,9 +4,11 @@ from greenroom.kernels.operations.experts import ClampedSwiglu, ExpertMlps, Proj
 from tests.kernels.triton.shapes import activations, matrix, untouched
 
 
-def mixture(ops, routing, experts, width, inner, activation="silu", *, biased=False, weighs_input=False, **vectors):
+def mixture(
+    ops, routing, experts, width, inner, activation="silu", *, biased=False, weighs_input=False, format=None, **vectors
+):
     def projections(outputs, inputs):
-        one = matrix(ops, outputs, inputs)
+        one = matrix(ops, outputs, inputs, format)
         data = untouched(experts, len(one.data), dtype=torch.uint8)
         return Projections(data, *one[1:], untouched(experts * outputs) if biased else None)
 
