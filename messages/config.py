@@ -8,6 +8,19 @@ from greenroom.messages.base import Value
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The rest are vLLM's names for the formats of checkpoints that are already quantized, which need no flag.
+QuantizationFlag = Literal[
+    Quantization,
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "fp8",
+    "compressed-tensors",
+    "mxfp4",
+    "modelopt",
+    "modelopt_fp4",
+]
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
 
 
@@ -36,7 +49,8 @@ class Options(Value, frozen=True):
         bool, Meta(description="Run the Python files that the checkpoint names for its model, config or tokenizer.")
     ] = False
     quantization: Annotated[
-        Quantization | None, Meta(description="Quantize the weights while loading. The KV cache keeps its dtype.")
+        QuantizationFlag | None,
+        Meta(description="Quantize the weights while loading: lossless, int8 or int4. The others only check a format."),
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "int8", "nvfp4"],

@@ -14,7 +14,8 @@ from typing import Literal
 from torch import Tensor
 
 from greenroom.kernels.device import Device, Memory
-from greenroom.messages.model import KVCoding, ModelInfo, Precision, Quantization
+from greenroom.messages.config import QuantizationFlag
+from greenroom.messages.model import KVCoding, ModelInfo, Precision
 from greenroom.models import registry
 from greenroom.models.config import Config, decode_options, parse_config, read_config, untied
 from greenroom.models.dummy import DummyShards
@@ -23,7 +24,7 @@ from greenroom.models.family import Guest
 from greenroom.models.manifest import Manifest
 from greenroom.models.quantized.catalog import Catalog
 from greenroom.models.quantized.codings import Codings
-from greenroom.models.quantized.registry import find_format, with_quantization
+from greenroom.models.quantized.registry import find_format, to_apply, with_quantization
 from greenroom.models.quantized.sources import CodedSource
 from greenroom.models.shards import DTYPES, Shards, StoredTensor
 from greenroom.models.sources import Piece, Source, find_codings, find_sources
@@ -41,7 +42,7 @@ class Checkpoint:
         self,
         folder: Path,
         dtype: Literal["auto"] | Precision,
-        quantization: Quantization | None = None,
+        quantization: QuantizationFlag | None = None,
         device: Device | None = None,
         *,
         kv_coding: KVCoding | None = None,
@@ -51,16 +52,15 @@ class Checkpoint:
         self.device = device = device or registry.find_device()
         if dtype not in ("auto", *device.precisions):
             raise ModelError(f"--dtype {dtype} doesn't run on {device.path}, which has {', '.join(device.precisions)}")
-        if quantization not in (None, *device.quantizations):
-            raise ModelError(
-                f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu"
-            )
         self.config_json = with_quantization(read_config(folder), folder)
         self._code_folder = folder if trust_code else None
         config = parse_config(self.config_json, Config)
         architecture, format = registry.find_architecture(config), find_format(config.quantization_config)
-        if format and quantization:
-            raise ModelError(f"--quantization {quantization} can't be applied to a quantized checkpoint: drop it")
+        quantization = to_apply(quantization, format)
+        if quantization not in (None, *device.quantizations):
+            raise ModelError(
+                f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu"
+            )
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
         self._catalog = Catalog(format, self._shards) if format else None
         matrices = self._find_matrices()

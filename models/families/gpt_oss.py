@@ -11,7 +11,7 @@ from greenroom.models.cache import Cache
 from greenroom.models.config import SLIDING, Count, LayerTypes, Natural, Positive, SmallCount, listed_type, sliding
 from greenroom.models.family import Family, Model
 from greenroom.models.layers.attention import Attention, keys_and_values, projections
-from greenroom.models.layers.experts import ExpertParts, Experts, Mixture, MixtureConfig, Router, Sizes
+from greenroom.models.layers.experts import ExpertParts, Experts, Mixture, MixtureConfig, Router, Sizes, apart
 from greenroom.models.layers.standard import standard_decoder
 from greenroom.models.parts import Layout, Part, transposed
 from greenroom.models.rope import Theta
@@ -50,13 +50,17 @@ def gates_first(outputs: Tensor) -> Tensor:
 
 
 def stored(name: str, sizes: Sizes, expert: int) -> ExpertParts:
+    """As they were published, or with a module for each projection, as llm-compressor saves them."""
     experts, width, inner = sizes
+    own = apart(f"{name}.{expert}", sizes)
+    own_biases = [Part(f"{part.name.removesuffix('weight')}bias", part.shape[:1]) for part in own]
+    alternating = Layout(gates_first, transposed=True)
     return ExpertParts(
-        Part(f"{name}.gate_up_proj", (experts, width, 2 * inner), expert, Layout(gates_first, transposed=True)),
-        Part(f"{name}.down_proj", (experts, inner, width), expert, transposed),
+        Part(f"{name}.gate_up_proj", (experts, width, 2 * inner), expert, alternating, otherwise=(*own[:2],)),
+        Part(f"{name}.down_proj", (experts, inner, width), expert, transposed, otherwise=(own[2],)),
         biases=(
-            Part(f"{name}.gate_up_proj_bias", (experts, 2 * inner), expert, gates_first),
-            Part(f"{name}.down_proj_bias", (experts, width), expert),
+            Part(f"{name}.gate_up_proj_bias", (experts, 2 * inner), expert, gates_first, otherwise=(*own_biases[:2],)),
+            Part(f"{name}.down_proj_bias", (experts, width), expert, otherwise=(own_biases[2],)),
         ),
     )
 

@@ -22,7 +22,7 @@ class AutoRound(Format, frozen=True, kw_only=True):
     backend: str | None = None  # What older versions called the packing.
     extra_config: dict[str, LayerOptions] | None = None
     rotation_config: object = None
-    hadamard_config: object = None
+    spinquant_config: object = None
 
     @property
     def packing(self) -> str:
@@ -41,7 +41,7 @@ class AutoRound(Format, frozen=True, kw_only=True):
             raise unsupported(f"AutoRound's data type {kind}", "export it in the llm_compressor format")
         if any(x in self.packing for x in ("llm_compressor", "mlx", "gguf", "itrex", "fp8")):
             raise unsupported(f"AutoRound in the {self.packing} packing")
-        if self.rotation_config or self.hadamard_config:
+        if self.rotation_config or self.spinquant_config:
             raise unsupported("AutoRound with a rotation")
         check_bits("AutoRound", self.packed.widths)
         self.packed.check()

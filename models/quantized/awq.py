@@ -32,7 +32,7 @@ class Awq(Grouped, frozen=True, kw_only=True):
         name = self.codes_name(site.name)
         if name not in site.shards:
             return None
-        for activation in "act", "gelu_impl", "activation":
+        for activation in "act", "gelu_impl":
             if (scaled := f"{site.module.rpartition('.')[0]}.{activation}.scales") in site.shards:
                 raise unsupported(f"AWQ's scaled activations ({scaled})")
         table = site.table(name, count_words(site.outputs, BITS), site.inputs, "I32", transposed=True)

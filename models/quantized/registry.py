@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
+from greenroom.messages.config import QuantizationFlag
+from greenroom.messages.model import Quantization
 from greenroom.models.config import convert_config, parse_config
 from greenroom.models.errors import ModelError
 from greenroom.models.quantized.auto_round import AutoRound
@@ -31,6 +33,8 @@ _OTHER_NAMES = {
     "intel/auto-round": "auto-round",
     "compressed_tensors": "compressed-tensors",
     "modelopt_fp4": "modelopt",
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
 }
 _OLD_FIELDS = {"w_bit": "bits", "q_group_size": "group_size"}
 # The files that some writers keep the options in, and the method if they name none.
@@ -59,6 +63,22 @@ def find_format(options: dict[str, Any] | None) -> Format | None:
     format = convert_config({_OLD_FIELDS.get(name, name): x for name, x in options.items()}, FORMATS[method], KEY)
     format.check()
     return format
+
+
+def to_apply(asked: QuantizationFlag | None, format: Format | None) -> Quantization | None:
+    """What `--quantization` leaves to do while loading. A method's name only states what the checkpoint should be."""
+    if asked is None:
+        return None
+    if asked in get_args(Quantization):
+        if format:
+            raise ModelError(f"--quantization {asked} can't be applied to a quantized checkpoint: drop it")
+        return cast(Quantization, asked)
+    if format is None:
+        raise ModelError(f"--quantization {asked} needs a checkpoint in that format, and this one is not quantized")
+    if type(format) is not FORMATS[_OTHER_NAMES.get(asked, asked)]:
+        method = next(name for name, kind in FORMATS.items() if kind is type(format))
+        raise ModelError(f"--quantization {asked} doesn't fit the checkpoint, which is {method}: drop it")
+    return None
 
 
 def _method(options: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "aa320359c1847167"}
+DIGESTS = {1: "9fa8bc2fe9f39020"}
 
 
 def without_prose(schema):
