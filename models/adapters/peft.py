@@ -98,9 +98,7 @@ def _sort_tensors(tensors: Mapping[str, Entry]) -> tuple[list[_Factors], dict[st
             halves.setdefault(factor[1], {})[factor[2]] = tensor
         elif ".lora_embedding_" in name:
             raise AdapterError(f"the adapter has {name}, but LoRA on an embedding is not supported")
-        elif name.endswith(".bias"):
-            raise AdapterError(f"the adapter has {name}, but a trained bias is not supported")
-        elif name.endswith(".weight") and ".lora_" not in name:
+        elif name.endswith((".weight", ".bias")) and ".lora_" not in name:
             copies[name.replace(_WRAPPED, "")] = tensor
         else:
             raise AdapterError(f"the adapter has {name}, which is no part of plain LoRA")
@@ -191,29 +189,26 @@ def _orient_squares(changes: list[Change]) -> list[Change]:
 
 def _check_copies(copies: Mapping[str, Entry], base_folder: Path) -> None:
     base = {name: tensor for file in list_files(base_folder) for name, tensor in read_header(file).items()}
-    originals = {spelling: tensor for name, tensor in base.items() for spelling in _respellings(name)}
+    by_name = {x: tensor for name, tensor in base.items() for x in spellings(name.replace("language_model.", ""))}
     for name, copy in copies.items():
-        # A head that is tied is stored as the embedding.
-        tied = _EMBEDDINGS if name.endswith("lm_head.weight") else ()
-        original = next((originals[x] for x in (name, *tied) if x in originals), None)
-        if original is None:
-            raise AdapterError(f"the adapter has {name}, and this model has no such tensor")
-        if copy.shape != original.shape:
+        # A head may be stored under another name, such as that of the embedding that it is tied to.
+        named = base.get(name) or by_name.get(name)
+        originals = [tensor for tensor in ([named] if named else base.values()) if tensor.shape == copy.shape]
+        if not originals:
             raise AdapterError(
-                f"the adapter's {name} has the shape {list(copy.shape)}, and the model's {list(original.shape)}: "
-                "added vocabulary is not supported"
+                f"the adapter has a {name} of {list(copy.shape)}, which this model lacks: added vocabulary and added "
+                "modules are not supported"
             )
-        require_floats(f"the model's {name}", original)
-        pairs = zip(read_stretches(copy), read_stretches(original), strict=True)
-        if not all(np.allclose(*pair, rtol=2**-8, atol=2**-24) for pair in pairs):  # It may have been in 16 bits.
-            raise AdapterError(f"the adapter's {name} is not the model's, and a fully trained module is not supported")
+        if not any(_is_copy(name, copy, original) for original in originals):
+            trained = "a trained bias" if name.endswith(".bias") else "a fully trained module"
+            raise AdapterError(f"the adapter's {name} is not the model's, and {trained} is not supported")
 
 
-_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight", "wte.weight", "backbone.embeddings.weight")
-
-
-def _respellings(stored_name: str) -> tuple[str, ...]:
-    return stored_name, *spellings(stored_name.replace("language_model.", ""))
+def _is_copy(name: str, copy: Entry, original: Entry) -> bool:
+    """It may have been rounded to 16 bits for training."""
+    require_floats(f"the model's {name}", original)
+    pairs = zip(read_stretches(copy), read_stretches(original), strict=True)
+    return all(np.allclose(ours, theirs, rtol=2**-8, atol=2**-24) for ours, theirs in pairs)
 
 
 @contextmanager

@@ -32,8 +32,8 @@ class Target(NamedTuple):
         if isinstance(self.matrix, HeadMatrices):
             pieces = list(self.matrix.split_factors(down, up))
         else:
-            assert self.part.layout
-            pieces = [(self.first_row, down, up[self.part.layout.order(len(up))])]
+            layout = self.part.layout
+            pieces = [(self.first_row, down, up[layout.order(len(up))] if layout and layout.reorder else up)]
         for first_row, own_down, own_up in pieces:
             yield Patch(self.matrix.packed, own_down.contiguous(), own_up.contiguous(), scale, first_row)
 
