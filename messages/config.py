@@ -8,19 +8,11 @@ from greenroom.messages.base import Value
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# The rest are vLLM's names for the formats of checkpoints that are already quantized, which need no flag.
-QuantizationFlag = Literal[
-    Quantization,
-    "awq",
-    "awq_marlin",
-    "gptq",
-    "gptq_marlin",
-    "fp8",
-    "compressed-tensors",
-    "mxfp4",
-    "modelopt",
-    "modelopt_fp4",
+# vLLM's names for the formats of checkpoints that are already quantized, which need no flag.
+_StoredFormat = Literal[
+    "awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "mxfp4", "modelopt", "modelopt_fp4"
 ]
+QuantizationFlag = Literal[Quantization, _StoredFormat]
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
 
 
