@@ -29,15 +29,17 @@ class Cpu(Device):
     build = KERNEL_BUILD
     precisions = ("bfloat16", "float32")
     quantizations = ("lossless", "int8", "int4")
+    widens_float16 = True
     packed_bytes = staticmethod(packing.packed_bytes)
     pack_rows = staticmethod(packing.pack_rows)
+    pack_order = staticmethod(packing.pack_order)
     widen_vector = staticmethod(packing.widen_vector)
 
     def __init__(self) -> None:
         self.path = choose_path()
 
     def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> CpuProgram:
-        return CpuProgram(self.path, limits, threads, progress)
+        return CpuProgram(self.path, limits, threads, progress, precision)
 
     def routines(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Routines:
-        return Routines(self.path, limits, threads, progress)
+        return Routines(self.path, limits, threads, progress, precision)

@@ -18,15 +18,18 @@ from greenroom.kernels.cpu.recurrent import Recurrent
 from greenroom.kernels.cpu.steps import native_chunks, picks_of
 from greenroom.kernels.operations import Activation, KVPages, Operations, PackedMatrix
 from greenroom.kernels.step import Chunk, Pick, StepLimits
+from greenroom.messages.model import Precision
 
 
 class Program(Operations):
-    def __init__(self, path: str, limits: StepLimits, threads: int, progress: memoryview) -> None:
+    def __init__(
+        self, path: str, limits: StepLimits, threads: int, progress: memoryview, precision: Precision = "float32"
+    ) -> None:
         require(min(threads, limits.tokens, limits.positions) > 0, "sizes must be positive")
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._native = _native.Program(path, threads, ctypes.addressof(self._progress))
         self._limits = limits
-        self._recorder = Recorder(self._native, limits)
+        self._recorder = Recorder(self._native, limits, precision)
         self.experts = Experts(self._recorder)
         self.recurrent = Recurrent(self._recorder)
         self.latent = Latent(self._recorder)

@@ -10,12 +10,14 @@ from greenroom.kernels.cpu.buffers import Buffers
 from greenroom.kernels.cpu.packing import native_matrix
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import StepLimits
+from greenroom.messages.model import Precision
 
 
 class Recorder:
-    def __init__(self, native: _native.Program, limits: StepLimits) -> None:
+    def __init__(self, native: _native.Program, limits: StepLimits, precision: Precision) -> None:
         self.native = native
         self.limits = limits
+        self.precision = precision
         self.buffers = Buffers()
         self._rows_by_storage: dict[int, Rows] = {}
         self._kept_alive: list[Tensor] = []
@@ -59,7 +61,7 @@ class Recorder:
 
     def matrix(self, matrix: PackedMatrix) -> _native.Matrix:
         self.keep_alive(matrix.data)
-        return native_matrix(matrix)
+        return native_matrix(matrix, self.precision)
 
     def keep_alive(self, tensor: Tensor) -> int:
         """Its address, which is all that the native program holds."""

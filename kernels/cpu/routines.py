@@ -10,14 +10,15 @@ from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu.program import Program
 from greenroom.kernels.cpu.steps import native_chunks, picks_of
 from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.messages.model import Precision
 
 
 class Routines(Program, device.Routines):
     dtype = torch.float32
     place = torch.device("cpu")
 
-    def __init__(self, path: str, limits: StepLimits, threads: int, progress: memoryview) -> None:
-        super().__init__(path, limits, threads, progress)
+    def __init__(self, path: str, limits: StepLimits, threads: int, progress: memoryview, precision: Precision) -> None:
+        super().__init__(path, limits, threads, progress, precision)
         self.limits = limits
         self._cut_at = 0
         self._chunks: Sequence[Chunk] = ()

@@ -8,8 +8,8 @@ from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import Chunk, StepLimits
 
 
-def program(path, rows, threads=2):
-    return Program(path, StepLimits(tokens=rows, positions=1 << 20), threads, memoryview(bytearray(8)))
+def program(path, rows, threads=2, precision="float32"):
+    return Program(path, StepLimits(tokens=rows, positions=1 << 20), threads, memoryview(bytearray(8)), precision)
 
 
 def packed(weight, format=None):
@@ -19,9 +19,9 @@ def packed(weight, format=None):
     return matrix
 
 
-def computed(path, rows, record, threads=2):
+def computed(path, rows, record, threads=2, precision="float32"):
     """The result of `record(ops)` in a step of so many rows."""
-    ops = program(path, rows, threads)
+    ops = program(path, rows, threads, precision)
     out = record(ops)
     ops.run([Chunk([0] * rows, 0, [], None)])
     return out[:rows].clone()

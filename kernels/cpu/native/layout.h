@@ -7,7 +7,7 @@
 
 namespace greenroom {
 
-enum class Precision { kBFloat16, kFloat16, kFloat32, kInt8, kInt4, kLossless };
+enum class Precision { kBFloat16, kFloat16, kFloat32, kInt8, kInt4, kLossless, kCoded };
 
 struct BFloat16 {
   uint16_t bits;
@@ -23,6 +23,16 @@ struct BFloat16 {
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
+struct Float16 {
+  uint16_t bits;
+
+  explicit operator float() const {
+    const uint32_t sign = uint32_t{bits} >> 15 << 31, magnitude = (bits & 0x7fffu) << 13;
+    if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | magnitude | 0x7f800000);
+    return std::bit_cast<float>(sign | magnitude) * 0x1p112f;  // Corrects the exponent's bias, for subnormals too.
+  }
+};
+
 // Calls work.operator()<T>() with the type that floating-point weights or KV are stored in.
 template <class Work>
 void with_stored_type(Precision precision, Work work) {
@@ -33,7 +43,8 @@ constexpr int64_t ceil_div(int64_t count, int64_t unit) { return (count + unit -
 constexpr int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 
 // A matrix is a run of panels, each of which holds 16 outputs. A panel is a run of 64-byte lines, and a line holds
-// one 32-bit word for each output: one input's float32 weight, or two neighbouring inputs' bfloat16 weights.
+// one 32-bit word for each output: one input's float32 weight, or two neighbouring inputs' bfloat16 weights. A line
+// of float16 has one input's weights and then the next one's, which is how they are widened.
 constexpr int kPanelOutputs = 16;
 constexpr int kLineBytes = 64;
 constexpr int kMaxTilePanels = 4;  // Matrices are padded with zeros to a multiple of this many panels.
@@ -45,6 +56,7 @@ constexpr int kLineElements = kLineBytes / sizeof(T);
 template <class T>
 constexpr int64_t packed_index(int64_t output, int64_t input, int64_t inputs) {
   const int64_t line = output / kPanelOutputs * ceil_div(inputs, kLineInputs<T>) + input / kLineInputs<T>;
+  if (std::is_same_v<T, Float16>) return line * kLineElements<T> + input % 2 * kPanelOutputs + output % kPanelOutputs;
   return line * kLineElements<T> + output % kPanelOutputs * kLineInputs<T> + input % kLineInputs<T>;
 }
 
@@ -109,19 +121,33 @@ int64_t panel_lines(int inputs) {
   }
 }
 
-// Calls work.operator()<T>() with the type that a matrix of this precision is an array of.
+// Calls work.operator()<T>() with the type that a matrix of this precision is an array of. It isn't coded.
 template <class Work>
 void with_matrix_type(Precision precision, Work work) {
   if (precision == Precision::kInt8) return work.template operator()<Quantized<8>>();
   if (precision == Precision::kInt4) return work.template operator()<Quantized<4>>();
   if (precision == Precision::kLossless) return work.template operator()<Lossless>();
+  if (precision == Precision::kFloat16) return work.template operator()<Float16>();
   with_stored_type(precision, work);
 }
+
+enum class Element { kUint4, kUint8, kE2M1, kE4M3 };
+enum class ScaleType { kFloat32, kFloat16, kBFloat16, kE8M0, kE4M3 };
+
+// What coded_layout.h needs to know of a matrix.
+struct Coding {
+  Element element;
+  int group;
+  ScaleType scale;
+  bool zero_points, reordered;
+  bool rounds_inputs;  // Whether a matmul may treat its inputs as it would for bfloat16 weights.
+};
 
 struct Matrix {
   void* data;
   Precision precision;
   int outputs, inputs;
+  Coding coding = {};
 };
 
 // Rows of float32, which may be some of the columns of wider rows.

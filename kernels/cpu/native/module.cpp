@@ -42,6 +42,28 @@ void bind_layouts(nb::module_& module) {
   });
 }
 
+void bind_codes(nb::module_& module) {
+  nb::enum_<Element>(module, "Element")
+      .value("UINT4", Element::kUint4)
+      .value("UINT8", Element::kUint8)
+      .value("E2M1", Element::kE2M1)
+      .value("E4M3", Element::kE4M3);
+  nb::enum_<ScaleType>(module, "ScaleType")
+      .value("FLOAT32", ScaleType::kFloat32)
+      .value("FLOAT16", ScaleType::kFloat16)
+      .value("BFLOAT16", ScaleType::kBFloat16)
+      .value("E8M0", ScaleType::kE8M0)
+      .value("E4M3", ScaleType::kE4M3);
+  bind_struct<Coding, Element, int, ScaleType, bool, bool, bool>(module, "Coding");
+  bind_struct<CodedRows, int, Address, Address, Address, Address>(module, "CodedRows");
+  module.def("coded_matrix", [](Address data, int outputs, int inputs, Coding coding) {
+    return Matrix{from_python(data), Precision::kCoded, outputs, inputs, coding};
+  });
+  module.def("coded_bytes", &coded_bytes);
+  module.def("pack_coded", &pack_coded, WithoutGil());
+  module.def("pack_order", [](Address order, Matrix target) { pack_order(from_python(order), target); });
+}
+
 void bind_mapping(nb::module_& module) {
   module.attr("HUGE_PAGE_BYTES") = kHugePageBytes;
   nb::class_<Mapping>(module, "Mapping")
@@ -115,6 +137,7 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A runner usually lives until its process exits.
   greenroom::bind_layouts(module);
+  greenroom::bind_codes(module);
   greenroom::bind_mapping(module);
   greenroom::bind_step(module);
   greenroom::bind_paths(module);

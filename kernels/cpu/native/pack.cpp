@@ -13,16 +13,6 @@ namespace {
 
 using namespace KERNEL_PATH;
 
-struct Float16 {
-  uint16_t bits;
-
-  explicit operator float() const {
-    const uint32_t sign = uint32_t{bits} >> 15 << 31, magnitude = (bits & 0x7fffu) << 13;
-    if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | magnitude | 0x7f800000);
-    return std::bit_cast<float>(sign | magnitude) * 0x1p112f;  // Corrects the exponent's bias, for subnormals too.
-  }
-};
-
 template <class Work>
 void with_source(const void* source, Precision precision, Work work) {
   switch (precision) {
@@ -142,6 +132,18 @@ void pack_rows(const Source* rows, int outputs, int64_t inputs, Lossless* matrix
       }
       block[2].words[lane] = high_bits;
     }
+  }
+}
+
+template <class Source>
+void pack_rows(const Source* rows, int outputs, int64_t inputs, Float16* matrix, int first_output) {
+  if constexpr (std::is_same_v<Source, Float16>) {
+    for (int output = first_output; output < first_output + outputs; output++, rows += inputs) {
+      Float16* target = matrix + packed_index<Float16>(output, 0, inputs);
+      for (int64_t input = 0; input < inputs; input++) target[input * kPanelOutputs] = rows[input];
+    }
+  } else {
+    throw std::invalid_argument("only float16 weights are held as float16");
   }
 }
 

@@ -35,6 +35,30 @@ struct Format {
   }
 };
 
+// Multiplies as float32 does, to the last bit.
+template <>
+struct Format<Float16> : Format<float> {
+  template <int kRows, int kVectors, int kPanels, class Fetch>
+  INLINED static void add_panels(Floats (&sums)[kRows][kVectors], const Float16* const (&panels)[kPanels], int inputs,
+                                 const Staged* staged, Fetch fetch) {
+    _Pragma("GCC unroll 1") for (int64_t input = 0; input < inputs; input += 2) {
+      fetch();
+      const float* factors = staged[input / kInputs * kRows].inputs + input % kInputs;
+      UNROLLED for (int i = 0; i < 2; i++) {
+        add_outer_product(
+            sums, [&](int row) INLINED { return factors[row * kInputs + i]; },
+            [&](int v) INLINED {
+              return load_float16(panels[v / kPanelVectors] + (input + i) * kPanelOutputs + v % kPanelVectors * kLanes);
+            });
+      }
+    }
+  }
+
+  static void read_row(const Float16* matrix, int output, int inputs, float* out) {
+    for (int i = 0; i < inputs; i++) out[i] = float(matrix[packed_index<Float16>(output, i, inputs)]);
+  }
+};
+
 // Multiplies as bfloat16 does, once it has unpacked a line. Exceptions are added last.
 template <>
 struct Format<Lossless> : Format<BFloat16> {

@@ -1,11 +1,9 @@
 // out = x times a packed matrix. A thread takes a few panels at a time, and runs a band of rows past them.
 #include "formats.h"
-#include "kernels.h"
+#include "products.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
-
-constexpr int kBandRows = 192;  // Keeps a band's inputs in cache while all the panels go by.
 
 // Weights to ask memory for while a tile is computed: `stride_bytes` further for each line, in each panel.
 struct Prefetch {
@@ -35,9 +33,7 @@ class Multiplier {
   int tiles() const { return ceil_div(batches_.count, kBandBatches) * columns_of(panels_); }
 
   void stage(int batch) const {
-    const auto row_at = [&, first = batches_.first(batch)](int row) {
-      return op_.x[op_.x_rows ? op_.x_rows[first + row] : first + row];
-    };
+    const auto row_at = [&, first = batches_.first(batch)](int row) { return input_row(op_, first + row); };
     F::stage_rows(batches_.size(batch), op_.x.width, row_at, inputs_of(batch));
   }
 
@@ -60,8 +56,10 @@ class Multiplier {
   void run_tile(int tile) const {
     const int columns = columns_of(kPanels), panel = tile % columns, first_batch = tile / columns * kBandBatches;
     const int batches = std::min(kBandBatches, batches_.count - first_batch);
+    // Fewer rows would have taken more panels, and batches differ by one row at most.
+    constexpr int kLeastRows = kPanels == kMaxTilePanels ? 1 : std::max(1, rows_that_fit(2 * kPanels, F::kSums));
     for (int i = 0; i < batches; i++) {
-      with_constant<rows_that_fit(kPanels, F::kSums)>(batches_.size(first_batch + i), [&]<int kRows>() {
+      with_constant<rows_that_fit(kPanels, F::kSums), kLeastRows>(batches_.size(first_batch + i), [&]<int kRows>() {
         multiply<kRows, kPanels>(first_batch + i, panel, plan_prefetch(panel, i, batches));
       });
     }
@@ -95,21 +93,13 @@ class Multiplier {
       }
       if constexpr (requires { F::add_exceptions; })
         F::add_exceptions(results, kRows, panels[p], op_.weight.inputs, inputs_of(batch));
-      write_out(results, batches_.first(batch), kRows, (first_panel + p * columns) * kPanelOutputs);
+      write_rows(results, batch, (first_panel + p * columns) * kPanelOutputs);
     }
   }
 
-  void write_out(const Floats (*results)[kPanelVectors], int first_row, int rows, int first_output) const {
-    const int wanted = std::min(kPanelOutputs, op_.weight.outputs - first_output);
-    for (int row = 0; row < rows; row++) {
-      float* out = op_.out[first_row + row] + first_output;
-      for (int i = 0; i < wanted; i += kLanes) {
-        Floats result = results[row][i / kLanes];
-        if (op_.bias) result += load_up_to(wanted - i, op_.bias + first_output + i);
-        if (op_.accumulate) result += load_up_to(wanted - i, out + i);
-        store_up_to(wanted - i, out + i, result);
-      }
-    }
+  [[gnu::noinline]] void write_rows(const Floats (*results)[kPanelVectors], int batch, int first_output) const {
+    const int first_row = batches_.first(batch), rows = batches_.size(batch);
+    for (int row = 0; row < rows; row++) write_out(op_, results[row], first_row + row, first_output);
   }
 
   const Product& op_;
@@ -119,34 +109,15 @@ class Multiplier {
   Staged* const staged_;
 };
 
-// One job for the pool, of the parts that each multiplier has.
-template <class Multipliers, class Count, class Work>
-void for_each_part(Pool& pool, const Multipliers& multipliers, Count count, Work work) {
-  std::vector<int> starts{0};
-  for (const auto& multiplier : multipliers) starts.push_back(starts.back() + count(multiplier));
-  pool.for_each(starts.back(), [&](int part, int) {
-    const int index = std::upper_bound(starts.begin(), starts.end(), part) - starts.begin() - 1;
-    work(multipliers[index], part - starts[index]);
-  });
-}
-
 }  // namespace
 
 void multiply(std::span<const Product> products, Pool& pool) {
   if (products.empty()) return;
-  with_matrix_type(products[0].weight.precision, [&]<class T>() {
-    using M = Multiplier<T>;
-    int64_t count = 0;
-    for (const Product& product : products) count += M::staged_count(product);
-    auto* staged = pool.scratch<typename M::Staged>(count + 1);
-    std::vector<M> multipliers;
-    for (const Product& product : products) {
-      if (product.rows > 0) multipliers.emplace_back(product, staged);
-      staged += M::staged_count(product);
-    }
-    for_each_part(pool, multipliers, [](const M& m) { return m.batches(); }, [](const M& m, int i) { m.stage(i); });
-    for_each_part(pool, multipliers, [](const M& m) { return m.tiles(); }, [](const M& m, int i) { m.run_tile(i); });
-  });
+  if (const Precision precision = products[0].weight.precision; precision == Precision::kCoded) {
+    multiply_coded(products, pool);
+  } else {
+    with_matrix_type(precision, [&]<class T>() { multiply_with<Multiplier<T>>(products, pool); });
+  }
   adapt(products, pool);
 }
 

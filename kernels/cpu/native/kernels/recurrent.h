@@ -24,8 +24,9 @@ inline Floats softplus(Floats x) {
 // The log2 of what a step of 1 leaves of the state.
 inline Floats rate_from(Floats log_rate) { return exp_of_negative(-log_rate) * -kLog2E; }
 
-// The rows that a tile will read lie too far apart for the hardware to guess.
-inline void prefetch(const float* from, int count) {
+// The rows that a tile will read lie too far apart for the hardware to guess. It is inlined for the same reason as the
+// other `prefetch`.
+[[gnu::always_inline]] inline void prefetch(const float* from, int count) {
   constexpr int kCacheLineFloats = 16;
   for (int i = 0; i < count; i += kCacheLineFloats) __builtin_prefetch(from + i);
 }

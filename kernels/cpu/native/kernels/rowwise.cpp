@@ -3,7 +3,7 @@
 
 #include "formats.h"
 #include "functions.h"
-#include "kernels.h"
+#include "products.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
@@ -37,12 +37,17 @@ void norm_span(const Norm op, const float* x, float* out, int first) {
 
 template <>
 void run(const Embed& op, Step& step, Pool& pool) {
-  with_matrix_type(op.table.precision, [&]<class T>() {
-    for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
-      const int index = op.by_position ? step.tokens[row].position : step.tokens[row].id;
-      Format<T>::read_row(static_cast<const T*>(op.table.data), index, op.out.width, op.out[row]);
-      for (int i = 0; i < op.out.width; i++) op.out[row][i] *= op.scale;
-    });
+  const Matrix& table = op.table;
+  for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
+    const int index = op.by_position ? step.tokens[row].position : step.tokens[row].id;
+    if (table.precision == Precision::kCoded) {
+      read_coded_row(table, index, op.out[row]);
+    } else {
+      with_matrix_type(table.precision, [&]<class T>() {
+        Format<T>::read_row(static_cast<const T*>(table.data), index, op.out.width, op.out[row]);
+      });
+    }
+    for (int i = 0; i < op.out.width; i++) op.out[row][i] *= op.scale;
   });
 }
 

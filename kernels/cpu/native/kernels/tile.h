@@ -41,11 +41,11 @@ struct RowBatches {
   int size(int batch) const { return first(batch + 1) - first(batch); }
 };
 
-// Calls work.operator()<count>(), for a count from 1 to kMax.
-template <int kMax, class Work>
+// Calls work.operator()<count>(), for a count from kMin to kMax.
+template <int kMax, int kMin = 1, class Work>
 inline void with_constant(int count, const Work& work) {
   if (count == kMax) return work.template operator()<kMax>();
-  if constexpr (kMax > 1) with_constant<kMax - 1>(count, work);
+  if constexpr (kMax > kMin) with_constant<kMax - 1, kMin>(count, work);
 }
 
 // sums[row][v] += factor(row) * vector(v), two vectors at a time, as a full tile has no registers for more.

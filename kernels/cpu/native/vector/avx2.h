@@ -1,4 +1,4 @@
-// AVX2 with FMA: sixteen registers of eight lanes.
+// AVX2 with FMA and F16C: sixteen registers of eight lanes.
 #pragma once
 
 #include <immintrin.h>
@@ -18,6 +18,12 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+
+inline Floats load_float16(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
+
+inline Words look_up_bytes(Words table, Words indices) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
 
 // A tile needs fifteen registers. Given intrinsics for these two, GCC reorders the multiply-adds, keeps the mask in the
 // sixteenth, and spills sums, which costs a quarter of the speed.

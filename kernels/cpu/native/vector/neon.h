@@ -21,6 +21,14 @@ inline Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(su
 
 inline Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
 
+inline Floats load_float16(const void* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(static_cast<const uint16_t*>(from))));
+}
+
+inline Words look_up_bytes(Words table, Words indices) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+
 inline Words upper_halves(Words pairs) { return pairs & 0xffff0000; }
 
 template <int kBits>

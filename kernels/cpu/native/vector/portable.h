@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 namespace greenroom::portable {
 
@@ -26,6 +27,21 @@ inline Floats multiply_add(Floats a, Floats b, Floats sum) {
 }
 
 inline Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
+
+inline Floats load_float16(const void* from) {
+  uint16_t __attribute__((vector_size(2 * kLanes))) halves;
+  std::memcpy(&halves, from, sizeof halves);
+  const Words bits = __builtin_convertvector(halves, Words), magnitudes = (bits & 0x7fff) << 13;
+  const Words beyond_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Floats)((Words)((Floats)magnitudes * 0x1p112f) | beyond_finite | bits >> 15 << 31);
+}
+
+[[gnu::noinline]] inline Words look_up_bytes(Words table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+  Bytes found;
+  for (int i = 0; i < 4 * kLanes; i++) found[i] = ((Bytes)table)[((Bytes)indices)[i]];
+  return (Words)found;
+}
 
 inline Words upper_halves(Words pairs) { return pairs & 0xffff0000; }
 

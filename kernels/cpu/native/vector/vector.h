@@ -3,6 +3,8 @@
 //
 // byte_dot adds to each word of a sum the products of four weights and four inputs, all bytes. A path may keep that sum
 // in any form that finish_byte_dot turns into an int32, and may add a constant to all the weights.
+//
+// look_up_bytes(table, indices) takes indices below 16, and a table that repeats every 16 bytes.
 #pragma once
 
 #include <cstring>
