@@ -1,18 +1,22 @@
 """The gateway as the supervisor starts it: the ledger, with HTTP in front."""
 
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from greenroom.actors.runtime.core import Front, Submit
+from greenroom.actors.runtime.store import Store as ContentStore
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.anthropic.errors import error_event
 from greenroom.gateway.anthropic.routes import AnthropicRoutes
+from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import load_access
 from greenroom.gateway.http.desk import Desk
 from greenroom.gateway.http.server import HttpFront
 from greenroom.gateway.ledger import Ledger
 from greenroom.gateway.metrics import Metrics
+from greenroom.gateway.openai.adapters import AdapterRoutes
 from greenroom.gateway.openai.routes import OpenAiRoutes
 from greenroom.gateway.openai.tokens import TokenRoutes
 from greenroom.gateway.responses.responder import Responder
@@ -25,14 +29,18 @@ class Gateway(Ledger):
     @classmethod
     def preload(cls, setup: Setup) -> None:
         load_access(setup.options)
+        if setup.options.lora_folder:
+            import_module("greenroom.models.adapters.peft")
 
     def front(self, setup: Setup, submit: Submit) -> Front:
         access = load_access(setup.options)
         exchange = Exchange(submit, Admission(setup.options, access.tenants), Metrics(self.plan))
-        desk = Desk(self.plan, exchange, setup.options.request_timeout)
+        catalog = Catalog(self.plan, setup.options, ContentStore(Path(setup.run_folder)))
+        desk = Desk(self.plan, catalog, exchange, setup.options.request_timeout)
         front = HttpFront(setup.listener_fd, exchange, access)
         front.add(OpenAiRoutes(desk).routes())
         front.add(TokenRoutes(desk).routes())
+        front.add(AdapterRoutes(catalog).routes())
         front.add(AnthropicRoutes(desk).routes(), error_event)
         store = Store(Path(setup.run_folder) / "responses.sqlite")
         responder = partial(Responder, desk, store, access)

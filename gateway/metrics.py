@@ -1,4 +1,4 @@
-"""What `/metrics` shows. No label holds anything that a client wrote."""
+"""What `/metrics` shows. No label holds anything that a client wrote, except the names of adapters in use."""
 
 import time
 from collections.abc import Iterator
@@ -91,7 +91,11 @@ class Metrics(Collector):
         yield restarts
         cache = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(plan.kv_pages), "enable_prefix_caching": "True"}
         yield _info("vllm:cache_config_info", "The KV cache's page size and page count.", cache, 1)
-        adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        adapters = {
+            "max_lora": str(plan.adapter_slots),
+            "running_lora_adapters": ",".join(load.running_adapters),
+            "waiting_lora_adapters": ",".join(load.waiting_adapters),
+        }
         yield _info("vllm:lora_requests_info", "Adapters in use, at the time that is its value.", adapters, time.time())
 
     def _histogram(self, name: str, meaning: str) -> Histogram:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from greenroom.messages.base import Value
+from greenroom.messages.linears import LinearLayer
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -80,6 +81,14 @@ class Options(Value, frozen=True):
     reasoning_parser: Annotated[
         str | None, Meta(description="The format of reasoning. Default: what the chat template shows.")
     ] = None
+    lora_modules: Annotated[
+        tuple[str, ...],
+        Meta(description="LoRA adapters, each as name=path. A path is a folder or a Hugging Face name."),
+    ] = ()
+    lora_folder: Annotated[
+        str | None, Meta(description="Let clients load adapters from within this folder, and unload any.")
+    ] = None
+    max_loras: Annotated[int, Meta(ge=1, le=256, description="Adapters that are in memory, and can run, at once.")] = 8
     api_key: Annotated[
         tuple[str, ...], Meta(description="A key that clients must send. Repeat it for more. Also GREENROOM_API_KEY.")
     ] = ()
@@ -141,6 +150,8 @@ class Plan(Value, frozen=True):
     overlaps: bool = False  # The executor launches a step before it waits for the one before.
     device: DeviceName = "cpu"
     lasting_arena: bool = True  # Otherwise each executor loads the weights again, and starts with an empty cache.
+    adapter_slots: int = 0
+    linears: tuple[LinearLayer, ...] = ()  # What adapters are checked against, if clients may load them.
 
     @property
     def scratch(self) -> int:

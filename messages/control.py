@@ -131,7 +131,14 @@ class Swap(Message, frozen=True):
     search_path: tuple[str, ...] = ()
 
 
+class Keep(Message, frozen=True):
+    """Any process to supervisor, with each file's descriptor: store these, and hold them while I stay connected."""
+
+    digest: str
+    names: tuple[str, ...]
+
+
 class Done(Message, frozen=True):
-    """Supervisor to a debug command: it is as you asked."""
+    """Supervisor to whoever gave it a command: it is as you asked."""
 
     note: str = ""

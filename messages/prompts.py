@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from greenroom.messages.adapters import Adapter
 from greenroom.messages.base import Value
 from greenroom.messages.structure import Constraint, Toolset
 
@@ -72,3 +73,4 @@ class Settings(Value, frozen=True):
     spell_prompt: bool = False  # Send the prompt's text back with its ids.
     cache_salt: str = ""
     priority: int = 0  # Lower goes first.
+    adapter: Adapter | None = None

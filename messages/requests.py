@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from greenroom.messages.adapters import Adapter
 from greenroom.messages.base import Message, Value
 from greenroom.messages.prompts import Prompt, Settings
 from greenroom.messages.sampling import Sampling
@@ -54,6 +55,7 @@ class Job(Value, frozen=True):
     rules: Rules = Rules()
     prompt_logprobs: int | None = None
     reading: Reading | None = None  # How to find reasoning and tool calls in the answer.
+    adapter: Adapter | None = None
 
 
 class Spelling(Value, frozen=True):
@@ -173,3 +175,5 @@ class Load(Message, frozen=True):
     preemptions: int = 0
     computed_tokens: int = 0
     used_slots: int = 0
+    running_adapters: tuple[str, ...] = ()
+    waiting_adapters: tuple[str, ...] = ()

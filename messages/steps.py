@@ -29,6 +29,7 @@ class Terms(Value, frozen=True):
     rules: Rules = Rules()
     prompt_logprobs: int | None = None
     regime: int = 0  # Which of the model's RoPE frequencies it runs with.
+    adapter: int | None = None  # The slot that holds it.
 
 
 class Join(Message, frozen=True):

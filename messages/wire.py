@@ -2,7 +2,7 @@
 
 import msgspec
 
-from greenroom.messages import backstage, cast, control, pages, requests, steps
+from greenroom.messages import adapters, backstage, cast, control, pages, requests, steps
 from greenroom.messages.base import Message
 
 # Raise this with any change to a wire type: `greenroom swap` refuses code that has another number.
@@ -31,6 +31,8 @@ CoreMessage = (
     | steps.Scores
     | steps.Tokens
     | steps.Resume
+    | adapters.Place
+    | adapters.Placed
     | pages.Match
     | pages.Matched
     | pages.Commit
@@ -57,6 +59,7 @@ ControlMessage = (
     | control.ListProcesses
     | control.Processes
     | control.Swap
+    | control.Keep
     | control.Done
 )
 

@@ -23,6 +23,7 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json", *_TOKENIZER_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "gptq_model-*g.safetensors", _INDEX]
 _CODE_FILES = "*.py"
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
@@ -36,6 +37,16 @@ def find_model(model: str, revision: str | None = None, *, weights: bool = True,
         raise ModelError(f"there is no folder {model}")
     files = _SMALL_FILES + _WEIGHT_FILES * weights + [_CODE_FILES] * code
     return _whole_snapshot(model, revision or "main", files) or _download(model, revision, files)
+
+
+def find_adapter(name: str) -> Path:
+    """As `find_model`, for a PEFT adapter."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists() or name.startswith(("/", ".", "~")):
+        raise ModelError(f"there is no adapter folder {name}")
+    return _whole_snapshot(name, "main", ADAPTER_FILES) or _download(name, None, ADAPTER_FILES)
 
 
 def tokenizer_digest(folder: Path, *, code: bool = False) -> str:
@@ -87,6 +98,8 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
 
 def _looks_complete(folder: Path, files: list[str]) -> bool:
     """An interrupted download, or another program's, leaves a snapshot with only some of the files."""
+    if files == ADAPTER_FILES:
+        return all((folder / name).exists() for name in files)
     index = folder / _INDEX
     shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
     present = {path.name for path in folder.iterdir() if path.exists()}

@@ -15,12 +15,19 @@ pytest.register_assert_rewrite("tests.servers", "tests.chaos.workload")
 
 from tests.checkpoints import real_checkpoint, tiny_checkpoint  # noqa: E402
 from tests.grouping import group_for_workers  # noqa: E402
+from tests.loras import adapter_flags  # noqa: E402
 from tests.servers import ONE_THREAD, serve  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_model, tmp_path_factory):
+    """Flags for a server of `tiny_model`."""
+    return adapter_flags(tmp_path_factory.mktemp("adapters"), tiny_model)
 
 
 @pytest.fixture(scope="session")

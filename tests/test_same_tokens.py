@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import pytest
 
@@ -28,6 +29,7 @@ FEATURES = [
     {"temperature": 1, "structured_outputs": {"json": SCHEMA}},
     {"temperature": 1, "tools": [TOOL], "tool_choice": "required", "truncate_prompt_tokens": 100},
 ]
+ADAPTERS = [{"model": name} for name in ("", "red", "", "green", "blue")]  # Each meets several features.
 
 
 def workload(count, words, max_tokens):
@@ -69,12 +71,12 @@ def together(server, bodies):
 
 @pytest.fixture(scope="module")
 def bodies():
-    return workload(32, words=25, max_tokens=360)
+    return [body | adapter for body, adapter in zip(workload(32, words=25, max_tokens=360), cycle(ADAPTERS))]
 
 
 @pytest.fixture(scope="module")
-def expected(tiny_model, bodies):
-    with serve(tiny_model, *CONTEXT, "--threads", 2) as server:
+def expected(tiny_model, tiny_adapters, bodies):
+    with serve(tiny_model, *CONTEXT, *tiny_adapters, "--threads", 2) as server:
         return alone_and_cold(server, bodies)
 
 
@@ -83,11 +85,11 @@ def expected(tiny_model, bodies):
     [
         ("--threads", 2),
         ("--threads", 1, "--max-num-batched-tokens", 7),
-        ("--threads", 3, "--max-num-batched-tokens", 4096, "--max-num-seqs", 5),
+        ("--threads", 3, "--max-num-batched-tokens", 4096, "--max-num-seqs", 5, "--max-loras", 1),
     ],
 )
-def test_among_31_others_cold_and_cached(tiny_model, bodies, expected, flags):
-    with serve(tiny_model, *CONTEXT, *flags) as server:
+def test_among_31_others_cold_and_cached(tiny_model, tiny_adapters, bodies, expected, flags):
+    with serve(tiny_model, *CONTEXT, *tiny_adapters, *flags) as server:
         assert together(server, bodies) == expected
         cold_hits = metric(server, "greenroom_prefix_cache_hit_tokens_total")
         assert together(server, bodies[::-1]) == expected[::-1]

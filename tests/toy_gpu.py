@@ -16,6 +16,10 @@ class ToyGpu:
         self._last_picks = [0] * plan.seats
         self._queue = deque()
 
+    @property
+    def adapters(self):
+        return self._model.adapters
+
     def launch(self, chunks):
         self._model.check(chunks)
         picks = []

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
+from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE
 from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, SLOTS_PER_SEAT, CacheGroup, ModelInfo, pages_for
 from greenroom.messages.sampling import Logprobs
@@ -17,6 +17,7 @@ PIECES = [b"<eos>", b"a", b"b", b" c", b"ab", b"\xe2", b"\x82", b"\xac", *(bytes
 CRASHES, RAISES, GIVES_NAN = range(len(PIECES), len(PIECES) + 3)
 CRASHES_TOKENIZER = "poison"
 BAD_PATTERN = "uncompilable"
+UNREADABLE = "unreadable"  # An adapter's digest. Any other is a number, which stands for its weights.
 VOCABULARY = Vocabulary(PIECES, frozenset({EOS}))
 NAN = None
 
@@ -31,12 +32,23 @@ def toy_groups(kinds):
     return tuple(CacheGroup(kind, (layer,), int(window or 0)) for layer, (kind, _, window) in enumerate(words))
 
 
-def toy_plan(*, pages=64, context_tokens=128, step_tokens=32, seats=8, kinds="full", cached_slots=16, short_rope=None):
+def toy_plan(
+    *,
+    pages=64,
+    context_tokens=128,
+    step_tokens=32,
+    seats=8,
+    kinds="full",
+    cached_slots=16,
+    short_rope=None,
+    adapter_slots=0,
+):
     groups, seats = toy_groups(kinds), min(seats, step_tokens)
     model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, groups, 1 << 20, 1 << 10, "toy", "", "")
     plan = Plan(
         "toy", "", replace(model, short_rope_tokens=short_rope), context_tokens, pages, step_tokens, seats, 1, "toy"
     )
+    plan = replace(plan, adapter_slots=adapter_slots)
     return replace(plan, state_slots=seats * SLOTS_PER_SEAT + cached_slots) if "recurrent" in kinds else plan
 
 
@@ -54,6 +66,20 @@ class ToyEncoder:
         return b"".join(map(VOCABULARY.piece, ids)).decode(errors="replace")
 
 
+class ToyRack(dict):
+    """An executor's adapter slots."""
+
+    def __init__(self):
+        super().__init__({NO_ADAPTER: 0})
+
+    def place(self, slot, packed):
+        self[slot] = packed
+
+
+def fetch_toy_adapter(rack, digest):
+    return int(digest)
+
+
 class ToyModel:
     """What it writes for a token depends on all that it reads back before it.
 
@@ -65,6 +91,7 @@ class ToyModel:
         self.pages = {page: [-page] * PAGE_TOKENS for page in range(plan.kv_pages)}
         self.slots = {slot: [-slot] for slot in range(plan.state_slots)}
         self.computed_tokens = 0
+        self.adapters = ToyRack()
 
     def check(self, chunks):
         if any(RAISES in chunk.tokens for chunk in chunks):
@@ -110,9 +137,10 @@ class ToyModel:
     def _mix(self, chunk, layer, group, table):
         """Returns what each token writes."""
         seen, written = self._read(group, table, chunk.start), []
+        weights = layer, chunk.regime, self.adapters.get(chunk.adapter, -1)
         for position, token in enumerate(chunk.tokens, chunk.start):
             del seen[: len(seen) - (position - _first_seen(group, position))]
-            value = NAN if token == GIVES_NAN or NAN in seen else hash((layer, chunk.regime, token, position, *seen))
+            value = NAN if token == GIVES_NAN or NAN in seen else hash((*weights, token, position, *seen))
             if group.kind == "recurrent":
                 self.slots[table[1]][0] = value
             else:

@@ -39,6 +39,7 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
             max_model_len=plan.context_tokens,
             max_step_tokens=plan.step_tokens,
             seats=plan.seats,
+            adapter_slots=plan.adapter_slots,
             threads=plan.threads,
             progress=board.progress_counter,
         )

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from greenroom.actors.executor import arena, loader
+from greenroom.actors.executor.adapters import Fetch, Slots, SlotsState, from_originals, from_store
 from greenroom.actors.executor.lane import Lane
 from greenroom.actors.executor.passes import Model, Pass, Results, launch
 from greenroom.actors.executor.steering import Guide, Steering
@@ -20,8 +21,10 @@ from greenroom.actors.executor.tables import Tabler, with_scratch
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
+from greenroom.actors.runtime.store import Store
 from greenroom.kernels.devices import preload_device
 from greenroom.kernels.step import NO_SEAT, Chunk
+from greenroom.messages.adapters import Place, Placed
 from greenroom.messages.backstage import Prepared, Slow
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
@@ -47,6 +50,7 @@ class ExecutorState(msgspec.Struct):
     free_seats: list[int]
     lanes: dict[str, Lane] = {}
     flight: Flight | None = None
+    adapters: SlotsState = msgspec.field(default_factory=SlotsState)
     tickets: int = 0
 
 
@@ -60,6 +64,7 @@ class Executor(Core[ExecutorState]):
         board: Board,
         model: Model,
         make_guide: Callable[[Grammar], Guide],
+        fetch: Fetch,
         *,
         cold_cache: bool = False,
     ) -> None:
@@ -68,6 +73,7 @@ class Executor(Core[ExecutorState]):
         self.backstage = Backstage()
         self._model = model
         self._make_guide = make_guide
+        self._fetch = fetch
         self._cold_cache = cold_cache
         self._tabler = Tabler(plan)
         self._steerings: dict[str, Steering] = {}
@@ -80,13 +86,16 @@ class Executor(Core[ExecutorState]):
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        return cls(plan, board, arena.open_runner(setup, plan, board), partial(_make_guide, plan))
+        fetch = partial(from_store, Store(Path(setup.run_folder)))
+        return cls(plan, board, arena.open_runner(setup, plan, board), partial(_make_guide, plan), fetch)
 
     @classmethod
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
         board = Board()
         runner = arena.open_runner(replace(setup, arena_fds=()), with_scratch(plan), board)
-        return cls(plan, board, runner, partial(_make_guide, plan), cold_cache=True)
+        return cls(
+            plan, board, runner, partial(_make_guide, plan), partial(from_originals, setup.options), cold_cache=True
+        )
 
     def front(self, setup: Setup, submit: Submit) -> Front:
         return self.backstage.attach(submit)
@@ -101,6 +110,13 @@ class Executor(Core[ExecutorState]):
                 self._join(message)
             case Leave():
                 self._forget(message.id)
+            case Place() if self._slots.holds(message):
+                self.send(Actor.SCHEDULER, Placed(message.slot))
+            case Place():
+                self.state.tickets += 1
+                self._slots.start(message, self.state.tickets)
+            case Prepared() if message.ticket in self.state.adapters.loads:
+                self.send(Actor.SCHEDULER, self._slots.finish(message.ticket))
             case Prepared() if (lane := self.state.lanes.get(message.id)) and lane.ticket == message.ticket:
                 self.backstage.drop(lane.ticket)  # The steering has kept the mask.
                 lane.ticket, lane.backstage_masks = 0, _PROBATION_MASKS if message.slow else lane.backstage_masks - 1
@@ -117,6 +133,7 @@ class Executor(Core[ExecutorState]):
     def recast(self, before: Roster) -> None:
         if self.roster.replaced(before, Actor.SCHEDULER):
             self.state.flight = None
+            self._slots.abandon_loads()
             for lane_id in list(self.state.lanes):
                 self._forget(lane_id)
 
@@ -134,10 +151,15 @@ class Executor(Core[ExecutorState]):
         return super().snapshot()
 
     def restored(self) -> None:
+        self._slots.refill()
         self._steerings = {id_: Steering(lane.terms, self._make_guide) for id_, lane in self.state.lanes.items()}
         for lane in self.state.lanes.values():
             lane.seated = False
             self._recompute(lane)
+
+    @property
+    def _slots(self) -> Slots:
+        return Slots(self.state.adapters, self._model.adapters, self._fetch, self.backstage)
 
     def _join(self, join: Join) -> None:
         lane = Lane(list(join.tokens), join.computed, [list(table) for table in join.pages], join.terms)
@@ -203,7 +225,14 @@ class Executor(Core[ExecutorState]):
         sampling = lane.terms.sampling if end == len(lane.tokens) else None
         tokens, tables = lane.tokens[run.start : end], self._tabler.for_chunk(lane.tables, run.start, end)
         chunk = Chunk(
-            tokens, run.start, tables, sampling, seat=lane.seat, continues=lane.seated, regime=lane.terms.regime
+            tokens,
+            run.start,
+            tables,
+            sampling,
+            seat=lane.seat,
+            continues=lane.seated,
+            regime=lane.terms.regime,
+            adapter=lane.adapter,
         )
         if (top := lane.terms.prompt_logprobs) is not None and run.start < lane.terms.prompt_tokens:
             chunk = chunk._replace(targets=lane.tokens[run.start + 1 : end + 1], target_top=top)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from greenroom.kernels.step import NO_SEAT, PICKED
+from greenroom.kernels.step import NO_ADAPTER, NO_SEAT, PICKED
 from greenroom.messages.steps import Terms
 
 
@@ -17,6 +17,10 @@ class Lane(msgspec.Struct):
     backstage_masks: int = 0  # How many of its next masks are made off the step's thread.
     ticket: int = 0  # Set while one is.
     paused: bool = False
+
+    @property
+    def adapter(self) -> int:
+        return NO_ADAPTER if self.terms.adapter is None else self.terms.adapter
 
     def await_token(self) -> None:
         self.tokens.append(PICKED)

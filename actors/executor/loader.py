@@ -6,16 +6,24 @@ from functools import partial
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from greenroom.actors.executor.arena import advising_on_memory
+from greenroom.actors.runtime.adapters import TABLE
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
+from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.machine import available_bytes, usable_cores
 from greenroom.actors.runtime.planning import GpuBudget, Hardware, make_plan
+from greenroom.actors.runtime.store import Store
 from greenroom.kernels.device import Memory
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Loading, Setup
+from greenroom.messages.linears import LinearLayer
 from greenroom.models import same_bits
+from greenroom.models.adapters.peft import check_adapter
+from greenroom.models.adapters.targets import describe
+from greenroom.models.errors import ModelError
 from greenroom.models.hub import tokenizer_digest
 from greenroom.models.loading import Checkpoint
 from greenroom.models.registry import find_device
@@ -51,6 +59,7 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
             hardware = hardware._replace(gpu=budget)
         plan_for = partial(make_plan, options, folder, info, tokenizer_digest(folder, code=trust_code))
         plan = plan_for(hardware)  # What can't fit is refused before the wait.
+        linears = _check_adapters(setup, checkpoint) if plan.adapter_slots else ()
         weights_fd = store.create("weights", info.weight_bytes) if lasting else -1
         weights = (
             store.map(weights_fd, info.weight_bytes, writable=True) if lasting else store.allocate(info.weight_bytes)
@@ -71,12 +80,23 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         if hardware.gpu:
             budget = hardware.gpu._replace(executor_bytes=hardware.gpu.executor_bytes + used_bytes)
             plan = plan_for(hardware._replace(gpu=budget))
+    plan = replace(plan, linears=linears if options.lora_folder else ())
     if not lasting:
         return plan, None
     weights.close()
     store.seal(weights_fd)
     with advising_on_memory("making the KV cache", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
         return plan, Arena(checkpoint.manifest.share(), weights_fd, store.create("kv", plan.cache_bytes))
+
+
+def _check_adapters(setup: Setup, checkpoint: Checkpoint) -> tuple[LinearLayer, ...]:
+    store, linears = Store(Path(setup.run_folder)), describe(checkpoint.weights)
+    for name, label in store.table(TABLE).items():
+        try:
+            check_adapter(store.contents / label.digest, linears, Path(setup.folder))
+        except ModelError as error:
+            raise StartError(f"can't load the adapter {name!r} from {label.origin}: {error}") from error
+    return linears
 
 
 def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) -> tuple[bool, int]:
@@ -95,6 +115,7 @@ def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) 
         max_model_len=context_tokens,
         max_step_tokens=plan.step_tokens,
         seats=plan.seats,
+        adapter_slots=plan.adapter_slots,
         threads=plan.threads,
         progress=board.progress_counter,
     )

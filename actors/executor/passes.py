@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import structlog
 
+from greenroom.actors.executor.adapters import Rack
 from greenroom.actors.runtime.logs import describe
 from greenroom.kernels.device import DeviceError, Picks
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick
@@ -16,6 +17,9 @@ Results = list[Sample | Scores]
 
 
 class Model(Protocol):
+    @property
+    def adapters(self) -> Rack: ...
+
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]: ...
 
 

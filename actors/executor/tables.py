@@ -55,9 +55,8 @@ class Tabler:
     def _chunks(self, lane: Lane, tables: Tables, first: int, stop: int) -> Iterator[Chunk]:
         for start in range(first, stop, self._plan.step_tokens):
             end = min(start + self._plan.step_tokens, stop)
-            yield Chunk(
-                lane.tokens[start:end], start, self.for_chunk(tables, start, end), None, regime=lane.terms.regime
-            )
+            tokens, own = lane.tokens[start:end], self.for_chunk(tables, start, end)
+            yield Chunk(tokens, start, own, None, regime=lane.terms.regime, adapter=lane.adapter)
 
 
 def with_scratch(plan: Plan) -> Plan:

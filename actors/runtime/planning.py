@@ -55,6 +55,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         overlaps=on_gpu and not model.fallback,  # The fallback's code needs each token on the host.
         device=hardware.device,
         lasting_arena=hardware.lasting_arena,
+        adapter_slots=min(options.max_loras, options.max_loras if options.lora_folder else len(options.lora_modules)),
     )
 
 

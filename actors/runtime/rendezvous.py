@@ -39,14 +39,19 @@ def find_servers(port: int) -> list[tuple[Path, Link]]:
     """Connects to each of this user's servers on that port. Servers on different addresses may share one."""
     found = []
     for folder in _folders(port):
-        channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            channel.connect(str(folder / _CONTROL))
-        except OSError:
-            channel.close()
-        else:
-            found.append((folder, Link(channel)))
+        with suppress(OSError):
+            found.append((folder, call_supervisor(folder)))
     return found
+
+
+def call_supervisor(folder: Path) -> Link:
+    channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        channel.connect(str(folder / _CONTROL))
+    except OSError:
+        channel.close()
+        raise
+    return Link(channel)
 
 
 def _parents() -> list[Path]:

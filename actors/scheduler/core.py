@@ -14,7 +14,9 @@ from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.budget import divide, line_ups
 from greenroom.actors.scheduler.forecast import Forecast
 from greenroom.actors.scheduler.queue import Queue
+from greenroom.actors.scheduler.residency import Residency, ResidencyState, Slot
 from greenroom.actors.scheduler.track import Stage, Track
+from greenroom.messages.adapters import Placed
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
@@ -33,6 +35,7 @@ class SchedulerState(msgspec.Struct):
     accounts: list[Account] = []  # For each pool.
     forecast: Forecast = msgspec.field(default_factory=Forecast)
     queue: Queue = msgspec.field(default_factory=Queue)
+    residency: ResidencyState = msgspec.field(default_factory=ResidencyState)
     running: list[Track] = []  # In order of seniority.
     in_flight: list[Step] = []
     solos_first: bool = True  # They get every other step.
@@ -50,8 +53,10 @@ class Scheduler(Core[SchedulerState]):
 
     def __init__(self, plan: Plan, board: Board) -> None:
         super().__init__(plan, board, SchedulerState())
+        self.state.residency.slots = [Slot() for _ in range(plan.adapter_slots)]
         self._tracks: dict[str, Track] = {}
         self._open_accounts()
+        self._open_residency()
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
@@ -73,7 +78,9 @@ class Scheduler(Core[SchedulerState]):
                 self._allocator.append(track, message.pages)
                 track.stops = message.stops
                 track.cached_tokens = track.computed = track.pages * PAGE_TOKENS
-                track.move(Stage.READY)
+                self._make_ready(track)
+            case Placed():
+                self._finish_load(message)
             case Grant() if message.generation == self.roster.generation:
                 account = self.state.accounts[message.pool]
                 account.free[:0], account.asked = reversed(message.pages), False
@@ -83,6 +90,8 @@ class Scheduler(Core[SchedulerState]):
                 self.send(Actor.GATEWAY, self._load(), message.gateway)
 
     def settle(self) -> None:
+        for place in self._residency.arrange():
+            self.send(Actor.EXECUTOR, place)
         self._admit()
         while len(self.state.in_flight) < _STEPS_IN_FLIGHT and (runs := self._plan_runs()):
             self.state.steps += 1
@@ -97,14 +106,17 @@ class Scheduler(Core[SchedulerState]):
     def recast(self, before: Roster) -> None:
         distrusted = self.roster.generation != before.generation
         gateways = self.roster.epochs(Actor.GATEWAY)
+        if self.roster.replaced(before, Actor.EXECUTOR):
+            self._residency.lose_all()
         if distrusted or self.roster.replaced(before, Actor.EXECUTOR):
             self._rewind()
         if distrusted:  # The gateways send everything again.
             for track_id in self._tracks:
                 self.send(Actor.DETOKENIZER, Cancel(track_id))
             self._tracks.clear()
-            self.state.queue, self.state.running = Queue(), []
+            self.state.queue, self.state.running, self.state.residency.lobby = Queue(), [], {}
             self._open_accounts()
+            self._open_residency()
         if distrusted or self.roster.replaced(before, Actor.KV_MANAGER):
             self._declare_holdings()
         for track in [track for track in self._tracks.values() if track.sequence.gateway not in gateways]:
@@ -114,25 +126,33 @@ class Scheduler(Core[SchedulerState]):
         return len(self._tracks)
 
     def restored(self) -> None:
-        self._tracks = {track.id: track for track in (*self.state.running, *self.state.queue.tracks())}
         self._open_accounts(self.state.accounts)
+        self._open_residency()
+        tracks = (*self.state.running, *self.state.queue.tracks(), *self._residency.in_lobby())
+        self._tracks = {track.id: track for track in tracks}
 
     def _open_accounts(self, accounts: list[Account] | None = None) -> None:
         self.state.accounts = accounts or [Account(capacity) for capacity in self.plan.pool_sizes]
         ahead_tokens = _STEPS_IN_FLIGHT * self.plan.step_tokens
         self._allocator = Allocator(self.plan.model.cache_groups, self.state.accounts, ahead_tokens)
 
+    def _open_residency(self) -> None:
+        self._residency = Residency(
+            self.state.residency, self.state.queue, self.state.running, self.plan.step_sequences
+        )
+
     def _load(self) -> Load:
         state, running = self.state, len(self.state.running)
         waiting = len(self._tracks) - running
         pages, slots = (len(state.accounts[pool].users) for pool in Pool)
-        return Load(running, waiting, pages, state.preemptions, state.computed_tokens, slots)
+        adapters = _adapter_names(state.running), _adapter_names([*state.queue.tracks(), *self._residency.in_lobby()])
+        return Load(running, waiting, pages, state.preemptions, state.computed_tokens, slots, *adapters)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if earlier := self._tracks.get(sequence.id):
             self._remove(earlier)
         self._tracks[sequence.id] = track = Track.of(sequence, float(self.rank(sequence)), self.plan.model)
-        self.state.queue.enter(track)
+        self._residency.enter(track)
         job = sequence.job
         begin = Begin(sequence.id, sequence.attempt, sequence.gateway, job.stopping, sequence.output_ids, job.reading)
         self.send(Actor.DETOKENIZER, begin)
@@ -158,6 +178,18 @@ class Scheduler(Core[SchedulerState]):
         track.admission = self.state.admissions
         track.first_admission = track.first_admission or track.admission
         self.send(Actor.KV_MANAGER, Match(track.id, track.admission, track.matchable, track.salt))
+
+    def _make_ready(self, track: Track) -> None:
+        track.move(Stage.READY if self._residency.can_run(track) else Stage.LOADING)
+
+    def _finish_load(self, placed: Placed) -> None:
+        self._residency.placed(placed.slot, loaded=not placed.error)
+        for track in self._residency.users(placed.slot):
+            if placed.error:
+                self._remove(track)
+                self.send(Actor.DETOKENIZER, Failed(track.id, "internal", placed.error))
+            elif track.stage is Stage.LOADING:
+                track.move(Stage.READY)
 
     def _plan_runs(self) -> tuple[Run, ...]:
         behind = [track for track in self.state.running if track.gap]
@@ -265,7 +297,7 @@ class Scheduler(Core[SchedulerState]):
 
     def _remove(self, track: Track, *, spoiled: bool = False) -> None:
         del self._tracks[track.id]
-        self.state.queue.leave(track)
+        self._residency.leave(track)
         if track.stage is not Stage.WAITING:
             self._vacate(track, spoiled=spoiled)
 
@@ -285,7 +317,8 @@ class Scheduler(Core[SchedulerState]):
         for track in self.state.running:
             if track.on_executor:
                 self._allocator.rewind(track)
-                track.move(Stage.READY)
+            if track.on_executor or track.stage is Stage.READY:
+                self._make_ready(track)
 
     def _declare_holdings(self) -> None:
         for account in self.state.accounts:
@@ -299,3 +332,7 @@ class Scheduler(Core[SchedulerState]):
         for track in self.state.running:
             if track.stage is Stage.MATCHING:
                 self._ask_for_match(track)
+
+
+def _adapter_names(tracks: list[Track]) -> tuple[str, ...]:
+    return tuple(sorted({adapter.name for track in tracks if (adapter := track.sequence.job.adapter)}))

@@ -11,8 +11,9 @@ from greenroom.messages.steps import Pages, Terms
 
 
 class Stage(StrEnum):
-    WAITING = "waiting"  # In the queue, holding nothing.
+    WAITING = "waiting"  # In the lobby or the queue, holding nothing.
     MATCHING = "matching"  # Admitted. The KV manager is looking for its prefix.
+    LOADING = "loading"  # It has its pages, and its adapter is on its way to the executor.
     READY = "ready"  # It has its pages, but the executor doesn't know it.
     JOINED = "joined"  # The executor knows it.
     PAUSED = "paused"  # The executor knows it, but can't sample for it yet.
@@ -20,10 +21,11 @@ class Stage(StrEnum):
 
 _MOVES = {
     Stage.WAITING: {Stage.MATCHING},
-    Stage.MATCHING: {Stage.READY, Stage.WAITING},
-    Stage.READY: {Stage.JOINED, Stage.WAITING},
-    Stage.JOINED: {Stage.PAUSED, Stage.READY, Stage.WAITING},
-    Stage.PAUSED: {Stage.JOINED, Stage.READY, Stage.WAITING},
+    Stage.MATCHING: {Stage.LOADING, Stage.READY, Stage.WAITING},
+    Stage.LOADING: {Stage.READY, Stage.WAITING},
+    Stage.READY: {Stage.JOINED, Stage.LOADING, Stage.READY, Stage.WAITING},
+    Stage.JOINED: {Stage.PAUSED, Stage.LOADING, Stage.READY, Stage.WAITING},
+    Stage.PAUSED: {Stage.JOINED, Stage.LOADING, Stage.READY, Stage.WAITING},
 }
 
 
@@ -39,6 +41,8 @@ class Track(msgspec.Struct, eq=False):
     tables: list[list[int]]  # Its pages, for each cache group.
     solo: bool
     regime: int
+    digest: str  # Its adapter's. Empty for the base model.
+    slot: int = 0  # Its adapter's, once it has left the lobby.
     stage: Stage = Stage.WAITING
     admission: int = 0
     first_admission: int = 0
@@ -65,6 +69,7 @@ class Track(msgspec.Struct, eq=False):
             tables=[[] for _ in model.cache_groups],
             solo=sequence.solo,
             regime=int(model.short_rope_tokens is not None and limit > model.short_rope_tokens),
+            digest=job.adapter.digest if job.adapter else "",
         )
 
     @property
@@ -80,11 +85,12 @@ class Track(msgspec.Struct, eq=False):
     def terms(self) -> Terms:
         job = self.sequence.job
         prompt_logprobs = None if self.produced else job.prompt_logprobs  # They go out with the first token.
-        return Terms(job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs, self.regime)
+        slot = self.slot if self.digest else None
+        return Terms(job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs, self.regime, slot)
 
     @property
     def salt(self) -> str:
-        return f"{self.regime}:{self.sequence.job.cache_salt}"
+        return f"{self.regime}:{self.digest}:{self.sequence.job.cache_salt}"
 
     @property
     def matchable(self) -> tuple[int, ...]:

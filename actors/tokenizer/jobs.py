@@ -89,6 +89,7 @@ class JobMaker:
             rules=self._rules(settings, grammar),
             prompt_logprobs=settings.prompt_logprobs,
             reading=reading,
+            adapter=settings.adapter,
         )
         spelling = self._spell(kept, text if kept == ids else None) if settings.spell_prompt else None
         return Encoded(request.id, job, spelling)

@@ -30,7 +30,7 @@ class AnthropicRoutes:
         async with self._desk.answer(
             request, ticket, f"msg_{ticket.nonce}", [body.chat()], body.settings(), timeout_s=body.timeout
         ) as answer:
-            reply = Reply(body, ticket, self._desk.plan.served_name, len(answer.jobs[0].prompt_ids))
+            reply = Reply(body, ticket, body.model or self._desk.plan.served_name, len(answer.jobs[0].prompt_ids))
             if body.stream:
                 return await _stream(request, EventStream(ticket, lanes=1), answer, reply)
             (deltas,) = await answer.whole()
@@ -43,7 +43,7 @@ class AnthropicRoutes:
     async def _read(self, request: web.Request, schema: type[Body]) -> Body:
         document = await read_json(request)
         body = validate(document, schema)
-        self._desk.check_model(body.model)
+        self._desk.catalog.find(body.model)
         if name := next(filter(document.get, UNSUPPORTED), None):
             raise ApiError.unsupported(f"`{name}`", name)
         return body

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -28,9 +28,17 @@ _LOOKAHEAD = 8  # For each request in flight, so many answers may wait in memory
 
 
 class Job:
-    def __init__(self, remote: Remote, model: str | None, concurrency: int, on_answer: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        remote: Remote,
+        model: str | None,
+        adapters: Sequence[str],
+        concurrency: int,
+        on_answer: Callable[[], object],
+    ) -> None:
         self._remote = remote
         self._model = model
+        self._adapters = adapters  # A line that names one of these keeps it.
         self._on_answer = on_answer
         self._slots = asyncio.Semaphore(concurrency)
         self._most_unwritten = concurrency * _LOOKAHEAD
@@ -67,7 +75,8 @@ class Job:
 
     async def _send(self, http: aiohttp.ClientSession, line: Line) -> tuple[int, bytes]:
         body = {name: value for name, value in line.body.items() if name not in ("stream", "stream_options")}
-        data = msgspec.json.encode(body | ({"model": self._model} if self._model else {}))
+        overruled = self._model and body.get("model") not in self._adapters
+        data = msgspec.json.encode(body | ({"model": self._model} if overruled else {}))
         url, headers = self._remote.url + line.url, {"Content-Type": "application/json"}
         broken, backoff_s, busy_since_s = 0, 0.1, None
         while True:

@@ -8,7 +8,7 @@ import shutil
 import sqlite3
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from hashlib import blake2b
 from pathlib import Path
@@ -39,7 +39,7 @@ class Line(NamedTuple):
 
 class Survey(NamedTuple):
     lines: int
-    model: str | None  # The first that a line names.
+    model: str | None  # The first that a line names, adapters aside.
     names_several: bool
 
 
@@ -60,7 +60,7 @@ class Source:
                 yield _parse(number, place, text)
                 place += 1
 
-    def survey(self) -> Survey:
+    def survey(self, adapters: Collection[str] = ()) -> Survey:
         """Raises CommandError if an id is used twice. The ids are kept on disk, so that memory stays bounded."""
         self._refuse_one_document()
         count, models, repeats = 0, list[str](), list[str]()
@@ -69,7 +69,7 @@ class Source:
             for line in self.lines():
                 count += 1
                 model = line.body.get("model")
-                if model and isinstance(model, str) and len(models) < 2 and model not in models:
+                if model and isinstance(model, str) and len(models) < 2 and model not in (*models, *adapters):
                     models.append(model[:_LONGEST_MODEL_NAME])
                 try:
                     if line.custom_id is not None:

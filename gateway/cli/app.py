@@ -36,9 +36,19 @@ def main() -> None:
     for name in _MODULES.keys() & sys.argv[1:2] or _MODULES:
         app.command()(getattr(import_module(f"greenroom.gateway.cli.{_MODULES[name]}"), name))
     try:
-        app(prog_name="greenroom")
+        app(_one_module_each(sys.argv[1:]), prog_name="greenroom")
     except (CommandError, EngineError, JournalError, ModelError, StartError) as error:
         sys.exit(f"error: {error}")
+
+
+def _one_module_each(words: list[str]) -> list[str]:
+    """vLLM takes `--lora-modules a=x b=y`, and typer needs the flag before each."""
+    spread: list[str] = []
+    for word in words:
+        if spread[-2:-1] == ["--lora-modules"] and not word.startswith("-") and ("=" in word or word.startswith("{")):
+            spread.append("--lora-modules")
+        spread.append(word)
+    return spread
 
 
 def _about() -> None:

@@ -8,10 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
+from greenroom.actors.runtime.adapters import read_modules
 from greenroom.gateway.batch.job import Job, rejection
 from greenroom.gateway.batch.results import open_results
 from greenroom.gateway.batch.source import Survey, open_source
 from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.flags import spread
 from greenroom.gateway.cli.printable import printable
 from greenroom.gateway.cli.remote import ApiKey, Port, Remote, Url, own_server, refuse_server_flags, with_server_flags
 from greenroom.gateway.engine.progress import progress_bar
@@ -22,7 +24,8 @@ def batch(
     requests: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A request on each line.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="Resumed if it exists.")],
     model: Annotated[
-        str | None, typer.Option(help="Answers every line, whichever it names. Default: the first in the file.")
+        str | None,
+        typer.Option(help="Answers every line that names none of --lora-modules. Default: the file's first."),
     ] = None,
     url: Url = None,
     port: Port = None,
@@ -34,9 +37,10 @@ def batch(
     remote = None if url is None and port is None else Remote.running(url, port, api_key)
     if remote:
         refuse_server_flags(flags)
+    adapters = [module.name for module in read_modules(spread(flags["lora_modules"] or ()))]
     with ExitStack() as stack:
         source = stack.enter_context(open_source(requests))
-        survey = source.survey()
+        survey = source.survey(adapters)
         results = stack.enter_context(open_results(output, requests, model))
         lines = results.resume(source)
         if results.rows:
@@ -50,7 +54,7 @@ def batch(
             remote = remote or stack.enter_context(own_server(model or _named_model(survey), flags))
             asyncio.run(remote.models())
             with progress_bar(survey.lines, "request", done=results.rows) as bar:
-                asyncio.run(Job(remote, model, concurrency, bar.update).run(chain([line], lines), results))
+                asyncio.run(Job(remote, model, adapters, concurrency, bar.update).run(chain([line], lines), results))
     _say(f"{output} has {results.rows} rows: {results.rows - results.errors} answered, {results.errors} with an error.")
 
 

@@ -54,7 +54,7 @@ def signature() -> inspect.Signature:
 
 def to_options(values: dict[str, Any]) -> Options:
     sizes = {name: parse_size(value) for name, value in values.items() if name.endswith("_bytes") and value is not None}
-    lists = {flag.field: _spread(values[flag.field] or ()) for flag in flags() if flag.default == ()}
+    lists = {flag.field: spread(values[flag.field] or ()) for flag in flags() if flag.default == ()}
     try:
         return msgspec.convert({**values, **sizes, **lists}, Options)
     except msgspec.ValidationError as error:
@@ -62,7 +62,7 @@ def to_options(values: dict[str, Any]) -> Options:
         raise CommandError(f"--{field.rstrip('`').replace('_', '-')}: {problem.replace('`', '')}") from error
 
 
-def _spread(words: Sequence[str]) -> list[str]:
+def spread(words: Sequence[str]) -> list[str]:
     """vLLM takes some lists as JSON, so a word that is one counts as its items."""
     items = []
     for word in words:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from greenroom.actors.runtime.imports import keep_torch_out
+from greenroom.actors.runtime.journal import JournalError
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.replay import Addressed, Turn, first_difference, turns
 from greenroom.gateway.cli.documents import one_line, unpack
@@ -44,6 +45,8 @@ def replay(
             replayed = _run(turn, debug=stopping)
         except BdbQuit:
             raise CommandError(f"stopped at message {first}") from None
+        except JournalError:
+            raise
         except Exception as error:
             traceback.print_exc()
             raise CommandError(f"the {actor} raised {type(error).__name__} at message {first}") from error

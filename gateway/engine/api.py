@@ -7,8 +7,11 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+from greenroom.actors.runtime.store import Store
+from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.engine.call import Call, Params
 from greenroom.gateway.engine.courier import Courier, Post
 from greenroom.gateway.engine.errors import EngineError
@@ -53,6 +56,7 @@ class Engine:
         self.fingerprint = server.plan.fingerprint  # Engines and servers with the same one give the same answers.
         self.max_model_len = server.plan.context_tokens
         self._owner_pid = os.getpid()
+        self._catalog = Catalog(server.plan, chosen, Store(Path(server.socket_path).parent))
         self._courier = Courier(server.socket_path, chosen.max_num_queued_reqs)
         self._finalizer = weakref.finalize(self, _close, server, self._courier, self._owner_pid)
 
@@ -70,7 +74,7 @@ class Engine:
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Continue one prompt or many, each a text or token ids. There is a result for each, in order."""
-        return self._results(_completion(prompts, sampling_params), use_tqdm)
+        return self._results(self._completion(prompts, sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -81,23 +85,23 @@ class Engine:
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of OpenAI messages. There is a result for each, in order."""
-        return self._results(_chat(messages, sampling_params, options), use_tqdm)
+        return self._results(self._chat(messages, sampling_params, options), use_tqdm)
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Generator[Chunk, None, None]:
         """Like `generate`, a token at a time. Closing the generator cancels the rest."""
-        return self._chunks(_completion(prompts, sampling_params))
+        return self._chunks(self._completion(prompts, sampling_params))
 
     def stream_chat(
         self, messages: Conversations, sampling_params: Params = None, **options: Unpack[ChatOptions]
     ) -> Generator[Chunk, None, None]:
         """Like `chat`, a token at a time. Closing the generator cancels the rest."""
-        return self._chunks(_chat(messages, sampling_params, options))
+        return self._chunks(self._chat(messages, sampling_params, options))
 
     async def agenerate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """`generate`, for asyncio."""
-        return await self._aresults(_completion(prompts, sampling_params), use_tqdm)
+        return await self._aresults(self._completion(prompts, sampling_params), use_tqdm)
 
     async def achat(
         self,
@@ -108,17 +112,25 @@ class Engine:
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """`chat`, for asyncio."""
-        return await self._aresults(_chat(messages, sampling_params, options), use_tqdm)
+        return await self._aresults(self._chat(messages, sampling_params, options), use_tqdm)
 
     def astream(self, prompts: Prompts, sampling_params: Params = None) -> AsyncGenerator[Chunk, None]:
         """`stream`, for `async for`."""
-        return self._achunks(_completion(prompts, sampling_params))
+        return self._achunks(self._completion(prompts, sampling_params))
 
     def astream_chat(
         self, messages: Conversations, sampling_params: Params = None, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Chunk, None]:
         """`stream_chat`, for `async for`."""
-        return self._achunks(_chat(messages, sampling_params, options))
+        return self._achunks(self._chat(messages, sampling_params, options))
+
+    def _completion(self, prompts: Prompts, params: Params) -> Call:
+        return Call(each_prompt(prompts), read_prompt, params, self._catalog)
+
+    def _chat(self, messages: Conversations, params: Params, options: ChatOptions) -> Call:
+        for name in options.keys() - ChatOptions.__optional_keys__:
+            raise TypeError(f"A chat has no option {name!r}. It has {', '.join(ChatOptions.__annotations__)}.")
+        return Call(each_conversation(messages), partial(read_conversation, options), params, self._catalog)
 
     def _results(self, call: Call, use_tqdm: bool) -> list[RequestOutput]:
         with _collecting(call, use_tqdm) as (collect, results), closing(self._chunks(call)) as chunks:
@@ -157,16 +169,6 @@ class Engine:
     def _check_owner(self) -> None:
         if os.getpid() != self._owner_pid:
             raise EngineError("An engine can't be used in a fork of the process that made it. Use threads.")
-
-
-def _completion(prompts: Prompts, params: Params) -> Call:
-    return Call(each_prompt(prompts), read_prompt, params)
-
-
-def _chat(messages: Conversations, params: Params, options: ChatOptions) -> Call:
-    for name in options.keys() - ChatOptions.__optional_keys__:
-        raise TypeError(f"A chat has no option {name!r}. It has {', '.join(ChatOptions.__annotations__)}.")
-    return Call(each_conversation(messages), partial(read_conversation, options), params)
 
 
 @contextmanager

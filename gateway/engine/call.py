@@ -7,7 +7,10 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any, Literal
 
+import msgspec
+
 from greenroom.gateway import blocks
+from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.engine.courier import Post
 from greenroom.gateway.engine.errors import EngineError, InvalidRequestError
 from greenroom.gateway.engine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput, ToolCall
@@ -33,7 +36,7 @@ class _Progress:
 
 
 class Call:
-    def __init__(self, given: Sequence[Any], read: Callable[[Any], Prompt], params: Params) -> None:
+    def __init__(self, given: Sequence[Any], read: Callable[[Any], Prompt], params: Params, catalog: Catalog) -> None:
         self.prompts = self.unfinished = len(given)
         self.requests: list[Request] = []
         self._progress: list[_Progress] = []  # For each request.
@@ -43,7 +46,11 @@ class Call:
             try:
                 prompt = read(one)
                 if id(own) not in orders:
-                    orders[id(own)] = (order := EngineOrder.of(own)), order.settings()
+                    order = EngineOrder.of(own)
+                    orders[id(own)] = (
+                        order,
+                        msgspec.structs.replace(order.settings(), adapter=catalog.find(order.model)),
+                    )
             except ApiError as error:
                 raise InvalidRequestError(error.message, index, error.param) from None
             order, settings = orders[id(own)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from greenroom.actors.runtime.adapters import Module
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.cli.flags import parse_size
 from greenroom.gateway.engine.errors import EngineError
@@ -20,6 +21,7 @@ _FOR_A_PUBLIC_SERVER = (
     "rate_limit_",
     "ssl_",
     "allowed_origins",
+    "lora_folder",
     "request_timeout",
     "shutdown_timeout",
 )
@@ -37,6 +39,8 @@ def private_options(model: str | os.PathLike[str], given: Mapping[str, Any]) -> 
                 raise TypeError(f"Engine has no option {name!r}.{hint}")
             if name.endswith("_bytes") and isinstance(value, str):
                 value = parse_size(value)
+            if name == "lora_modules" and isinstance(value, Mapping):
+                value = [msgspec.json.encode(Module(key, os.fspath(path))).decode() for key, path in value.items()]
             values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
         return msgspec.convert(values, Options)
     except (msgspec.ValidationError, CommandError) as error:

@@ -20,6 +20,7 @@ class SamplingParams:
     A bad value raises InvalidRequestError.
     """
 
+    model: str | None = None  # The name of one of the engine's `lora_modules`.
     n: int = 1
     max_tokens: int | None = None  # None is as many as the context leaves.
     min_tokens: int = 0

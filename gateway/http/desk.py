@@ -4,13 +4,13 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from http import HTTPStatus
 from itertools import product
 
 import msgspec
 from aiohttp import web
 
 from greenroom.gateway.answer import Answer
+from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http import resume
@@ -24,20 +24,16 @@ MAX_COPIED_BYTES = 16 << 20
 
 
 class Desk:
-    def __init__(self, plan: Plan, exchange: Exchange, timeout_s: float | None) -> None:
+    def __init__(self, plan: Plan, catalog: Catalog, exchange: Exchange, timeout_s: float | None) -> None:
         self.plan = plan
+        self.catalog = catalog
         self._exchange = exchange
         self._timeout_s = timeout_s
 
-    def check_model(self, name: str) -> None:
-        """A request that names no model gets the only one."""
-        if name not in ("", self.plan.served_name):
-            reason = f"The model `{name[:200]}` does not exist. This server has `{self.plan.served_name}`."
-            raise ApiError(reason, "model", status=HTTPStatus.NOT_FOUND, code="model_not_found")
-
     def ticket(self, http: web.Request, order: Order, lanes: int = 1) -> resume.Ticket:
-        """Fix the seed and the time, or take them from the stream that the request resumes."""
-        ticket = resume.Ticket.issue(msgspec.json.encode(order), order.seed, self.plan.fingerprint)
+        """Fix the adapter, the seed and the time. The last two may be those of a stream that the request resumes."""
+        adapter = self.catalog.find(order.model)
+        ticket = resume.Ticket.issue(msgspec.json.encode(order), order.seed, self.plan.fingerprint, adapter)
         last_event_id = http.headers.get(resume.HEADER)
         return ticket.resumed(last_event_id, lanes) if last_event_id else ticket
 
@@ -56,6 +52,7 @@ class Desk:
     ) -> AsyncIterator[Answer]:
         """The block is entered once the model has accepted every prompt. Each request's id starts with the reply's."""
         _check_copies(prompts, settings, n)
+        settings = settings and msgspec.structs.replace(settings, adapter=ticket.adapter)
         stem = reply_id + (f"-r{secrets.token_hex(4)}" if ticket.seen else "")  # The first connection may be open.
         shared = Request(
             "", prompts[0], settings, ticket.seed, 0, ticket.created_s, time.time_ns(), tenant=http[TENANT]
@@ -65,7 +62,7 @@ class Desk:
             for index, (prompt, choice) in enumerate(product(prompts, range(n)))
         ]
         timeout_s = min(filter(None, (timeout_s, self._timeout_s)), default=None)
-        with self._exchange.ask(requests, timeout_s, counted=counted) as answer:
+        with self.catalog.hold(ticket.adapter), self._exchange.ask(requests, timeout_s, counted=counted) as answer:
             await answer.accepted()
             yield answer
 

@@ -13,6 +13,7 @@ from http import HTTPStatus
 from typing import NamedTuple, Self
 
 from greenroom.gateway.errors import ApiError
+from greenroom.messages.adapters import Adapter
 
 HEADER = "Last-Event-ID"
 
@@ -32,12 +33,14 @@ class Ticket(NamedTuple):
     digest: str
     fingerprint: str
     seen: tuple[int, ...] = ()
+    adapter: Adapter | None = None
 
     @classmethod
-    def issue(cls, body: bytes, seed: int | None, fingerprint: str) -> Self:
+    def issue(cls, body: bytes, seed: int | None, fingerprint: str, adapter: Adapter | None = None) -> Self:
         digest = blake2b(body, digest_size=8).hexdigest()
         seed = secrets.randbits(53) if seed is None else seed  # As many bits as JavaScript reads exactly.
-        return cls(secrets.token_hex(12), seed, int(time.time()), digest, fingerprint)
+        fingerprint += f"-lora-{adapter.digest[:16]}" if adapter else ""
+        return cls(secrets.token_hex(12), seed, int(time.time()), digest, fingerprint, adapter=adapter)
 
     def resumed(self, last_event_id: str, lanes: int) -> "Ticket":
         """The ticket of the stream that this request, which must be the same again, goes on with."""
@@ -51,7 +54,9 @@ class Ticket(NamedTuple):
         if found["digest"] != self.digest or len(seen) != lanes:
             reason = f"{HEADER} belongs to a different request."
             raise ApiError(reason, HEADER, status=HTTPStatus.CONFLICT, code="request_mismatch")
-        return Ticket(found["nonce"], int(found["seed"]), int(found["created_s"]), self.digest, self.fingerprint, seen)
+        return self._replace(
+            nonce=found["nonce"], seed=int(found["seed"]), created_s=int(found["created_s"]), seen=seen
+        )
 
     def derive_id(self, prefix: str, *place: int) -> str:
         """An id for a part of the answer, which is the same when the stream is resumed."""

@@ -33,7 +33,7 @@ class OpenAiRoutes:
     async def _generate(self, schema: type[Generation], request: web.Request) -> web.StreamResponse:
         document = await read_json(request)
         body = schema.read(document)
-        self._desk.check_model(body.model)
+        self._desk.catalog.find(body.model)
         refuse_unsupported(document)
         prompts = body.prompts()
         choices = len(prompts) * body.n
@@ -44,27 +44,38 @@ class OpenAiRoutes:
         async with self._desk.answer(
             request, ticket, reply_id, prompts, body.settings(), n=body.n, timeout_s=body.timeout
         ) as answer:
-            reply = Reply(body, answer, ticket, self._desk.plan.served_name)
+            reply = Reply(body, answer, ticket, body.model or self._desk.plan.served_name)
             return await (reply.stream(request) if body.stream else reply.whole())
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._model_card()], "has_more": False})
+        return json_response({"object": "list", "data": list(self._cards().values()), "has_more": False})
 
     async def _show_model(self, request: web.Request) -> web.Response:
-        self._desk.check_model(request.match_info["name"])
-        return json_response(self._model_card())
+        name, cards = request.match_info["name"], self._cards()
+        if name not in cards:
+            raise self._desk.catalog.not_found(name)
+        return json_response(cards[name])
 
-    def _model_card(self) -> dict[str, Any]:
+    def _cards(self) -> dict[str, dict[str, Any]]:
+        base = self._desk.plan.served_name
+        adapters = {
+            name: self._card(name, label.created_s) | {"parent": base, "root": label.origin}
+            for name, label in self._desk.catalog.adapters().items()
+        }
+        return {base: self._card(base, self._started_s), **adapters}
+
+    def _card(self, name: str, created_s: int) -> dict[str, Any]:
         return {
-            "id": self._desk.plan.served_name,
+            "id": name,
             "object": "model",
-            "created": self._started_s,
+            "created": created_s,
             "owned_by": "greenroom",
+            "parent": None,
             "max_model_len": self._desk.plan.context_tokens,
             # Anthropic's clients ask at the same path, for these.
             "type": "model",
-            "display_name": self._desk.plan.served_name,
-            "created_at": datetime.fromtimestamp(self._started_s, UTC),
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(created_s, UTC),
             "lifecycle": "active",
             "max_input_tokens": self._desk.plan.context_tokens,
         }

@@ -33,7 +33,7 @@ class TokenRoutes:
     async def _tokenize(self, request: web.Request) -> web.Response:
         document = await read_json(request)
         body = validate(document, Tokenize)
-        self._desk.check_model(body.model)
+        self._desk.catalog.find(body.model)
         refuse_unsupported(document)
         if (body.prompt is None) == (document.get("messages") is None):
             raise ApiError("Give either `prompt` or `messages`.", "prompt")
@@ -54,5 +54,5 @@ class TokenRoutes:
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         body = validate(await read_json(request), Detokenize)
-        self._desk.check_model(body.model)
+        self._desk.catalog.find(body.model)
         return json_response({"prompt": (await self._desk.spell(request, TokenIds(body.tokens))).text})

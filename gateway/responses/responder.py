@@ -40,8 +40,8 @@ class Responder:
 
     def reply_to(self, body: CreateResponse, ticket: Ticket | None = None) -> Reply:
         plan = self._desk.plan
-        self._desk.check_model(body.model)
-        return Reply(body, ticket or Ticket.issue(b"", body.seed, plan.fingerprint), plan.served_name)
+        ticket = ticket or Ticket.issue(b"", body.seed, plan.fingerprint, self._desk.catalog.find(body.model))
+        return Reply(body, ticket, body.model or plan.served_name)
 
     async def respond(
         self,
@@ -76,7 +76,7 @@ class Responder:
         return reply
 
     async def count_tokens(self, body: CreateResponse) -> int:
-        self._desk.check_model(body.model)
+        self._desk.catalog.find(body.model)
         history, inputs = await self._context(body, None)
         return len((await self._desk.spell(self._http, body.chat(history + inputs))).ids)
 

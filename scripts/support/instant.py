@@ -5,6 +5,8 @@ from greenroom.models.runner import Pick
 
 
 class InstantModel:
+    adapters = None
+
     def launch(self, chunks):
         picks = [chunk.sampling and Pick(1000 + chunk.start % 4000, None) for chunk in chunks]
         return lambda: picks
@@ -13,4 +15,4 @@ class InstantModel:
 class InstantExecutor(Executor):
     @classmethod
     def build(cls, setup, plan, board):
-        return cls(plan, board, InstantModel(), make_guide=None)
+        return cls(plan, board, InstantModel(), make_guide=None, fetch=None)

@@ -78,7 +78,7 @@ async def test_the_tokenizer_answers_others_while_a_grammar_compiles(news):
 
 async def test_the_executor_steps_on_while_a_grammar_compiles_or_a_mask_is_slow(news):
     gate = Gate()
-    executor = Executor(PLAN, Board(), ToyModel(PLAN), lambda grammar: gate)
+    executor = Executor(PLAN, Board(), ToyModel(PLAN), lambda grammar: gate, fetch=None)
     heard = news(executor)
     said(executor, join("slow", 0, Grammar("", (0,))), join("plain", 1))
     assert step(executor, Run("slow", 0, 2), Run("plain", 0, 2)) == {"slow": "paused", "plain": "token"}

@@ -5,8 +5,8 @@ from tests.servers import serve
 
 
 @pytest.fixture(scope="session")
-def _calm_server(tiny_model):
-    with serve(tiny_model, *FLAGS) as server:
+def _calm_server(tiny_model, tiny_adapters):
+    with serve(tiny_model, *FLAGS, *tiny_adapters) as server:
         yield server, calm_answers(server)
 
 

@@ -11,9 +11,11 @@ from tests.servers import FIVE, ONE_THREAD, serve, wait_until
 
 
 @pytest.fixture(scope="module")
-def _faulty(tiny_model, tmp_path_factory):
+def _faulty(tiny_model, tiny_adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    with serve(tiny_model, *FLAGS, *ONE_THREAD, "--hang-timeout", 1.5, env={"FAULTS": str(folder)}) as server:
+    with serve(
+        tiny_model, *FLAGS, *ONE_THREAD, *tiny_adapters, "--hang-timeout", 1.5, env={"FAULTS": str(folder)}
+    ) as server:
         with ThreadPoolExecutor() as threads:
             list(threads.map(server.swap, FIVE, [f"tests.chaos.faulty:{actor}" for actor in FIVE]))
         yield server, Faults(folder)

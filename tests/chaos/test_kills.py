@@ -13,6 +13,7 @@ import pytest
 from greenroom.gateway.cli.streams import open_session
 from tests.chaos.workload import BODIES, ENDLESS, FLAGS, SEATS, answers, ask, calm_answers, under_load
 from tests.checkpoints import tiny_checkpoint
+from tests.loras import adapter_flags
 from tests.servers import FIVE, serve, wait_until
 
 LONG_PROMPT = {"long": {"prompt": list(range(10, 210)), "max_tokens": 1, "temperature": 0, "logprobs": 1}}
@@ -122,9 +123,9 @@ def test_no_process_can_write_the_weights(server):
         weights.write(b"scribble")
 
 
-def test_recovery_needs_neither_the_checkpoint_nor_room_in_the_cache(tmp_path, calm):
+def test_recovery_needs_neither_the_checkpoint_nor_room_in_the_cache(tmp_path, calm, tiny_adapters):
     model = tiny_checkpoint(tmp_path / "model")
-    with serve(model, *FLAGS, "--max-model-len", 448, "--kv-cache-memory-bytes", "136K") as server:
+    with serve(model, *FLAGS, *tiny_adapters, "--max-model-len", 448, "--kv-cache-memory-bytes", "136K") as server:
         (model / "model.safetensors").unlink()
         with under_load(server, calm) as load:
             for names in (["executor", "executor_standby", "executor_understudy"], *([actor] for actor in FIVE)):
@@ -134,8 +135,8 @@ def test_recovery_needs_neither_the_checkpoint_nor_room_in_the_cache(tmp_path, c
 
 
 @pytest.fixture(scope="module")
-def real_victim(real_model):
-    with serve(real_model, *FLAGS) as server:
+def real_victim(real_model, tmp_path_factory):
+    with serve(real_model, *FLAGS, *adapter_flags(tmp_path_factory.mktemp("adapters"), real_model)) as server:
         yield server
 
 

@@ -35,6 +35,10 @@ BODIES = {
     "prompt logprobs": {"prompt": _PREAMBLE[:150], "seed": 11, "echo": True, "logprobs": 1, "max_tokens": 8},
     "grammar": {"prompt": "Codes:", "seed": 12, "structured_outputs": {"regex": "( [a-f]{2}-[0-9]){5}"}, "logprobs": 1},
     "tool call": {**_chat("Paint it."), "seed": 13, "tools": [_TOOL], "tool_choice": "required", "max_tokens": 70},
+    # A server needs `adapter_flags` for these.
+    "adapter": {"model": "red", "prompt": _PREAMBLE + "On Monday", "seed": 3, "logprobs": 0, **_LONG},
+    "another adapter": {"model": "green", "prompt": "The price is", "temperature": 0, "logprobs": 1, "max_tokens": 12},
+    "one adapter too many": {"model": "blue", **_chat("Hi"), "seed": 14, "logprobs": True, "max_tokens": 12},
     "not streamed": {**_chat("Say hello."), "seed": 8, "logprobs": True, "stream": False, "max_tokens": 20},
 }
 STREAMED = {name: body for name, body in BODIES.items() if body.get("stream", True)}

@@ -1,9 +1,11 @@
 """Simulated clients. Each knows its right answer, and checks every delta as it comes."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
+from greenroom.messages.adapters import Adapter
 from greenroom.messages.cast import Actor
 from greenroom.messages.model import pages_for
 from greenroom.messages.prompts import Settings, Text, TokenIds
@@ -33,12 +35,14 @@ def right_answer(plan, request):
     pages, regime = len(groups) * pages_for(longest), int(longest > (plan.model.short_rope_tokens or longest))
     model = toys.ToyModel(replace(plan, kv_pages=pages, state_slots=1))
     tables = Tables(groups, range(pages)).for_chunk(0, longest)
+    model.adapters.place(0, int(settings.adapter.digest) if settings.adapter else 0)
+    chunk_of = partial(Chunk, regime=regime, adapter=0)
     picks, output, data, computed = [], [], b"", 0
     if settings.prompt_logprobs is not None and prompt[1:]:
-        (pick,) = model.run([Chunk(prompt, 0, tables, None, targets=prompt[1:], regime=regime)])
+        (pick,) = model.run([chunk_of(prompt, 0, tables, None, targets=prompt[1:])])
         picks = [(token, score.chosen) for token, score in zip(prompt[1:], pick.scores, strict=True)]
     while len(output) < settings.max_tokens:
-        chunk = Chunk((prompt + output)[computed:], computed, tables, Sampling(seed=request.seed), regime=regime)
+        chunk = chunk_of((prompt + output)[computed:], computed, tables, Sampling(seed=request.seed))
         if settings.constraint:
             chunk = chunk._replace(allowed=toys.ToyGuide(None).mask(output))
         if settings.frequency_penalty:
@@ -83,6 +87,9 @@ class Clients:
             prompt_logprobs=rng.choice((None, None, None, 0)),
             priority=rng.choice((0, 0, 1)),
         )
+        if self.world.plan.adapter_slots:  # One name, as if it were replaced again and again.
+            digest = toys.UNREADABLE if rng.random() < poison_odds else rng.choice(("", "1", "1", "2", "3"))
+            settings = replace(settings, adapter=Adapter("toy", digest) if digest else None)
         prompt = Text(toys.CRASHES_TOKENIZER) if rng.random() < poison_odds / 4 else TokenIds(tuple(ids))
         return Request("", prompt, settings, seed=rng.randrange(3), tenant=rng.choice(("a", "a", "b")))
 
@@ -93,7 +100,8 @@ class Clients:
             return None
         number = len(self.all) + 1
         client = Client(replace(request, id=f"r{number}", arrived_ns=number), gateway)
-        if isinstance(request.prompt, TokenIds) and not set(POISONS).intersection(request.prompt.ids):
+        readable = request.settings.adapter != Adapter("toy", toys.UNREADABLE)
+        if readable and isinstance(request.prompt, TokenIds) and not set(POISONS).intersection(request.prompt.ids):
             client.expected = right_answer(self.world.plan, request)
         self.all[client.request.id] = client
         self.world.turn(gateway, client.request)

@@ -12,6 +12,7 @@ from tests.simulation.clients import Clients
 from tests.simulation.world import World
 
 CONTEXT_TOKENS = 96
+ADAPTER_SLOTS = (0, 0, 1, 0, 0, 2, 0)
 # Windows are shorter than a page, as long as one, and longer but no multiple of it.
 KINDS = (
     "full",
@@ -48,6 +49,7 @@ class Storm:
             kinds=kinds,
             cached_slots=rng.choice((0, 2, 20)),
             short_rope=rng.choice((None, None, 50)),
+            adapter_slots=ADAPTER_SLOTS[seed % len(ADAPTER_SLOTS)],
         )
         self.world = World(rng, replace(plan, overlaps=seed % 3 == 1, lasting_arena=seed % 11 != 4))
         self.clients = Clients(self.world)
@@ -152,6 +154,7 @@ def check_nothing_is_left(world):
         assert process.core.queue_depth() == 0, f"{process.name} still holds a request"
     scheduler, kv = world.player(Actor.SCHEDULER).core.state, world.player(Actor.KV_MANAGER).core.state
     assert not scheduler.queue.lines, "a tenant is still in the queue"
+    assert not scheduler.residency.lobby, "an adapter still waits for a slot"
     for account, stock in zip(scheduler.accounts, kv.stocks, strict=True):
         assert not account.users, "a request still owns a page or a slot"
         assert sorted(account.free) == sorted(stock.leased), "the scheduler and the KV manager disagree about a lease"

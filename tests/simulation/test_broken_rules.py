@@ -15,6 +15,7 @@ from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.policies import Recurrent
+from greenroom.actors.scheduler.residency import Residency
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.model import CacheGroup
 from tests.simulation import storm
@@ -94,7 +95,7 @@ RULES = {
     "a rule that reads the last token waits for it": (Executor._needs_its_last_token, ".reads_tokens", " is None"),
     "a paused sequence is resumed": (Executor.receive, "if lane.paused:", "if False:"),
     "a run planned before a pause is dropped": (Executor._extend, "run.start == lane.computed", "True"),
-    "the RoPE regime is part of the prefix key": (Scheduler._ask_for_match, "track.salt", "'0:'"),
+    "the RoPE regime is part of the prefix key": (Scheduler._ask_for_match, "track.salt", "f'0:{track.digest}:'"),
     "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
     "a canary passes before a conviction": (Ledger._judge_suspects, "is Standing.CONVICTED", "is Standing.BENCHED"),
     "a crash loop ends open requests": (Ledger.recast, "if roster.problem:", "if False:"),
@@ -121,9 +122,21 @@ STATE_RULES = {
     "a checkpoint is never written again": (Tabler.for_chunk, "(end - 1) // PAGE_TOKENS", "max(0, end - 2) // 16"),
     "a replay rebuilds the last checkpoint": (Tabler.to_rebuild, "group.first_kept(full_pages)", "full_pages"),
 }
+ADAPTER_RULES = {
+    "the adapter's digest is part of the prefix key": (
+        Scheduler._ask_for_match,
+        "track.salt",
+        "f'{track.regime}::'",
+    ),
+    "a sequence waits until its adapter is placed": (Scheduler._make_ready, "self._residency.can_run(track)", "True"),
+    "a new executor is sent its adapters": (Scheduler.recast, "self._residency.lose_all()", "pass"),
+    "a slot in use is not given away": (Residency._vacant_slots, "not self._users[n] and ", ""),
+    "an executor drops an old scheduler's loads": (Executor.recast, "self._slots.abandon_loads()", "pass"),
+    "a replay places the adapters again": (Executor.restored, "self._slots.refill()", "pass"),
+}
 # These need one kind of model, and are found sooner if every seed has it.
 KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")
-RULES |= WINDOW_RULES | STATE_RULES
+RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -132,6 +145,8 @@ def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
     if rule in KINDS:
         assert KINDS[rule] in storm.KINDS
         monkeypatch.setattr(storm, "KINDS", [KINDS[rule]])
+    if rule in ADAPTER_RULES:
+        monkeypatch.setattr(storm, "ADAPTER_SLOTS", [1])
     module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))
     assert source.count(right) == 1, f"{method.__qualname__} has changed, so this rule must be broken another way"

@@ -24,6 +24,7 @@ def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
         "crash loops": 5,
         "prepared": 500,
         "slow": 100,
+        "adapters placed": 300,
         "tokens fed on the device": 1000,
     }
     assert not {name: events[name] for name, count in least.items() if events[name] < count}

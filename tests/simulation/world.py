@@ -16,13 +16,23 @@ from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.tokenizer import Tokenizer
 from greenroom.actors.tokenizer.jobs import JobMaker
 from greenroom.gateway.ledger import Ledger
+from greenroom.messages.adapters import Placed
 from greenroom.messages.backstage import Prepared, Slow
 from greenroom.messages.cast import Actor, Cue, Roster
 from greenroom.messages.steps import Step
 from greenroom.messages.wire import Envelope, decode_envelope, encode
 from greenroom.models.generation import GenerationDefaults
 from tests.toy_gpu import ToyGpu
-from tests.toys import VOCABULARY, Segfault, ToyEncoder, ToyGuide, ToyModel, check_toy_grammar
+from tests.toys import (
+    VOCABULARY,
+    Segfault,
+    ToyEncoder,
+    ToyGuide,
+    ToyModel,
+    ToyRack,
+    check_toy_grammar,
+    fetch_toy_adapter,
+)
 
 SUPERVISOR = "supervisor"
 
@@ -105,6 +115,8 @@ class World:
         return any(waiting)
 
     def start(self, actor):
+        if actor is Actor.EXECUTOR:  # Adapters are in its own memory, and not in the arena.
+            self.model.adapters = ToyRack()
         process = Process(f"{actor}-{self.casting.version}", self._build(actor))
         process.mailroom = Mailroom(actor, lambda peer, envelope: self._transmit(process, peer, envelope))
         process.core.backstage = SimulatedBackstage(self, process)
@@ -190,6 +202,7 @@ class World:
             assert served <= set(core.roster.epochs(Actor.GATEWAY)), "work goes on for a gateway that has gone"
         process.mailroom.post(sends)
         for to, message, _ in sends:
+            self.events["adapters placed"] += isinstance(message, Placed)
             if to is Outside.CLIENT:
                 self.on_client(process, message)
             elif to is Outside.SUPERVISOR:
@@ -219,7 +232,7 @@ class World:
             case Actor.KV_MANAGER:
                 return KvManager(self.plan, board)
             case Actor.EXECUTOR:
-                return Executor(self.plan, board, self._device(), ToyGuide)
+                return Executor(self.plan, board, self._device(), ToyGuide, fetch_toy_adapter)
         return Detokenizer(self.plan, board, VOCABULARY)
 
     def _device(self):

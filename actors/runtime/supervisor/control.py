@@ -1,8 +1,8 @@
-"""The supervisor's end of the control socket, which `greenroom ps`, `swap`, `tap` and `inspect` use."""
+"""The supervisor's end of the control socket, which `greenroom ps`, `swap`, `tap`, `inspect` and the store use."""
 
 import os
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 
 import anyio
 import structlog
@@ -12,25 +12,28 @@ from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.supervisor.casting import STARTING
 from greenroom.actors.runtime.supervisor.children import Child, Script
 from greenroom.actors.runtime.supervisor.company import Company
+from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor
-from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, ProcessRow, Refused, Swap, Tap
+from greenroom.messages.control import Done, Inspect, Keep, ListProcesses, Processes, ProcessRow, Refused, Swap, Tap
 
 log = structlog.get_logger()
 
 
-async def serve_control(control: socket.socket, company: Company) -> None:
+async def serve_control(control: socket.socket, company: Company, keeper: Keeper) -> None:
     async with anyio.create_task_group() as tasks:
         while True:
             await anyio.wait_readable(control)
-            tasks.start_soon(_attend, Link(control.accept()[0], patient=False), company)
+            tasks.start_soon(_attend, Link(control.accept()[0], patient=False), company, keeper)
 
 
-async def _attend(link: Link, company: Company) -> None:
+async def _attend(link: Link, company: Company, keeper: Keeper) -> None:
     with closing(link):
-        command = await link.receive()
+        command, fds = await link.receive_with_fds()
         if isinstance(command, Tap):
             await _tap(command, link, company)
+        elif isinstance(command, Keep):
+            await _keep(command, fds, link, keeper)
         elif command:
             link.send(await _answer(command, company))
 
@@ -73,6 +76,14 @@ async def _tap(command: Tap, link: Link, company: Company) -> None:
     await link.receive()
     company.taps.remove(command.address)
     company.announce_taps()
+
+
+async def _keep(command: Keep, fds: list[int], link: Link, keeper: Keeper) -> None:
+    with suppress(OSError):  # The link then closes with no answer.
+        keeper.keep(command, fds)
+        with keeper.store.hold(command.digest):
+            link.send(Done())
+            await link.receive()
 
 
 def _row(child: Child, company: Company) -> ProcessRow:

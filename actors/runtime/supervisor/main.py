@@ -18,10 +18,13 @@ from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.prctl import adopt_orphans
 from greenroom.actors.runtime.rendezvous import run_folder
+from greenroom.actors.runtime.store import Store
 from greenroom.actors.runtime.supervisor.children import STOP_SIGNALS, end_all_children
 from greenroom.actors.runtime.supervisor.company import Company
 from greenroom.actors.runtime.supervisor.control import serve_control
+from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.listener import bind
+from greenroom.actors.runtime.supervisor.stocking import find_adapters, stock, with_real_lora_folder
 from greenroom.messages.config import Options
 from greenroom.messages.control import Loaded, Loading
 from greenroom.models.generation import read_chat_template
@@ -51,6 +54,8 @@ def supervise(options: Options, announcer: Announcer, private_gateway: str | Non
             options = replace(options, record=str(_journal_folder(options.record)))
         if options.chat_template is not None:
             options = replace(options, chat_template=read_chat_template(options.chat_template))
+        options = with_real_lora_folder(options)
+        adapters = find_adapters(options)
         weights = options.load_format != "dummy"
         folder = find_model(options.model, options.revision, weights=weights, code=options.trust_remote_code)
         adopt_orphans()
@@ -58,8 +63,10 @@ def supervise(options: Options, announcer: Announcer, private_gateway: str | Non
         with run_folder(0 if private_gateway else listener.getsockname()[1]) as (sockets, control):
             if private_gateway:
                 listener.bind(str(sockets / "clients"))
+            keeper = Keeper(Store(sockets))
+            stock(keeper, adapters, options)
             try:
-                anyio.run(_run, options, folder, listener, sockets, control, announcer, private_gateway)
+                anyio.run(_run, options, folder, listener, sockets, control, keeper, announcer, private_gateway)
             except* StartError as errors:
                 raise _first(errors) from None
             finally:
@@ -73,6 +80,7 @@ async def _run(
     listener: socket.socket,
     sockets: Path,
     control: socket.socket,
+    keeper: Keeper,
     announcer: Announcer,
     gateway: str | None,
 ) -> None:
@@ -89,7 +97,8 @@ async def _run(
                 await company.close(grace_s)
                 tasks.cancel_scope.cancel()
 
-            tasks.start_soon(serve_control, control, company)
+            tasks.start_soon(serve_control, control, company, keeper)
+            tasks.start_soon(keeper.keep_sweeping)
             tasks.start_soon(open_up)
             first = await anext(signals)
             tasks.start_soon(close_down, options.shutdown_timeout if first == signal.SIGTERM else 0.0)

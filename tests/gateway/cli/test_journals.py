@@ -19,10 +19,10 @@ KEY = "sk-not-for-the-journal"
 
 
 @pytest.fixture(scope="module")
-def stormy(tiny_model, tmp_path_factory):
+def stormy(tiny_model, tiny_adapters, tmp_path_factory):
     """The journal of a server whose every actor was killed, and which was then killed itself, under load."""
     folder = tmp_path_factory.mktemp("stormy") / "journal"
-    with serve(tiny_model, *FLAGS, "--record", folder, "--log-level", "debug") as server:
+    with serve(tiny_model, *FLAGS, *tiny_adapters, "--record", folder, "--log-level", "debug") as server:
         calm = calm_answers(server)
         with under_load(server, calm, STREAMED, may_be_cut=True) as load:
             for actor, number in [*((actor, SIGKILL) for actor in Actor), ("executor", SIGSEGV)]:
@@ -35,9 +35,11 @@ def stormy(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def rotated(tiny_model, tmp_path_factory):
+def rotated(tiny_model, tiny_adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rotated")
-    with serve(tiny_model, *FLAGS, *ONE_THREAD, "--record", folder, "--record-max-bytes", SMALL) as server:
+    with serve(
+        tiny_model, *FLAGS, *ONE_THREAD, *tiny_adapters, "--record", folder, "--record-max-bytes", SMALL
+    ) as server:
         first = {segments(folder, actor)[0] for actor in Actor}
         with under_load(server, calm_answers(server)) as load:
             while any(path.exists() for path in first):

@@ -45,6 +45,14 @@ def server(tiny_model, folder):
         yield server
 
 
+@pytest.mark.parametrize("path", ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"])
+def test_the_adapter_routes_need_a_key_and_are_off_by_default(server, path):
+    body = {"lora_name": "x", "lora_path": "x"}
+    assert call(server, path, body).status == 401
+    refusal = call(server, path, body, bearer(KEYS[0]))
+    assert refusal.status == 404 and "without --lora-folder" in refusal.text
+
+
 @pytest.mark.parametrize("key", KEYS)
 def test_a_key_from_any_source_is_taken_in_either_header(server, key):
     assert [model.id for model in server.client(api_key=key).models.list()] == [server.model]

@@ -61,4 +61,4 @@ class Cast(World):
         runner = self._arena.runner(
             max_model_len=CONTEXT_TOKENS, max_step_tokens=plan.step_tokens, threads=plan.threads
         )
-        return Executor(plan, Board(), runner, ToyGuide)
+        return Executor(plan, Board(), runner, ToyGuide, fetch=None)
