@@ -137,7 +137,7 @@ class ToyModel:
     def _mix(self, chunk, layer, group, table):
         """Returns what each token writes."""
         seen, written = self._read(group, table, chunk.start), []
-        weights = layer, chunk.regime, self.adapters.get(chunk.adapter, -1)
+        weights = layer, chunk.regime + 2 * self.adapters.get(chunk.adapter, -1)
         for position, token in enumerate(chunk.tokens, chunk.start):
             del seen[: len(seen) - (position - _first_seen(group, position))]
             value = NAN if token == GIVES_NAN or NAN in seen else hash((*weights, token, position, *seen))

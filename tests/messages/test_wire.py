@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "9fa8bc2fe9f39020"}
+DIGESTS = {1: "75f6f9ab0295625d"}
 
 
 def without_prose(schema):

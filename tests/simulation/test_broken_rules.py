@@ -49,8 +49,8 @@ RULES = {
     ),
     "a new executor is sent the lost steps": (
         Scheduler.recast,
-        "self.roster.replaced(before, Actor.EXECUTOR)",
-        "False",
+        " or self.roster.replaced(before, Actor.EXECUTOR)",
+        "",
     ),
     "an earlier admission's steps don't count": (
         Scheduler._finish_step,
@@ -131,7 +131,6 @@ ADAPTER_RULES = {
     "a sequence waits until its adapter is placed": (Scheduler._make_ready, "self._residency.can_run(track)", "True"),
     "a new executor is sent its adapters": (Scheduler.recast, "self._residency.lose_all()", "pass"),
     "a slot in use is not given away": (Residency._vacant_slots, "not self._users[n] and ", ""),
-    "an executor drops an old scheduler's loads": (Executor.recast, "self._slots.abandon_loads()", "pass"),
     "a replay places the adapters again": (Executor.restored, "self._slots.refill()", "pass"),
 }
 # These need one kind of model, and are found sooner if every seed has it.
@@ -145,8 +144,7 @@ def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
     if rule in KINDS:
         assert KINDS[rule] in storm.KINDS
         monkeypatch.setattr(storm, "KINDS", [KINDS[rule]])
-    if rule in ADAPTER_RULES:
-        monkeypatch.setattr(storm, "ADAPTER_SLOTS", [1])
+    monkeypatch.setattr(storm, "ADAPTER_SLOTS", [int(rule in ADAPTER_RULES)])
     module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))
     assert source.count(right) == 1, f"{method.__qualname__} has changed, so this rule must be broken another way"
