@@ -21,9 +21,11 @@ from greenroom.kernels.operations.experts import (
     Projections,
     Routing,
 )
+from greenroom.kernels.triton.adapters import Adapters
 from greenroom.kernels.triton.functions import activation
 from greenroom.kernels.triton.matmul import matmul_in
 from greenroom.kernels.triton.ordering import ordered_for, ordered_for_experts
+from greenroom.kernels.triton.patching import ExpertPatches, Patcher, add_expert_patches
 from greenroom.kernels.triton.product import product
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.routing import route
@@ -41,8 +43,9 @@ class _Lists(NamedTuple):
 
 
 class Experts(ExpertOperations):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, adapters: Adapters) -> None:
         self._recorder = recorder
+        self._adapters = adapters
 
     def route(
         self,
@@ -63,6 +66,7 @@ class Experts(ExpertOperations):
         bias = recorder.vector(bias, experts)
         for size in recorder.sizes:
             matmul_in(recorder, size, range(size.of(rows)), inputs, weight, bias, out, tile=tile)
+        Patcher(self._adapters, x, router).add(logits)
         return route(recorder, logits, routing, correction, scales)
 
     def mix(self, x: Tensor, choices: Choices, mlps: ExpertMlps, *, add_to: Tensor | None = None) -> Tensor:
@@ -110,6 +114,10 @@ class Experts(ExpertOperations):
         recorder, experts, outputs = self._recorder, len(projections.data), projections.outputs
         first, top = recorder.matrix(projections.matrix(0)), chosen_experts.shape[1]
         stride, row_choices = projections.data.stride(0) // first.data.itemsize, top if gating else 1
+        patches = None
+        if self._adapters.slots:
+            addresses, number = self._adapters.of_rows(rows), self._adapters.number_experts(projections)
+            patches = ExpertPatches(addresses, x, x.stride(0), number, row_choices, top)
         if first.order is not None:
             x, row_choices = ordered_for_experts(recorder, x, rows, chosen_experts, first.order, stride, row_choices), 1
         out = recorder.scratch((lists.room * top, outputs // 2 if gating else outputs), recorder.dtype)
@@ -120,6 +128,7 @@ class Experts(ExpertOperations):
             first.data,
             stride,
             first.coded,
+            patches,
             recorder.vector(projections.bias, experts * outputs),
             weights,
             out,
@@ -166,7 +175,7 @@ def _list_choices(experts, lists, BLOCK: tl.constexpr):
 
 @triton.jit
 def _project(
-    x, x_stride, lists, matrices, matrix_stride, coded, bias, weights, out, outputs, inputs, alpha, limit,
+    x, x_stride, lists, matrices, matrix_stride, coded, patches, bias, weights, out, outputs, inputs, alpha, limit,
     ROW_CHOICES: tl.constexpr, GATING: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
@@ -180,6 +189,8 @@ def _project(
             output = output // 2 + output % 2 * (outputs // 2)
         x_rows, matrix = x + choice // ROW_CHOICES * x_stride, matrices + expert.to(tl.int64) * matrix_stride
         total = product(x_rows, live, matrix, coded, output, inputs, INPUTS, SWAPPED, RAGGED)
+        if patches is not None:
+            total = add_expert_patches(total, patches, expert, choice, live, output, inputs, INPUTS)
         if bias is not None:
             total += tl.load(bias + expert * outputs + output)[None, :]
         if weights is not None:

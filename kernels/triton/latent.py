@@ -15,10 +15,12 @@ from torch import Tensor
 from greenroom.kernels.checks import require
 from greenroom.kernels.operations.latent import LatentOperations, LatentPages, rows_per_head
 from greenroom.kernels.operations.tensors import PackedMatrix
+from greenroom.kernels.triton.adapters import Adapters
 from greenroom.kernels.triton.chips import INTERPRETER, Chip
 from greenroom.kernels.triton.functions import LOG2_E
 from greenroom.kernels.triton.kv_codes import load_levels, load_scales, store_coded
 from greenroom.kernels.triton.pages import as_words, run_elements
+from greenroom.kernels.triton.patching import Patcher
 from greenroom.kernels.triton.product import product
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.sizes import Rows
@@ -50,8 +52,9 @@ class _Tile(NamedTuple):
 
 
 class Latent(LatentOperations):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, adapters: Adapters) -> None:
         self._recorder = recorder
+        self._adapters = adapters
 
     def project_heads(self, x: Tensor, weight: PackedMatrix, outputs: int) -> Tensor:
         recorder, rows, heads = self._recorder, self._recorder.rows_of(x), x.shape[-1] // weight.inputs
@@ -76,6 +79,7 @@ class Latent(LatentOperations):
                 STRIDE=matrix.coded.line_inputs.value if matrix.coded else 64,
                 num_stages=2,
             )
+        Patcher(self._adapters, x, weight, heads).add(out)
         return out
 
     def store(self, latents: Tensor, keys: Tensor, cache: LatentPages) -> None:

@@ -17,6 +17,7 @@ from greenroom.kernels.triton.chips import INTERPRETER, Chip, chip_of
 from greenroom.kernels.triton.experts import Experts
 from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.latent import Latent
+from greenroom.kernels.triton.patching import Patcher
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.recurrent import Recurrent
 from greenroom.kernels.triton.replay import Graphs, OneByOne
@@ -37,16 +38,17 @@ class Program(devices.Program):
     ) -> None:
         self.recorder = Recorder(limits, device, dtype, chip or chip_of(device))
         require(self.recorder.chip != INTERPRETER or dtype != torch.bfloat16, "Triton's interpreter has no bfloat16")
-        self.sampler = Sampler(self.recorder)
-        self.experts = Experts(self.recorder)
-        self.latent = Latent(self.recorder)
+        self.adapters: Adapters = Adapters(self.recorder)
+        self.sampler = Sampler(self.recorder, self.adapters)
+        self.experts = Experts(self.recorder, self.adapters)
+        self.latent = Latent(self.recorder, self.adapters)
         self.recurrent = Recurrent(self.recorder)
-        self.adapters = Adapters()
         self._limits = limits
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._replay: OneByOne | Graphs = OneByOne(self.recorder.launches, device, self._progress)
 
     def prepare(self) -> None:
+        self.adapters.reserve()
         if self.recorder.device.type == "cuda":
             self.capture_graphs()
 
@@ -91,6 +93,7 @@ class Program(devices.Program):
     ) -> Tensor:
         out = self.recorder.new(self.recorder.rows_of(x), weight.outputs) if add_to is None else add_to
         matmul.matmul(self.recorder, x, weight, bias, out, add=add_to is not None)
+        Patcher(self.adapters, x, weight).add(out)
         return out
 
     def rms_norm(

@@ -35,6 +35,7 @@ class Routines(Program, devices.Routines):
 
     def prepare(self) -> None:
         """Compiles every launch, by running it on a step with no rows."""
+        self.adapters.reserve()
         for size in self.recorder.sizes if self.place.type == "cuda" else ():
             self.recorder.inputs.upload(Layout([]), size)
             for launches in self._routines:

@@ -14,9 +14,11 @@ from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import NOT_FINITE, Chunk, Pick
 from greenroom.kernels.triton import sampling as kernels
+from greenroom.kernels.triton.adapters import Adapters
 from greenroom.kernels.triton.inputs import Integers, Layout
 from greenroom.kernels.triton.matmul import matmul_in
 from greenroom.kernels.triton.ordering import ordered_for
+from greenroom.kernels.triton.patching import Patcher
 from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.sampling import Settings
 from greenroom.kernels.triton.sizes import SLICE_ROWS, Rows, Size
@@ -35,8 +37,9 @@ class Scores(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, adapters: Adapters) -> None:
         self._recorder = recorder
+        self._adapters = adapters
         self._vocab = 0
         self._edits: Tensor | None = None
         rows, device = recorder.limits.tokens, recorder.device
@@ -58,12 +61,15 @@ class Sampler:
         edited_offset = slice_rows * stride
         weight = recorder.matrix(head)
         operands = ordered_for(recorder, x, Rows.SAMPLES, weight), weight, recorder.vector(bias, vocab)
+        patcher, softcap = Patcher(self._adapters, x, head), softcap and float(softcap)
         block = min(8192, max(512, triton.next_power_of_2(vocab)))  # Sums follow it, so it can't depend on the step.
         options = {"BLOCK": block, "num_warps": max(4, block // 512)}
         for size in recorder.sizes:
             for first in range(0, size.samples, slice_rows):
                 rows = range(first, min(size.samples, first + slice_rows))
-                matmul_in(recorder, size, rows, *operands, logits, softcap=softcap and float(softcap))
+                matmul_in(recorder, size, rows, *operands, logits, softcap=None if self._adapters.slots else softcap)
+                if self._adapters.slots:
+                    patcher.add_in(size, rows, logits, softcap)
                 shared = logits, first, vocab, self._columns
                 recorder.launch_in(size, kernels.edit, (len(rows),), *shared, edited_offset, **options)
                 results = self._picks, recorder.inputs.seat_picks

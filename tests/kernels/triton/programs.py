@@ -13,8 +13,8 @@ HALF = torch.float16 if INTERPRETED else torch.bfloat16  # The interpreter's bfl
 DTYPES = [torch.float32, HALF]
 
 
-def program(rows, dtype=torch.float32, *, positions=4096, seats=0):
-    return Program(StepLimits(rows, positions, seats=seats), DEVICE, dtype, memoryview(bytearray(8)))
+def program(rows, dtype=torch.float32, *, positions=4096, seats=0, adapters=0):
+    return Program(StepLimits(rows, positions, seats=seats, adapters=adapters), DEVICE, dtype, memoryview(bytearray(8)))
 
 
 def run(ops, chunks):
