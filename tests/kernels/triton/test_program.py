@@ -15,7 +15,8 @@ from greenroom.kernels.triton.recorder import Launch
 from greenroom.kernels.triton.sizes import Rows, Size, ladder
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.sampling import Sampling
-from tests.kernels.triton.programs import DEVICE, HALF, packed, placed, program, run, same_bits
+from tests.kernels.test_adapters import random_patch
+from tests.kernels.triton.programs import DEVICE, HALF, assert_close, packed, placed, program, run, same_bits
 
 GREEDY = Sampling(temperature=0, top_logprobs=0)
 VOCAB, WIDTH = 50, 16
@@ -107,6 +108,20 @@ def test_preparing_writes_no_page_and_leaves_nothing_to_compile(calls):
     calls.clear()
     assert [run(model.ops, chunks) for chunks in steps] == expected
     assert not calls
+
+
+def test_one_graph_serves_adapters_that_are_placed_between_steps_under_way(calls):
+    ops, matrix, x = program(1, adapters=1), packed(torch.zeros(8, 8)), torch.randn(1, 8)
+    total = ops.matmul(placed(x), matrix, add_to=placed(torch.zeros(1, 8)))
+    ops.capture_graphs()
+    calls.clear()
+    patches = [random_patch(matrix, 0, 8, rank) for rank in (3, 20)]
+    for adapter in [ops.adapters.pack([patch], "float32") for patch in patches]:
+        ops.adapters.place(0, adapter)
+        wait = ops.launch([Chunk([0], 0, [], None, adapter=0)])
+    wait()
+    assert not calls
+    assert_close(total, sum(patch.scale * x @ patch.down.T @ patch.up.T for patch in patches))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="it needs a device that works only while the host looks")
