@@ -140,7 +140,9 @@ class Executor(Core[ExecutorState]):
     def suspects(self, message: Message) -> Sequence[Suspect]:
         if isinstance(message, Step):
             runs = (Suspect(run.id, run.start, run.start + run.count - 1) for run in message.runs)
-            return list({suspect.id: suspect for suspect in (*self.backstage.suspects(), *runs)}.values())
+            # Not those whose adapters are loading, as after every crash: a poison request would never be alone.
+            masks = (suspect for suspect in self.backstage.suspects() if suspect.id in self.state.lanes)
+            return list({suspect.id: suspect for suspect in (*masks, *runs)}.values())
         return super().suspects(message)
 
     def queue_depth(self) -> int:

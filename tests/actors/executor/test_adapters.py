@@ -4,7 +4,8 @@ from greenroom.actors.executor import Executor
 from greenroom.actors.runtime.board import Board
 from greenroom.messages.adapters import Place, Placed
 from greenroom.messages.backstage import Prepared
-from greenroom.messages.cast import Actor, Member, Roster
+from greenroom.messages.cast import Actor, Member, Roster, Suspect
+from greenroom.messages.steps import Run, Step
 from tests.toys import UNREADABLE, ToyGuide, ToyModel, fetch_toy_adapter, toy_plan
 
 PLAN = toy_plan(adapter_slots=1)
@@ -25,6 +26,14 @@ def test_an_adapter_is_placed_once_it_is_read_and_is_not_read_twice(tell, model)
     assert (tell(Place("r", 0, "7")), model.adapters.get(0)) == ([], None)
     assert (tell(Prepared("r", 1)), model.adapters.get(0)) == ([Placed(0)], 7)
     assert tell(Place("r", 0, "7")) == [Placed(0)]
+
+
+def test_a_load_is_a_suspect_between_steps_and_not_in_them(model):
+    executor = Executor(PLAN, Board(), model, ToyGuide, fetch_toy_adapter)
+    executor.backstage.suspects = lambda: [Suspect("loading")]
+    executor.handle(Place("loading", 0, "7"))
+    assert executor.board.suspects == (Suspect("loading"),)
+    assert executor.suspects(Step(1, (Run("solo", 3, 1),))) == [Suspect("solo", 3, 3)]
 
 
 def test_a_failure_is_reported(tell):
