@@ -29,6 +29,12 @@ class Reach(enum.Enum):
     SLIDING = 1
     CHUNKED = 2
 
+class KVCoding(enum.Enum):
+    NONE = 0
+    FP8 = 1
+    INT8 = 2
+    NVFP4 = 3
+
 class Activation(enum.Enum):
     SILU = 0
     GELU_TANH = 1
@@ -71,6 +77,7 @@ class KVPages:
         self,
         address: int,
         precision: Precision,
+        coding: KVCoding,
         page_stride: int,
         group: int,
         heads: int,
@@ -82,7 +89,15 @@ class KVPages:
 
 class LatentPages:
     def __init__(
-        self, address: int, precision: Precision, page_stride: int, group: int, rank: int, rotary_dim: int, /
+        self,
+        address: int,
+        precision: Precision,
+        coding: KVCoding,
+        page_stride: int,
+        group: int,
+        rank: int,
+        rotary_dim: int,
+        /,
     ) -> None: ...
 
 class Mapping:

@@ -5,7 +5,7 @@ from torch import Tensor
 from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
-from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES
+from greenroom.kernels.cpu.pages import latent_pages
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.operations.latent import LatentOperations, LatentPages, rows_per_head
 from greenroom.kernels.operations.tensors import PackedMatrix
@@ -31,12 +31,12 @@ class Latent(LatentOperations):
 
     def store(self, latents: Tensor, keys: Tensor, cache: LatentPages) -> None:
         self._recorder.native.store_latents(
-            self._tokens(latents, cache.rank), self._tokens(keys, cache.rotary_dim), self._pages(cache)
+            self._tokens(latents, cache.rank), self._tokens(keys, cache.rotary_dim), latent_pages(self._recorder, cache)
         )
 
     def attend(self, queries: Tensor, rotary_queries: Tensor, cache: LatentPages, scale: float) -> Tensor:
         require(scale > 0, "attention's scale must be positive")
-        pages, heads = self._pages(cache), queries.shape[-1] // cache.rank
+        pages, heads = latent_pages(self._recorder, cache), queries.shape[-1] // cache.rank
         out = self._recorder.new(Rows.TOKENS, queries.shape[-1])
         self._recorder.native.attend_latents(
             self._tokens(queries, heads * cache.rank),
@@ -49,12 +49,3 @@ class Latent(LatentOperations):
 
     def _tokens(self, x: Tensor, width: int) -> _native.Activations:
         return self._recorder.activations(x, Rows.TOKENS, width)
-
-    def _pages(self, cache: LatentPages) -> _native.LatentPages:
-        data, group, rank, rotary_dim, _ = cache
-        require(data.dtype in STORED_DTYPES and data[0].is_contiguous(), "a page is contiguous bfloat16 or float32")
-        require(rank > 0 and rotary_dim >= 2, "a token needs a latent and a rotary key")
-        require(data.shape[1:] == (_native.PAGE_TOKENS * (rank + rotary_dim),), "a page must fit its latents and keys")
-        self._recorder.limits.use_group(group, len(data), "latent")
-        address = self._recorder.keep_alive(data)
-        return _native.LatentPages(address, PRECISIONS[data.dtype], data.stride(0), group, rank, rotary_dim)

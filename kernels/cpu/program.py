@@ -12,7 +12,7 @@ from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.adapters import Adapters
 from greenroom.kernels.cpu.experts import Experts
 from greenroom.kernels.cpu.latent import Latent
-from greenroom.kernels.cpu.packing import PRECISIONS, STORED_DTYPES
+from greenroom.kernels.cpu.pages import kv_pages
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.recurrent import Recurrent
 from greenroom.kernels.cpu.steps import native_chunks, picks_of
@@ -115,7 +115,7 @@ class Program(Operations):
             self._recorder.tokens(keys, kv_width),
             self._recorder.tokens(values, kv_width),
             self._angles(angles, cache.head_dim),
-            self._pages(cache),
+            kv_pages(self._recorder, cache),
         )
 
     def attend(
@@ -131,7 +131,7 @@ class Program(Operations):
         out = self._recorder.new(Rows.TOKENS, queries.shape[-1])
         self._native.attend(
             self._queries(queries, cache),
-            self._pages(cache),
+            kv_pages(self._recorder, cache),
             scale,
             softcap or 0,
             self._recorder.vector(sinks, queries.shape[-1] // cache.head_dim),
@@ -211,12 +211,3 @@ class Program(Operations):
         kv_width = cache.data.shape[1] * cache.head_dim
         require(queries.shape[-1] % kv_width == 0, "each KV head needs the same number of query heads")
         return self._recorder.tokens(queries)
-
-    def _pages(self, cache: KVPages) -> _native.KVPages:
-        data, group, head_dim, kind, window, _ = cache
-        pages, heads, elements = data.shape
-        require(data.dtype in STORED_DTYPES and data[0].is_contiguous(), "a page is contiguous bfloat16 or float32")
-        require(head_dim % 2 == 0 and elements == 2 * _native.PAGE_TOKENS * head_dim, "a page must fit an even head")
-        self._limits.use_group(group, pages, kind, window)
-        address, reach = self._recorder.keep_alive(data), _native.Reach[kind.upper()]
-        return _native.KVPages(address, PRECISIONS[data.dtype], data.stride(0), group, heads, head_dim, reach, window)

@@ -161,33 +161,4 @@ struct Activations {
 
 constexpr int kPageTokens = kPanelOutputs;
 
-enum class Reach { kFull, kSliding, kChunked };
-
-// One layer's part of every KV page. Each head has its values and then its keys. Keys are one panel whose outputs are
-// the page's tokens. Values are rows with a word for each dimension, which holds one token's float32 or two tokens'
-// bfloat16. They come first so that a vector load may run past their end.
-struct KVPages {
-  void* data;
-  Precision precision;
-  int64_t page_stride;
-  int group, heads, head_dim;
-  Reach reach;
-  int window;
-
-  int first_visible(int position) const {
-    if (reach == Reach::kSliding) return position < window ? 0 : position + 1 - window;
-    return reach == Reach::kChunked ? position - position % window : 0;
-  }
-
-  template <class T>
-  T* values(int64_t page, int head) const {
-    return static_cast<T*>(data) + page * page_stride + int64_t{head} * 2 * kPageTokens * head_dim;
-  }
-
-  template <class T>
-  T* keys(int64_t page, int head) const {
-    return values<T>(page, head) + kPageTokens * head_dim;
-  }
-};
-
 }  // namespace greenroom

@@ -10,6 +10,7 @@
 #include "binding.h"
 #include "operations/adapters.h"
 #include "pack.h"
+#include "pages.h"
 #include "probe.h"
 
 namespace greenroom {
@@ -32,7 +33,12 @@ void bind_layouts(nb::module_& module) {
       .value("FULL", Reach::kFull)
       .value("SLIDING", Reach::kSliding)
       .value("CHUNKED", Reach::kChunked);
-  bind_struct<KVPages, Address, Precision, int64_t, int, int, int, Reach, int>(module, "KVPages");
+  nb::enum_<KVCoding>(module, "KVCoding")
+      .value("NONE", KVCoding::kNone)
+      .value("FP8", KVCoding::kFp8)
+      .value("INT8", KVCoding::kInt8)
+      .value("NVFP4", KVCoding::kNvfp4);
+  bind_struct<KVPages, Address, Precision, KVCoding, int64_t, int, int, int, Reach, int>(module, "KVPages");
   module.def("matrix_bytes", &matrix_bytes);
   module.def("pack_matrix", [](Address source, Precision precision, int outputs, Matrix target, int first_output) {
     pack_matrix(from_python(source), precision, outputs, target, first_output);

@@ -4,6 +4,7 @@
 // merged in order, so it makes no difference which thread did a span. A query multiplies exactly the values that it
 // may see, so neither its neighbours nor the rest of a page can change its result.
 #include "attention_plan.h"
+#include "coded_pages.h"
 #include "functions.h"
 #include "tile.h"
 
@@ -37,12 +38,13 @@ class HeadAttention {
     return round_up(Step::kMaxRunRows * group_size_of(op) * (3 * share_floats_of(op) + kStagedInputs), 1024);
   }
 
-  // `next` is what this thread will most likely do afterwards.
-  HeadAttention(const Attend& op, const Step& step, Task task, Task next, float* scratch)
+  // `next` is what this thread will most likely do afterwards. `expanded` is null unless the cache holds codes.
+  HeadAttention(const Attend& op, const Step& step, Task task, Task next, float* scratch, ExpandedHeads<T>* expanded)
       : op_(op),
         step_(step),
         task_(task),
         next_(next),
+        expanded_(expanded),
         head_dim_(op.cache.head_dim),
         padded_dim_(round_up(head_dim_, kPairLanes)),
         share_floats_(share_floats_of(op)),
@@ -102,6 +104,7 @@ class HeadAttention {
 
   // Past the end this gives the last page again, for a tile that overshoots.
   const T* values_of(Task task, int page) const {
+    if (expanded_) return expanded_->values(page);
     return op_.cache.values<T>(task.team.table[std::min(page, task.team.pages.end - 1)], task.head);
   }
 
@@ -110,16 +113,27 @@ class HeadAttention {
     return beyond < 0 ? values_of(task_, page + kLookAheadPages) : values_of(next_, next_.team.pages.begin + beyond);
   }
 
+  // Coded keys are mixed, so the query is too, in the room of a share that it doesn't have yet.
+  const float* query_for_keys(int query) const {
+    if (!expanded_) return slice_of(op_.queries, query);
+    float* mixed = latest_ + query * share_floats_;
+    mix_dims(slice_of(op_.queries, query), head_dim_, 1.f / rotation_dims(head_dim_), mixed);
+    return mixed;
+  }
+
   void stage_queries() {
     for (int batch = 0; batch < batches_.count; batch++) {
       const int first = batches_.first(batch);
-      const auto query_at = [&](int i) { return slice_of(op_.queries, first + i); };
+      const auto query_at = [&](int i) { return query_for_keys(first + i); };
       stage(batches_.size(batch), head_dim_, query_at, staged_ + first * round_up(head_dim_, kStagedInputs));
     }
   }
 
   // Leaves each query's share of a span in `latest_`.
   void attend_span(int span) {
+    if constexpr (kExpandsTo<T>) {
+      if (expanded_) expanded_->expand(task_.team, task_.head, span);
+    }
     for (int batch = 0; batch < batches_.count; batch++) {
       const int first = batches_.first(batch);
       with_constant<kMaxTileRows>(batches_.size(batch), [&]<int kQueries>() {
@@ -264,6 +278,7 @@ class HeadAttention {
   const Attend& op_;
   const Step& step_;
   const Task task_, next_;
+  ExpandedHeads<T>* const expanded_;
   const int head_dim_, padded_dim_, share_floats_, group_size_;
   const RowBatches batches_;
   float *const merged_, *const latest_;
@@ -276,10 +291,16 @@ class HeadAttention {
 
 template <>
 void run(const Attend& op, Step& step, Pool& pool) {
-  with_stored_type(op.cache.precision, [&]<class T>() {
+  with_read_type(op.cache, [&]<class T>() {
     const AttentionPlan plan(op.cache, step, pool.threads());
-    const int64_t floats = HeadAttention<T>::scratch_floats(op), row_floats = group_size_of(op) * share_floats_of(op);
+    const int64_t own_floats = HeadAttention<T>::scratch_floats(op);
+    const int64_t floats = own_floats + ExpandedHeads<T>::scratch_floats(op.cache);
+    const int64_t row_floats = group_size_of(op) * share_floats_of(op);
     float* scratch = pool.scratch<float>(floats * pool.threads() + op.cache.heads * plan.shares * row_floats);
+    std::vector<ExpandedHeads<T>> expanded;
+    for (int thread = 0; thread < pool.threads() && op.cache.coding != KVCoding::kNone; thread++) {
+      expanded.emplace_back(op.cache, scratch + thread * floats + own_floats);
+    }
 
     // Teams of one head are neighbours, so that the pages that they have in common are still in cache.
     const auto for_each_task = [&](const std::vector<Team>& teams, auto work) {
@@ -287,7 +308,8 @@ void run(const Attend& op, Step& step, Pool& pool) {
       const auto task_at = [&](int tile) { return Task{teams[tile % teams.size()], int(tile / teams.size())}; };
       pool.for_each(tiles, [&](int tile, int thread) {
         const Task task = task_at(tile);
-        HeadAttention<T> attention(op, step, task, task_at(std::min(tile + 1, tiles - 1)), scratch + thread * floats);
+        HeadAttention<T> attention(op, step, task, task_at(std::min(tile + 1, tiles - 1)), scratch + thread * floats,
+                                   expanded.empty() ? nullptr : &expanded[thread]);
         work(attention, task.team, [&](int row, int span) {
           return scratch + floats * pool.threads() +
                  (task.head * plan.shares + plan.share_index(row, span)) * row_floats;

@@ -22,6 +22,10 @@ struct Team {
   Range pages;
 
   Range spans() const { return {pages.begin / kSpanPages, int(ceil_div(pages.end, kSpanPages))}; }
+
+  Range pages_in(int span) const {
+    return {std::max(pages.begin, span * kSpanPages), std::min(pages.end, (span + 1) * kSpanPages)};
+  }
 };
 
 // A run is usually done whole by one thread. Its spans are done ahead, each as a tile of its own, if it would keep that
@@ -105,8 +109,7 @@ class AttentionPlan {
   }
 
   void add_span(const Team& run, std::span<const int> rows, int span) {
-    const Range pages{std::max(run.pages.begin, span * kSpanPages), std::min(run.pages.end, (span + 1) * kSpanPages)};
-    ahead.push_back({rows, run.table, pages});
+    ahead.push_back({rows, run.table, run.pages_in(span)});
   }
 
   const Step& step_;

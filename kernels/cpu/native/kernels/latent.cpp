@@ -5,13 +5,13 @@
 // order, so it makes no difference which thread did a span.
 #include "operations/latent.h"
 
+#include "coded_pages.h"
 #include "kernels.h"
 #include "tile.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
 
-constexpr int kSpanTokens = 256;
 constexpr int kWaveSpans = 32;  // For each thread. It bounds the memory for shares.
 
 template <class T>
@@ -52,18 +52,23 @@ class SpanAttention {
 
  public:
   static int64_t scratch_floats(const LatentPages& cache) {
-    return round_up((kHeads + kPanelOutputs + kTileSlots) * staged_width(cache), 1024);
+    return staging_floats(cache) + (cache.coding == KVCoding::kNone ? 0 : kSpanTokens * cache.width());
   }
 
   SpanAttention(const AttendLatents& op, const Step& step, const Band& band, int span, float* scratch)
       : op_(op),
         band_(band),
+        cache_(op.cache),
         width_(staged_width(op.cache)),
         tokens_(std::min(kSpanTokens, band.tokens - span * kSpanTokens)),
         pages_(&step.tokens[band.row].chunk->page_tables[op.cache.group][span * kSpanTokens / kPageTokens]),
         pages_left_(ceil_div(band.tokens - span * kSpanTokens, kPageTokens)),
         queries_(reinterpret_cast<F*>(scratch)),
-        staged_(queries_ + kHeads * width_) {}
+        staged_(queries_ + kHeads * width_) {
+    if constexpr (kExpandsTo<T>) {
+      if (cache_.coding != KVCoding::kNone) expand(scratch + staging_floats(cache_));
+    }
+  }
 
   // They stay in the scratch memory, for the band's other spans.
   void pack_queries() {
@@ -107,6 +112,24 @@ class SpanAttention {
     return round_up(cache.rank, kStagedInputs) + round_up(cache.rotary_dim, kStagedInputs);
   }
 
+  static int64_t staging_floats(const LatentPages& cache) {
+    return round_up((kHeads + kPanelOutputs + kTileSlots) * staged_width(cache), 1024);
+  }
+
+  // Makes plain pages of the span's codes, to be read in their place.
+  void expand(float* scratch) {
+    static constexpr int kInOrder[kSpanPages] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const int pages = ceil_div(tokens_, kPageTokens);
+    cache_.data = scratch, cache_.page_stride = kPageTokens * cache_.width();
+    with_codes(op_.cache.coding, [&]<class Codes>() {
+      for (int page = 0; page < pages; page++) {
+        const int64_t ahead = pages_[std::min(page + 1, pages_left_ - 1)] - pages_[page];
+        CodedLatents<Codes>(op_.cache, pages_[page]).template expand<T>(ahead * op_.cache.page_stride, cache_, page);
+      }
+    });
+    pages_ = kInOrder, pages_left_ = pages;
+  }
+
   int tokens_in(int page) const { return std::min(kPageTokens, tokens_ - page * kPageTokens); }
 
   // Lays one of so many rows out as add_lines reads it, with each of its two parts padded with zeros.
@@ -138,7 +161,7 @@ class SpanAttention {
 
   template <int kSlots>
   [[gnu::noinline]] void score(int page, int first_slot) {
-    const LatentPages& cache = op_.cache;
+    const LatentPages& cache = cache_;
     for (int i = 0; i < kSlots; i++) {
       const int slot = first_slot + i;
       stage_row(i, kSlots, cache.latent<T>(pages_[page], slot), cache.rotary_key<T>(pages_[page], slot));
@@ -190,7 +213,7 @@ class SpanAttention {
     const float* weights = scores_[0] + first_head;
     Floats sums[kRows][2] = {};
     for (int page = 0; page * kPageTokens < tokens_; page++) {
-      const T* latent = op_.cache.latent<T>(pages_[page], 0) + dim;
+      const T* latent = cache_.latent<T>(pages_[page], 0) + dim;
       for (int left = tokens_in(page); left > 0; left -= kStep, latent += kStep * rank, weights += kStep * kHeads) {
         if constexpr (kPaired<T>) {
           // A last token that has no next pairs with itself, at a weight of zero.
@@ -216,10 +239,11 @@ class SpanAttention {
 
   const AttendLatents& op_;
   const Band& band_;
+  LatentPages cache_;
   const int64_t width_;
   const int tokens_;
-  const int* const pages_;  // From the span's first on.
-  const int pages_left_;
+  const int* pages_;  // From the span's first on.
+  int pages_left_;
   F *const queries_, *const staged_;
   alignas(kLineBytes) float scores_[kSpanTokens][kHeads];
 };
@@ -291,7 +315,7 @@ class Wave {
 
 template <>
 void run(const AttendLatents& op, Step& step, Pool& pool) {
-  with_stored_type(op.cache.precision, [&]<class T>() {
+  with_read_type(op.cache, [&]<class T>() {
     const int heads = op.queries.width / op.cache.rank, band = Wave<T>::kHeads;
     Wave<T> wave(op, step, pool);
     for (int row = 0; row < step.count(Rows::kTokens); row++) {
@@ -303,11 +327,18 @@ void run(const AttendLatents& op, Step& step, Pool& pool) {
 
 template <>
 void run(const StoreLatents& op, Step& step, Pool& pool) {
-  with_stored_type(op.cache.precision, [&]<class T>() {
-    for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
-      const Step::Token& token = step.tokens[row];
-      const int page = token.chunk->page_tables[op.cache.group][token.position / kPageTokens];
-      const int slot = token.position % kPageTokens;
+  for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
+    const Step::Token& token = step.tokens[row];
+    const int page = token.chunk->page_tables[op.cache.group][token.position / kPageTokens];
+    const int slot = token.position % kPageTokens;
+    if (op.cache.coding != KVCoding::kNone) {
+      return with_codes(op.cache.coding, [&]<class Codes>() {
+        const CodedLatents<Codes> coded(op.cache, page);
+        coded.latents.write(slot, op.latents[row]);
+        coded.keys.write(slot, op.keys[row]);
+      });
+    }
+    with_stored_type(op.cache.precision, [&]<class T>() {
       const auto narrow = [](float value) { return T(value); };
       std::transform(op.latents[row], op.latents[row] + op.cache.rank, op.cache.latent<T>(page, slot), narrow);
       std::transform(op.keys[row], op.keys[row] + op.cache.rotary_dim, op.cache.rotary_key<T>(page, slot), narrow);

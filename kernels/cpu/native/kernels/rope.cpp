@@ -1,6 +1,7 @@
 // Rotary position embedding, and the write to the KV cache that follows it.
 #include <cmath>
 
+#include "coded_pages.h"
 #include "kernels.h"
 
 namespace greenroom::KERNEL_PATH {
@@ -22,10 +23,9 @@ void rotate(const Rope& op, int row) {
 }
 
 template <class T>
-void store_token(const KVPages& cache, const Step::Token& token, const float* keys, const float* values) {
+void store_token(const KVPages& cache, int page, int slot, const float* keys, const float* values) {
   constexpr int kInputs = kLineInputs<T>;
-  const int page = token.chunk->page_tables[cache.group][token.position / kPageTokens];
-  const int slot = token.position % kPageTokens, head_dim = cache.head_dim;
+  const int head_dim = cache.head_dim;
   for (int head = 0; head < cache.heads; head++, keys += head_dim, values += head_dim) {
     T* value_row = cache.values<T>(page, head) + slot / kInputs * kInputs * head_dim + slot % kInputs;
     for (int dim = 0; dim < head_dim; dim++) value_row[dim * kInputs] = T(values[dim]);
@@ -33,6 +33,16 @@ void store_token(const KVPages& cache, const Step::Token& token, const float* ke
     for (int dim = 0; dim < head_dim; dim += kInputs, key_word += kLineElements<T>) {
       for (int i = 0; i < kInputs; i++) key_word[i] = T(keys[dim + i]);
     }
+  }
+}
+
+template <class Codes>
+void store_codes(const KVPages& cache, int page, int slot, const float* keys, const float* values, float* mixed_key) {
+  for (int head = 0; head < cache.heads; head++, keys += cache.head_dim, values += cache.head_dim) {
+    const CodedHead<Codes> coded(cache, page, head);
+    mix_dims(keys, cache.head_dim, 1, mixed_key);
+    coded.keys.write(slot, mixed_key);
+    coded.values.write(slot, values);
   }
 }
 
@@ -60,11 +70,27 @@ void run(const Rope& op, Step& step, Pool& pool) {
 
 template <>
 void run(const RopeAndStore& op, Step& step, Pool& pool) {
-  with_stored_type(op.cache.precision, [&]<class T>() {
-    for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
-      rotate({op.queries, op.angles, op.cache.head_dim}, row);
-      rotate({op.keys, op.angles, op.cache.head_dim}, row);
-      store_token<T>(op.cache, step.tokens[row], op.keys[row], op.values[row]);
+  const KVPages& cache = op.cache;
+  const int rows = step.count(Rows::kTokens);
+  const auto for_each_token = [&](auto store) {
+    for_each_row(pool, rows, [&](int row) {
+      rotate({op.queries, op.angles, cache.head_dim}, row);
+      rotate({op.keys, op.angles, cache.head_dim}, row);
+      const Step::Token& token = step.tokens[row];
+      store(row, token.chunk->page_tables[cache.group][token.position / kPageTokens], token.position % kPageTokens);
+    });
+  };
+  if (cache.coding == KVCoding::kNone) {
+    return with_stored_type(cache.precision, [&]<class T>() {
+      for_each_token([&](int row, int page, int slot) {
+        store_token<T>(cache, page, slot, op.keys[row], op.values[row]);
+      });
+    });
+  }
+  const Activations mixed_keys{pool.scratch<float>(rows * cache.head_dim), cache.head_dim, cache.head_dim};
+  with_codes(cache.coding, [&]<class Codes>() {
+    for_each_token([&](int row, int page, int slot) {
+      store_codes<Codes>(cache, page, slot, op.keys[row], op.values[row], mixed_keys[row]);
     });
   });
 }

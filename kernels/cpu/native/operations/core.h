@@ -3,6 +3,7 @@
 #pragma once
 
 #include "layout.h"
+#include "pages.h"
 #include "step.h"
 
 namespace greenroom {

@@ -1,16 +1,17 @@
 // The arguments of the operations in kernels/operations/latent.py.
 #pragma once
 
-#include "layout.h"
+#include "pages.h"
 #include "step.h"
 
 namespace greenroom {
 
 // One layer's part of every page: its tokens' latents, and then their rotary keys. Latents come first so that a vector
-// load may run past their end.
+// load may run past their end. With a coding, each of the two is a sheet, as in KVPages.
 struct LatentPages {
   void* data;
   Precision precision;
+  KVCoding coding;
   int64_t page_stride;
   int group, rank, rotary_dim;
 
