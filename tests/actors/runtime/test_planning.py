@@ -69,3 +69,9 @@ def test_threads_and_steps_follow_the_cores_unless_a_flag_says_otherwise():
 def test_the_fingerprint_follows_what_changes_answers_and_nothing_else():
     assert plan().fingerprint == plan(9000, cores=7, max_num_seqs=1, max_num_batched_tokens=5).fingerprint
     assert plan().fingerprint != plan(max_model_len=800).fingerprint
+
+
+def test_the_fingerprint_names_the_caches_coding():
+    coded = make_plan(Options(), Path(), replace(MODEL, kv_coding="int8"), "tokenizer", Hardware(2, 3000 * MIB))
+    assert coded.fingerprint != plan().fingerprint
+    assert "-kvint8-" in coded.fingerprint
