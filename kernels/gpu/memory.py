@@ -42,6 +42,7 @@ class GpuStore(Store):
         return Gauge(*torch.cuda.mem_get_info())
 
     def allocate(self, size_bytes: int) -> GpuMemory:
+        torch.cuda.empty_cache()  # The gauge wouldn't see what later reused the scratch memory of packing weights.
         return GpuMemory(torch.empty(size_bytes, dtype=torch.uint8, device="cuda"))
 
     def create(self, name: str, size_bytes: int) -> int:

@@ -9,6 +9,7 @@
 
 A tensor core's thread multiplies inputs 2t and 2t + 1 of every 8, where t is 0 to 3. So a line has four words of thread
 0's codes, then thread 1's, and so on. The two of a pair lie 16 bits apart, where one shift and one mask extract both.
+Each run of 16 inputs takes the same place in 8 words, which also suits sm_80, where a thread has 4 inputs of the 16.
 """
 
 from typing import NamedTuple
@@ -91,8 +92,9 @@ class Layout:
 
     def _lines(self, codes: Tensor) -> Tensor:
         lines = pad(codes, (0, -self.inputs % self._line_inputs))
-        # From [line, word, place in a half, thread, half] to [line, thread, word, half, place in it].
-        ordered = lines.reshape(len(codes), -1, 4, 16 // self._bits, 4, 2).permute(0, 1, 4, 2, 5, 3).flatten(1)
+        # A line's inputs are [far word, place in a half, near word, thread, half].
+        # Its codes are [thread, near word, far word, half, place in it].
+        ordered = lines.reshape(len(codes), -1, 2, 16 // self._bits, 2, 4, 2).permute(0, 1, 5, 4, 2, 6, 3).flatten(1)
         return (ordered[:, ::2] | ordered[:, 1::2] << 4 if self._bits == 4 else ordered).view(torch.int32)
 
     def _section(self, *shape: int) -> "_Section":

@@ -19,23 +19,22 @@ _TWICE = tl.constexpr(0x10001)  # Repeats a constant in both halves of a word.
 def expanded(words, coded, output, first, INPUTS: tl.constexpr, RAGGED: tl.constexpr, DTYPE: tl.constexpr):
     """[output, input], for whole lines from input `first`. Weights past a row's end are finite, and mean nothing."""
     # Pairs of 16-bit floats take half the instructions, so they do the scaling too if the scale loses nothing by it.
-    IN_PAIRS: tl.constexpr = _scales_in_pairs(coded.element, coded.scale, DTYPE)
+    IN_PAIRS: tl.constexpr = _holds(DTYPE, coded.scale)
     HALF: tl.constexpr = DTYPE if IN_PAIRS else tl.float16
     pairs = _pairs(words, coded, output, first, INPUTS, RAGGED)
     headers = _headers(words + coded.headers_at, coded, output, first, INPUTS, RAGGED)
     if coded.element == "e2m1" or coded.element == "e4m3":
         weights = _floats(pairs, coded.bits, HALF)
     else:
-        # At this power of two a float's last bit is worth 1, so a code in its last bits is added to it.
-        BASE: tl.constexpr = 0x6400 if HALF.is_fp16() else 0x4300
-        if not coded.zero_points:
-            zeros = tl.full((1, 1), 2 ** (coded.bits - 1), tl.uint32)
-        elif coded.scale == "float32":
-            zeros = _headers(words + coded.zeros_at, coded, output, first, INPUTS, RAGGED) >> 16
-        else:
-            zeros = headers >> 16
-        raised = _halves(pairs & ((2**coded.bits - 1) * _TWICE) | (BASE * _TWICE), HALF)
-        weights = raised - _spread((zeros | BASE).to(tl.uint16).to(HALF, bitcast=True), INPUTS)
+        weights = _integers(pairs, coded.bits, HALF)
+        EXCESS: tl.constexpr = 1024 if HALF.is_fp16() else (128 if coded.bits == 4 else -128)
+        if coded.zero_points:
+            zeros = headers
+            if coded.scale == "float32":
+                zeros = _headers(words + coded.zeros_at, coded, output, first, INPUTS, RAGGED)
+            weights -= _spread(((zeros >> 16).to(tl.float32) + EXCESS).to(HALF), INPUTS)
+        elif EXCESS > 0:
+            weights -= tl.full((1, 1), EXCESS + 2 ** (coded.bits - 1), HALF)
     if coded.scale != "row":
         weights *= _spread(_scales(headers, coded.scale).to(HALF if IN_PAIRS else tl.float32), INPUTS)
     return weights.to(DTYPE)
@@ -47,9 +46,9 @@ def row_scales(words, coded, output):
 
 
 @triton.constexpr_function
-def _scales_in_pairs(element, scale, dtype):
-    if dtype.is_bf16():  # Its 7 bits of fraction can't take a code of 8.
-        return element != "uint8" and scale in ("row", "bfloat16", "e4m3", "e8m0")
+def _holds(dtype, scale):
+    if dtype.is_bf16():
+        return scale in ("row", "bfloat16", "e4m3", "e8m0")
     return dtype.is_fp16() and scale in ("row", "float16", "e4m3")
 
 
@@ -69,8 +68,8 @@ def _pairs(words, coded, output, first, INPUTS: tl.constexpr, RAGGED: tl.constex
     line = tl.minimum(line, row_lines - 1) if RAGGED else line
     start = tl.reshape(line[:, None] + output.to(tl.int64)[None, :] * row_lines, (LINES * OUTPUTS, 1)) * _LINE_WORDS
     loaded = tl.load(words + start + tl.arange(0, _LINE_WORDS)[None, :]).to(tl.uint32, bitcast=True)
-    shifted = tl.reshape(_fields(loaded, 16 // coded.bits, coded.bits), (LINES, OUTPUTS, 4, 64 // coded.bits))
-    return tl.reshape(tl.permute(shifted, (1, 0, 3, 2)), (OUTPUTS, INPUTS // 2))
+    shifted = tl.reshape(_fields(loaded, 16 // coded.bits, coded.bits), (LINES, OUTPUTS, 4, 2, 2, 16 // coded.bits))
+    return tl.reshape(tl.permute(shifted, (1, 0, 4, 5, 3, 2)), (OUTPUTS, INPUTS // 2))
 
 
 @triton.jit
@@ -97,6 +96,19 @@ def _fields(block, COUNT: tl.constexpr, BITS: tl.constexpr):
 @triton.jit
 def _halves(pairs, HALF: tl.constexpr):
     return _fields(pairs, 2, 16).to(tl.uint16).to(HALF, bitcast=True)
+
+
+@triton.jit
+def _integers(pairs, BITS: tl.constexpr, HALF: tl.constexpr):
+    """Each code plus a constant. In a float16's 1024 and a bfloat16's 128, the last bit is worth 1."""
+    if HALF.is_fp16():
+        values = _halves(pairs & ((2**BITS - 1) * _TWICE) | (0x6400 * _TWICE), HALF)
+    elif BITS == 4:
+        values = _halves(pairs & (0xF * _TWICE) | (0x4300 * _TWICE), HALF)
+    else:  # The eighth bit doesn't fit in the fraction. It lies over the exponent's last, and turns 256 into 128.
+        values = _halves(pairs & (0x7F * _TWICE) | (0x4300 * _TWICE), HALF)
+        values -= _halves(pairs & (0x80 * _TWICE) ^ (0x4380 * _TWICE), HALF)
+    return values
 
 
 @triton.jit

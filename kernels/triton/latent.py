@@ -77,6 +77,7 @@ class Latent(LatentOperations):
                 ROWS=tile_rows,
                 SIDE=64,
                 STRIDE=matrix.coded.line_inputs.value if matrix.coded else 64,
+                SWAPPED=matrix.coded is not None,
                 num_stages=2,
             )
         Patcher(self._adapters, x, weight, heads).add(out)
@@ -166,16 +167,14 @@ def _tile_for(heads: int, cache: LatentPages, element_bytes: int, chip: Chip) ->
 def _project_heads(
     x, weight, coded, out,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEAD_ROWS: tl.constexpr, ROWS: tl.constexpr, SIDE: tl.constexpr,
-    STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr, SWAPPED: tl.constexpr,
 ):  # fmt: skip
     rows, head = tl.load(out.rows), tl.program_id(2)
     if tl.program_id(0) * ROWS < rows:
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
         output = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
         x_rows, weight_row = x.data + row * x.stride + head * INPUTS, head * HEAD_ROWS + output
-        total = product(
-            x_rows, row < rows, weight, coded, weight_row, INPUTS, STRIDE, coded is not None, INPUTS % STRIDE > 0
-        )
+        total = product(x_rows, row < rows, weight, coded, weight_row, INPUTS, STRIDE, SWAPPED, INPUTS % STRIDE > 0)
         at = out.data + row * out.stride + head * OUTPUTS + output[None, :]
         tl.store(at, total.to(at.dtype.element_ty), (row < rows) & (output[None, :] < OUTPUTS))
 

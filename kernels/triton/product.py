@@ -11,19 +11,20 @@ def product(
     x_rows, live, weight, coded, output, inputs, INPUTS: tl.constexpr, SWAPPED: tl.constexpr, RAGGED: tl.constexpr
 ):
     """[row, output]. `x_rows` is a column of the rows' addresses, of which only the `live` are read."""
+    CODED: tl.constexpr = weight.dtype.element_ty.is_int()  # Triton 3.6 can't compare such a tuple with None.
     total = _zeros(x_rows.shape[0], output.shape[0], SWAPPED)
     column = tl.arange(0, INPUTS)[None, :]
     x_at, weight_at = x_rows + column, weight + output.to(tl.int64)[:, None] * inputs + column
     for first in range(0, inputs, INPUTS):
         inside = column < inputs - first
         left = tl.load(x_at + first, live & inside if RAGGED else live, 0.0)
-        if coded is not None:
+        if CODED:
             right = expanded(weight, coded, output, first, INPUTS, RAGGED, left.dtype)
         else:
             right = tl.load(weight_at + first, inside, 0.0) if RAGGED else tl.load(weight_at + first)
         total = _added(total, left, right, SWAPPED)
     total = total.T if SWAPPED else total
-    if coded is not None:
+    if CODED:
         total *= row_scales(weight, coded, output)[None, :]
     return total
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from greenroom.kernels.triton.chips import INTERPRETER, Chip
+from greenroom.kernels.triton.codes import LINE_WORDS
 from greenroom.kernels.triton.packing import Matrix
 
 
@@ -47,14 +48,31 @@ def tile_for_matrix(
 
 
 def coded_tile_for(rows: int, outputs: int, bits: int, x_bytes: int, chip: Chip) -> Tile:
-    """All are swapped and have 64 outputs or more, so on sm_90 the weights go from registers to the tensor cores."""
+    """These are reasoned, and not measured. A tile takes whole lines of codes.
+
+    All are swapped and have 16 outputs for each of 4 or 8 warps, so weights go from registers to the tensor cores, by
+    one kind of instruction. Another kind might take a run of inputs in another order.
+    """
+    line_inputs = 32 * LINE_WORDS // bits
     if chip == INTERPRETER:
         return _INTERPRETED._replace(inputs=128)
     if x_bytes == 4:
-        return Tile(16 if rows <= 16 else 32, 64, 512 // bits, 4, 2)
-    if rows <= 32:
-        return Tile(16 if rows <= 16 else 32, 64, 256, 4, 2 if chip.is_amd else 5, swapped=True)
-    return Tile(128, 128, 512 // bits, 8, 2 if chip.is_amd else 4, swapped=True)
+        return Tile(16, 32, line_inputs, 4, 2)
+    # Each tile of rows expands the weights again, so the tallest that still gives most processors work is best.
+    height = min(max(16, 1 << (rows - 1).bit_length()), 64 if chip.is_amd else 128)
+    while height > 32 and 4 * -(-rows // height) * -(-outputs // 64) < 3 * chip.processors:
+        height //= 2
+    programs = -(-rows // height) * -(-outputs // 64)
+    if height == 128 and 2 * programs >= 3 * chip.processors:
+        tile = Tile(height, 128, line_inputs, 8, 4, swapped=True)
+    elif (
+        height <= 32 and programs <= chip.processors and not chip.is_amd
+    ):  # Alone on its processor, it loads far ahead.
+        tile = Tile(height, 64, 256, 4, 6, swapped=True)
+    else:
+        tile = Tile(height, 64, 128, 4, 2 if chip.is_amd else 4, swapped=True)
+    stage_bytes = tile.inputs * (x_bytes * tile.rows + (bits + 1) * tile.outputs // 8)
+    return tile._replace(stages=min(tile.stages, chip.shared_bytes // stage_bytes))
 
 
 def tile_for(rows: int, outputs: int, element_bytes: int, chip: Chip, *, aligned: bool) -> Tile:

@@ -1,5 +1,8 @@
 import pytest
 import torch
+import triton
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from greenroom.kernels import reference
 from greenroom.kernels.operations import PackedMatrix
@@ -8,12 +11,13 @@ from greenroom.kernels.operations.experts import Routing
 from greenroom.kernels.operations.latent import rows_per_head
 from greenroom.kernels.reference.codes import dequantize, values
 from greenroom.kernels.step import Chunk
-from greenroom.kernels.triton.chips import INTERPRETED
+from greenroom.kernels.triton.chips import A100, H100, INTERPRETED, MI300X
+from greenroom.kernels.triton.expansion import expanded
 from greenroom.kernels.triton.matmul import matmul_in
-from greenroom.kernels.triton.packing import pack_order, pack_rows, packed_bytes
+from greenroom.kernels.triton.packing import pack_order, pack_rows, packed_bytes, unpacked
 from greenroom.kernels.triton.quantizing import CODINGS as OWN_CODINGS
 from greenroom.kernels.triton.quantizing import quantized
-from greenroom.kernels.triton.tiles import Tile
+from greenroom.kernels.triton.tiles import Tile, coded_tile_for
 from greenroom.messages.sampling import Sampling
 from tests.kernels.experts import Layer, Style
 from tests.kernels.triton.programs import DEVICE, HALF, assert_close, computed, placed, program, run, same_bits
@@ -80,6 +84,63 @@ def test_each_weight_is_its_exact_value_rounded_once(coding):
     pack_rows(rows, matrix)
     out = computed(64, lambda ops: ops.matmul(placed(torch.eye(64, dtype=HALF)), matrix), HALF)
     assert torch.equal(out.T, dequantize(rows, coding).to(HALF))
+
+
+@triton.jit
+def expand_to_bfloat16(words, coded, out):
+    output, column = tl.arange(0, 16), tl.arange(0, 128)
+    tl.store(out + output[:, None] * 128 + column[None, :], expanded(words, coded, output, 0, 128, False, tl.bfloat16))
+
+
+@pytest.fixture
+def bfloat16_arithmetic(monkeypatch):
+    """The interpreter's own treats the bits as integers. On a GPU this changes nothing."""
+
+    def handle(tensor):
+        return TensorHandle(tensor.bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    def correct(name, operation):
+        def corrected(*operands):
+            if operands[0].dtype != tl.bfloat16:
+                return usual(*operands)
+            return handle(operation(*(torch.tensor(operand.data).view(torch.bfloat16) for operand in operands)))
+
+        usual = getattr(interpreter_builder, name)
+        monkeypatch.setattr(interpreter_builder, name, corrected)
+
+    correct("create_fsub", torch.sub)
+    correct("create_fmul", torch.mul)
+    monkeypatch.setattr(interpreter_builder, "get_bf16", lambda value: handle(torch.tensor([value])), raising=False)
+
+
+@pytest.mark.usefixtures("bfloat16_arithmetic")
+@pytest.mark.parametrize(
+    "coding",
+    [
+        *(Coding(element, 32, "bfloat16", False) for element in ELEMENT_BITS),
+        *OWN_CODINGS.values(),
+        CODINGS["mxfp4"],
+        CODINGS["nvfp4"],
+    ],
+    ids=lambda coding: "-".join(map(str, coding[:4])),
+)
+def test_the_bit_tricks_for_bfloat16(coding):
+    rows, matrix = random_rows(coding, 16, 128)._replace(row_scales=None), empty(16, 128, coding)
+    pack_rows(rows, matrix)
+    out, weight = placed(torch.zeros(16, 128, dtype=torch.bfloat16)), unpacked(matrix)
+    expand_to_bfloat16[(1,)](weight.data, weight.coded, out)
+    assert torch.equal(out.cpu(), dequantize(rows, coding).bfloat16())
+
+
+@pytest.mark.parametrize("chip", [A100, H100, MI300X], ids=lambda chip: chip.name)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_tiles_take_whole_lines_by_one_kind_of_instruction(chip, bits):
+    for rows in (1, 17, 64, 100, 256, 4096):
+        for outputs in (8, 4096, 28_672):
+            tile = coded_tile_for(rows, outputs, bits, 2, chip)
+            assert tile.inputs * bits % 512 == 0
+            assert (tile.swapped, tile.outputs) == (True, 16 * tile.warps)
+            assert tile.stages >= 2
 
 
 @pytest.mark.parametrize(("scale", "extremes"), [("e8m0", (2.0**-127, 2.0**120)), ("e4m3", (2.0**-9, -448.0))])
