@@ -59,7 +59,7 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
             hardware = hardware._replace(gpu=budget)
         plan_for = partial(make_plan, options, folder, info, tokenizer_digest(folder, code=trust_code))
         plan = plan_for(hardware)  # What can't fit is refused before the wait.
-        linears = _check_adapters(setup, checkpoint) if plan.adapter_slots else ()
+        linears = _check_adapters(setup, checkpoint, report) if plan.adapter_slots else ()
         weights_fd = store.create("weights", info.weight_bytes) if lasting else -1
         weights = (
             store.map(weights_fd, info.weight_bytes, writable=True) if lasting else store.allocate(info.weight_bytes)
@@ -89,9 +89,10 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         return plan, Arena(checkpoint.manifest.share(), weights_fd, store.create("kv", plan.cache_bytes))
 
 
-def _check_adapters(setup: Setup, checkpoint: Checkpoint) -> tuple[LinearLayer, ...]:
+def _check_adapters(setup: Setup, checkpoint: Checkpoint, report: Callable[[Loading], None]) -> tuple[LinearLayer, ...]:
     store, linears = Store(Path(setup.run_folder)), describe(checkpoint.weights)
     for name, label in store.table(TABLE).items():
+        report(Loading(0.0))  # Hundreds take a while, and silence would be taken for a hang.
         try:
             check_adapter(store.contents / label.digest, linears, Path(setup.folder))
         except ModelError as error:

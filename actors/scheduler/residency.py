@@ -15,6 +15,8 @@ from greenroom.actors.scheduler.queue import Queue
 from greenroom.actors.scheduler.track import Track
 from greenroom.messages.adapters import Place
 
+_LOADS_AT_ONCE = 2  # More would slow the steps, and leave no thread backstage for grammars.
+
 
 class Contents(StrEnum):
     ABSENT = "absent"
@@ -88,10 +90,12 @@ class Residency:
         """Let into the queue whoever can have a slot, and say what the executor must load."""
         if self._state.lobby:
             self._hand_out_slots()
-        for number, (slot, users) in enumerate(zip(self._state.slots, self._users, strict=True)):
-            if users and slot.contents is Contents.ABSENT:
-                slot.contents = Contents.LOADING
-                yield Place(self.users(number)[0].id, number, slot.digest)
+        slots = self._state.slots
+        if due := [n for n, slot in enumerate(slots) if slot.contents is Contents.ABSENT and self._users[n]]:
+            room = _LOADS_AT_ONCE - sum(slot.contents is Contents.LOADING for slot in slots)
+            for track in sorted((min(self._users[number], key=_arrival) for number in due), key=_arrival)[:room]:
+                slots[track.slot].contents = Contents.LOADING
+                yield Place(track.id, track.slot, track.digest)
 
     def _hand_out_slots(self) -> None:
         lobby, slots = self._state.lobby, self._state.slots

@@ -79,6 +79,14 @@ def test_hundreds_take_turns_and_each_is_loaded_once():
     assert bench.loads() == "".join(names)
 
 
+def test_two_are_loaded_at_a_time():
+    bench = Adapted(adapter_slots=4)
+    bench.ask("a", "b", "c", "d")
+    assert bench.loads() == "ab"
+    bench.tell(Placed(1))
+    assert bench.loads() == "abc"
+
+
 def test_the_adapter_that_has_been_idle_longest_is_replaced():
     bench = Adapted(adapter_slots=2)
     for name in "a1", "b1", "a2", "c1", "a3", "b2":
