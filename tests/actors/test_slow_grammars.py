@@ -17,7 +17,7 @@ from greenroom.messages.sampling import Sampling
 from greenroom.messages.steps import Grammar, Join, Resume, Rules, Run, Step, Terms
 from greenroom.messages.structure import Constraint
 from greenroom.models.generation import GenerationDefaults
-from tests.toys import VOCABULARY, ToyEncoder, ToyModel, toy_plan
+from tests.toys import VOCABULARY, ToyEncoder, ToyModel, fetch_toy_adapter, toy_plan
 
 PLAN = toy_plan()
 
@@ -78,7 +78,7 @@ async def test_the_tokenizer_answers_others_while_a_grammar_compiles(news):
 
 async def test_the_executor_steps_on_while_a_grammar_compiles_or_a_mask_is_slow(news):
     gate = Gate()
-    executor = Executor(PLAN, Board(), ToyModel(PLAN), lambda grammar: gate, fetch=None)
+    executor = Executor(PLAN, Board(), ToyModel(PLAN), lambda grammar: gate, fetch_toy_adapter)
     heard = news(executor)
     said(executor, join("slow", 0, Grammar("", (0,))), join("plain", 1))
     assert step(executor, Run("slow", 0, 2), Run("plain", 0, 2)) == {"slow": "paused", "plain": "token"}

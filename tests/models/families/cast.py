@@ -9,7 +9,7 @@ from greenroom.messages.config import Plan
 from greenroom.messages.requests import Delta, Failed
 from tests.simulation.storm import check_nothing_is_left
 from tests.simulation.world import World
-from tests.toys import ToyGuide
+from tests.toys import ToyGuide, fetch_toy_adapter
 
 CONTEXT_TOKENS = 160
 
@@ -61,4 +61,4 @@ class Cast(World):
         runner = self._arena.runner(
             max_model_len=CONTEXT_TOKENS, max_step_tokens=plan.step_tokens, threads=plan.threads
         )
-        return Executor(plan, Board(), runner, ToyGuide, fetch=None)
+        return Executor(plan, Board(), runner, ToyGuide, fetch_toy_adapter)

@@ -7,9 +7,11 @@ from greenroom.models.runner import Chunk
 from tests.models.arena import Arena
 from tests.models.families.cases import THOROUGH, WINDOW, first_cases
 from tests.models.families.scoring import random_tokens
+from tests.models.quantized.cases import CASES, named
 from tests.models.tables import Tables
 
 IN_CI = {"gemma4", "gpt2", "fallback-olmoe"}  # They use most of the operations. The others have tests of their own.
+QUANTIZED = named(*CASES) if THOROUGH else named("gptq-v2-mixed", "gptq-moe-act-order", "ct-nvfp4", "ct-mixed")
 PROMPT = random_tokens(WINDOW + 5)
 GREEDY = Sampling(temperature=0, top_logprobs=5)
 
@@ -24,7 +26,7 @@ def picks_on(device, folder):
         return [runner.run([Chunk(PROMPT[a:b], a, tables.for_chunk(a, b), GREEDY, regime=regime)])[0] for a, b in spans]
 
 
-@pytest.mark.parametrize("case", [case for case in first_cases() if THOROUGH or case.id in IN_CI])
+@pytest.mark.parametrize("case", [case for case in first_cases() if THOROUGH or case.id in IN_CI] + QUANTIZED)
 def test_triton_agrees_with_the_cpu(saved):
     for ours, expected in zip(picks_on("cuda", saved.folder), picks_on("cpu", saved.folder), strict=True):
         assert ours.token == expected.token

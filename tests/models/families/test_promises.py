@@ -18,6 +18,7 @@ from tests.models.arena import Arena
 from tests.models.families.cases import THOROUGH, families, first_cases
 from tests.models.families.cast import CONTEXT_TOKENS, Cast
 from tests.models.families.scoring import random_tokens, regime_for
+from tests.models.quantized.cases import named
 from tests.models.tables import Tables
 from tests.servers import serve
 
@@ -39,7 +40,12 @@ MIXED = [
 ]
 GROWING = [request(number, random_tokens(3, number), 100) for number in (5, 6, 7)]
 
-each_family = pytest.mark.parametrize("case", first_cases())
+# Between them these have each kind of code, in dense layers and in experts, with zero points and orders of inputs.
+QUANTIZED = named(
+    "gptq-4-asymmetric-act-order", "gptq-moe-act-order", "ct-w8a8", "ct-nvfp4", "ct-mixed", "mxfp4-gpt-oss"
+)
+
+each_family = pytest.mark.parametrize("case", first_cases() + QUANTIZED)
 
 
 def alone(arena, runner, request):
@@ -124,6 +130,11 @@ def test_when_a_real_executor_is_killed(load, save, kind):
     if case is None:
         pytest.skip("no family has such a cache")
     check_a_real_kill(save(case).folder)
+
+
+@pytest.mark.parametrize("case", named("gptq-v2-mixed", "gptq-moe-act-order"))
+def test_when_a_quantized_checkpoints_real_executor_is_killed(saved):
+    check_a_real_kill(saved.folder)
 
 
 @pytest.mark.parametrize(
