@@ -53,14 +53,15 @@ struct Field {
 struct CodedLayout {
   Coding coding;
   int inputs, group;  // Both are whole steps.
-  int first_zero_line, first_code_line, lines;
+  int scale_bits, first_zero_line, first_code_line, lines;
   int64_t panels;
 
   explicit CodedLayout(const Matrix& matrix)
       : coding(matrix.coding),
         inputs(round_up(matrix.inputs, kStepInputs)),
         group(coding.group < matrix.inputs ? coding.group : inputs),
-        first_zero_line(1 + ceil_div(groups() * bits_of(coding.scale), 32)),
+        scale_bits(bits_of(coding.scale)),
+        first_zero_line(1 + ceil_div(groups() * scale_bits, 32)),
         first_code_line(first_zero_line + (coding.zero_points ? ceil_div(groups(), 2) : 0)),
         lines(first_code_line + inputs * bits_of(coding.element) / 32),
         panels(round_up(ceil_div(matrix.outputs, kPanelOutputs), kMaxTilePanels)) {}
@@ -73,7 +74,7 @@ struct CodedLayout {
     return coding.reordered ? reinterpret_cast<int32_t*>(panel(data, panels)) : nullptr;
   }
 
-  Field scale(int group_index) const { return field(1, group_index, bits_of(coding.scale)); }
+  Field scale(int group_index) const { return field(1, group_index, scale_bits); }
   Field zero(int group_index) const { return field(first_zero_line, group_index, 16); }
   float default_zero() const { return coding.element == Element::kUint8 ? 128 : centre_of(coding.element); }
 

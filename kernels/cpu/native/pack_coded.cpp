@@ -22,7 +22,7 @@ uint32_t narrow_exactly(ScaleType type, float number, const char* complaint) {
   if (type == ScaleType::kFloat16) word = minifloat(5, 0x1p-112f);
   if (type == ScaleType::kE4M3) word = minifloat(4, 0x1p-120f);
   if (type == ScaleType::kE8M0) word <<= 1;
-  if (!std::isfinite(number) || widen_scales(type, Words{} + word)[0] != number) throw std::invalid_argument(complaint);
+  if (!std::isfinite(number) || widen_scale(type, word) != number) throw std::invalid_argument(complaint);
   return word;
 }
 

@@ -9,7 +9,8 @@ namespace greenroom {
 std::vector<std::string> runnable_paths() {
   std::vector<std::string> paths;
 #ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
 #ifdef EMULATE_AVX512
   const bool has_avx512 = has_avx2;
 #else

@@ -52,7 +52,40 @@ struct Panels {
 template <int kVectors>
 struct Correction {
   Floats scales[kVectors], offsets[kVectors];
+  bool has_offsets;
 };
+
+// Reads a group's correction, for a decoder with this unit and shift, and asks memory for the next tile's.
+template <int kPanels, int kVectors>
+[[gnu::noinline]] void read_correction(const CodedLayout& layout, Panels<kPanels> panels, int group, float unit,
+                                       float shift, Correction<kVectors>& out) {
+  const Field scale = layout.scale(group), zero = layout.zero(group);
+  const float centre = centre_of(layout.coding.element) + shift, steps = 1 / unit;
+  if (group == 0) panels.fetch(layout.lines);
+  if (scale.shift == 0) panels.fetch(layout.lines + scale.line);
+  with_widener(layout.coding.scale, [&](auto widen) INLINED {
+    UNROLLED for (int v = 0; v < kVectors; v++) out.scales[v] = widen(panels.top_bits(scale, v));
+  });
+  out.has_offsets = layout.coding.zero_points || centre != layout.default_zero();
+  if (layout.coding.zero_points) {
+    if (zero.shift == 0) panels.fetch(layout.lines + zero.line);
+    UNROLLED for (int v = 0; v < kVectors; v++) out.offsets[v] = (centre - widen(panels.top_bits(zero, v), 1)) * steps;
+  } else if (out.has_offsets) {
+    std::fill_n(out.offsets, kVectors, broadcast((centre - layout.default_zero()) * steps));
+  }
+}
+
+// Finishes the rows of a tile, whose panels are `columns` apart. It is the same code for every shape.
+[[gnu::noipa]] void finish(const Product& op, const CodedLayout& layout, int column, int columns, int panels,
+                           float unit, Floats* sums, int first_row, int rows) {
+  for (int row = first_row; row < first_row + rows; row++) {
+    for (int panel = column; panel < panels * columns; panel += columns, sums += kPanelVectors) {
+      const uint32_t* row_scales = layout.panel(op.weight.data, panel)->words;
+      for (int v = 0; v < kPanelVectors; v++) sums[v] *= load(row_scales + v * kLanes) * unit;
+      write_out(op, sums, row, panel * kPanelOutputs);
+    }
+  }
+}
 
 // A batch of rows' inputs for one stretch, as [step][row][input], and each row's total of them.
 template <class Weight>
@@ -82,11 +115,14 @@ INLINED inline void add_stretch(Floats (*sums)[kVectors], const Decoder& decoder
       }
     }
   }
-  UNROLLED for (int row = 0; row < kRows; row++) {
-    UNROLLED for (int v = 0; v < kVectors; v++) {
-      const Floats dot = multiply_add(correction.offsets[v], broadcast(inputs.totals[row]), dots[row][v]);
-      sums[row][v] = multiply_add(dot, correction.scales[v], sums[row][v]);
-    }
+  if (correction.has_offsets) {
+    add_outer_product(
+        dots, [&](int row) INLINED { return inputs.totals[row]; },
+        [&](int v) INLINED { return correction.offsets[v]; });
+  }
+  UNROLLED for (int v = 0; v < kVectors; v++) {
+    const Floats scales = correction.scales[v];
+    UNROLLED for (int row = 0; row < kRows; row++) sums[row][v] = multiply_add(dots[row][v], scales, sums[row][v]);
   }
 }
 
@@ -192,30 +228,22 @@ class CodedMultiplier {
     return {layout_.panel(op_.weight.data, column), int64_t{columns_} * layout_.lines};
   }
 
-  // Asks for the next tile's scales and zero points, and returns the first line of codes to ask for.
-  template <int kPanels>
-  INLINED int look_ahead(Panels<kPanels> panels, Stretch stretch, int first_line) const {
-    if (stretch.index == 0) panels.fetch(layout_.lines);
-    if (const Field scale = layout_.scale(stretch.group); !scale.shift) panels.fetch(layout_.lines + scale.line);
-    if (const Field zero = layout_.zero(stretch.group); layout_.coding.zero_points && !zero.shift) {
-      panels.fetch(layout_.lines + zero.line);
-    }
+  // The first line of codes to ask memory for. Past this tile's, it skips to the next tile's.
+  int look_ahead(int first_line) const {
     const int line = first_line + kLookAheadLines;
     return line < layout_.lines ? line : line + layout_.first_code_line;
   }
 
-  template <class Decoder, int kPanels>
-  INLINED auto correction_of(Panels<kPanels> panels, int group) const {
-    const Coding& coding = layout_.coding;
-    const float centre = centre_of(coding.element) + Decoder::kShift;
+  // Calls work(stretch, its first line, correction).
+  template <class Decoder, int kPanels, class Work>
+  INLINED void for_each_corrected(Panels<kPanels> panels, Work work) const {
     Correction<panels.kVectors> correction;
-    UNROLLED for (int v = 0; v < panels.kVectors; v++) {
-      const Floats zeros = coding.zero_points ? widen(panels.top_bits(layout_.zero(group), v), 1)
-                                              : broadcast(layout_.default_zero());
-      correction.offsets[v] = (centre - zeros) * (1 / Decoder::kUnit);
-      correction.scales[v] = widen_scales(coding.scale, panels.top_bits(layout_.scale(group), v));
-    }
-    return correction;
+    for_each_stretch(layout_, [&](Stretch stretch) INLINED {
+      if (stretch.first_input == stretch.group * layout_.group) {
+        read_correction(layout_, panels, stretch.group, Decoder::kUnit, Decoder::kShift, correction);
+      }
+      work(stretch, layout_.first_code_line + unsigned(stretch.first_input) / Decoder::kInputs, correction);
+    });
   }
 
   template <class Decoder, int kRows>
@@ -224,17 +252,16 @@ class CodedMultiplier {
     const auto panels = panels_at<kFewPanels>(column);
     const Decoder decoder(layout_.coding.element);
     Floats sums[kRows][panels.kVectors] = {};
-    for_each_stretch(layout_, [&](Stretch stretch) INLINED {
-      const int first_line = layout_.first_code_line + stretch.first_input / Decoder::kInputs;
-      const int ahead = look_ahead(panels, stretch, first_line);
+    for_each_corrected<Decoder>(panels, [&](Stretch stretch, int first_line, const auto& correction) INLINED {
+      const int ahead = look_ahead(first_line);
       add_stretch<kRows>(
           sums, decoder, [&](int line, int v) INLINED { return panels.at(first_line + line, v); },
-          stretch.inputs / kStepInputs, inputs_of(stretch, 0), correction_of<Decoder>(panels, stretch.group),
-          [&](int step) INLINED {
+          stretch.inputs / kStepInputs, inputs_of(stretch, 0), correction, [&](int step) INLINED {
             UNROLLED for (int i = 0; i < kStepLines; i++) panels.fetch(ahead + step * kStepLines + i);
           });
+      asm volatile("" ::"r"(sums) : "memory");  // Keeps these sums in memory, and the registers for the stretch's.
     });
-    finish(panels, column, Decoder::kUnit, sums, 0, kRows);
+    finish(op_, layout_, column, columns_, kFewPanels, Decoder::kUnit, sums[0], 0, kRows);
   }
 
   template <class Decoder>
@@ -249,17 +276,17 @@ class CodedMultiplier {
 
     Floats sums[kBandRows][panels.kVectors];
     std::memset(sums, 0, rows * sizeof sums[0]);
-    for_each_stretch(layout_, [&](Stretch stretch) INLINED {
-      const int first_line = layout_.first_code_line + stretch.first_input / Decoder::kInputs;
+    for_each_corrected<Decoder>(panels, [&](Stretch stretch, int first_line, const auto& correction) INLINED {
       Words expanded[kStretchInputs / kLineInputs<Weight>][panels.kVectors];
-      for (int line = 0; line < stretch.inputs / Decoder::kInputs; line++) {
+      _Pragma("GCC unroll 1") for (int line = 0; line < stretch.inputs / Decoder::kInputs; line++) {
         UNROLLED for (int v = 0; v < panels.kVectors; v++) {
           const auto prepared = decoder.prepare(panels.at(first_line + line, v));
-          UNROLLED for (int part = 0; part < kParts; part++) expanded[line * kParts + part][v] = decoder.part(prepared, part);
+          UNROLLED for (int part = 0; part < kParts; part++) {
+            expanded[line * kParts + part][v] = decoder.part(prepared, part);
+          }
         }
       }
-      const auto correction = correction_of<Decoder>(panels, stretch.group);
-      Prefetch ahead{panels, look_ahead(panels, stretch, first_line), kStepInputs / Decoder::kInputs};
+      Prefetch ahead{panels, look_ahead(first_line), kStepInputs / Decoder::kInputs};
       for (int i = 0; i < batches; i++, ahead.step_lines = 0) {
         with_constant<kMaxTileRows, kLeastBatchRows>(first_rows[i + 1] - first_rows[i], [&]<int kRows>() {
           add_expanded<kRows>(sums + first_rows[i] - first_rows[0], expanded, stretch.inputs / kStepInputs,
@@ -267,18 +294,7 @@ class CodedMultiplier {
         });
       }
     });
-    finish(panels, column, Decoder::kUnit, sums, first_rows[0], rows);
-  }
-
-  template <int kPanels, int kVectors>
-  [[gnu::noinline]] void finish(Panels<kPanels> panels, int column, float unit, Floats (*sums)[kVectors], int first_row,
-                                int rows) const {
-    for (int row = 0; row < rows; row++) {
-      for (int v = 0; v < kVectors; v++) sums[row][v] *= (Floats)panels.at(0, v) * unit;
-      for (int p = 0; p < kPanels; p++) {
-        write_out(op_, sums[row] + p * kPanelVectors, first_row + row, (column + p * columns_) * kPanelOutputs);
-      }
-    }
+    finish(op_, layout_, column, columns_, kMinTilePanels, Decoder::kUnit, sums[0], first_rows[0], rows);
   }
 
   const Product& op_;
@@ -303,7 +319,7 @@ void read_coded_row(const Matrix& matrix, int output, float* out) {
   const int32_t* order = layout.order(matrix.data);
   const int lane = output % kPanelOutputs, bits = bits_of(coding.element), line_inputs = 32 / bits;
   const auto number = [&](ScaleType type, Field field) {
-    return widen_scales(type, Words{} + (panel[field.line].words[lane] << (32 - field.shift - field.bits)))[0];
+    return widen_scale(type, panel[field.line].words[lane] << (32 - field.shift - field.bits));
   };
   const float row_scale = std::bit_cast<float>(panel->words[lane]);
   for (int group = 0, input = 0; group < layout.groups(); group++) {

@@ -121,7 +121,8 @@ struct BytesToPairs {
   std::array<Vector, 4> tables;
 
   explicit BytesToPairs(Element element)
-      : tables(load<decltype(tables)>(element == Element::kUint8 ? &kTable<Element::kUint8> : &kTable<Element::kE4M3>)) {}
+      : tables(load<decltype(tables)>(element == Element::kUint8 ? &kTable<Element::kUint8>
+                                                                 : &kTable<Element::kE4M3>)) {}
 
   INLINED std::array<Vector, 2> prepare(Vector line) const {
     return {look_up_bytes(tables[0], tables[1], line), look_up_bytes(tables[2], tables[3], line) | (line & 0x80808080)};
@@ -138,8 +139,10 @@ void with_decoder(Element element, Work work) {
     nibbles ? work.template operator()<NibblesToPairs<>>() : work.template operator()<BytesToPairs<>>();
   } else if (nibbles) {
     work.template operator()<NibblesToFloats>();
+  } else if (element == Element::kUint8) {
+    work.template operator()<IntegersToFloats>();
   } else {
-    element == Element::kUint8 ? work.template operator()<IntegersToFloats>() : work.template operator()<E4M3ToFloats>();
+    work.template operator()<E4M3ToFloats>();
   }
 }
 

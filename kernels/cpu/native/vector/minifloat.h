@@ -17,15 +17,20 @@ inline Floats widen_minifloats(Words numbers) {
   return (Floats)((Words)(if_subnormal < if_normal ? if_subnormal : if_normal) | (numbers & 0x80000000));
 }
 
-// The same holds of these lanes.
-inline Floats widen_scales(ScaleType type, Words scales) {
+// Calls work(widen), where `widen` takes lanes like those, of this type.
+template <class Work>
+[[gnu::always_inline]] inline auto with_widener(ScaleType type, Work work) {
   switch (type) {
-    case ScaleType::kFloat32: return (Floats)scales;
-    case ScaleType::kBFloat16: return (Floats)(scales & 0xffff0000);
-    case ScaleType::kFloat16: return widen_minifloats<5, 10>(scales);
-    case ScaleType::kE4M3: return widen_minifloats<4, 3>(scales);
-    default: return max((Floats)(scales >> 24 << 23), broadcast(0x1p-127f));
+    case ScaleType::kFloat32: return work([](Words scales) { return (Floats)scales; });
+    case ScaleType::kBFloat16: return work([](Words scales) { return widen(scales, 1); });
+    case ScaleType::kFloat16: return work([](Words scales) { return widen_minifloats<5, 10>(scales); });
+    case ScaleType::kE4M3: return work([](Words scales) { return widen_minifloats<4, 3>(scales); });
+    default: return work([](Words scales) { return max((Floats)(scales >> 24 << 23), broadcast(0x1p-127f)); });
   }
+}
+
+inline float widen_scale(ScaleType type, uint32_t top_bits) {
+  return with_widener(type, [&](auto widen) { return float{widen(Words{} + top_bits)[0]}; });
 }
 
 }  // namespace greenroom::KERNEL_PATH
