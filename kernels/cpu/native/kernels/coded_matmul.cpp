@@ -12,7 +12,8 @@ namespace {
 constexpr int kStretchInputs = 128;
 constexpr int kFewRows = kAccumulators / 6, kFewPanels = 4 / kPanelVectors;
 constexpr int kLeastBatchRows = std::min(kFewRows + 1, (kMaxTileRows + 1) / 2);  // When the rows aren't few.
-constexpr int kLookAheadLines = 32;
+// Memory is asked far ahead. A core that is busy decoding doesn't hide even the second-level cache, so that is too.
+constexpr int kLookAheadLines = 48, kNearLines = 4;
 
 struct Stretch {
   int index, group, first_input, inputs;
@@ -248,17 +249,20 @@ class CodedMultiplier {
 
   template <class Decoder, int kRows>
   [[gnu::noinline]] void multiply_few(int column) const {
-    constexpr int kStepLines = kStepInputs / Decoder::kInputs;
     const auto panels = panels_at<kFewPanels>(column);
     const Decoder decoder(layout_.coding.element);
     Floats sums[kRows][panels.kVectors] = {};
     for_each_corrected<Decoder>(panels, [&](Stretch stretch, int first_line, const auto& correction) INLINED {
       const int ahead = look_ahead(first_line);
-      add_stretch<kRows>(
-          sums, decoder, [&](int line, int v) INLINED { return panels.at(first_line + line, v); },
-          stretch.inputs / kStepInputs, inputs_of(stretch, 0), correction, [&](int step) INLINED {
-            UNROLLED for (int i = 0; i < kStepLines; i++) panels.fetch(ahead + step * kStepLines + i);
-          });
+      const auto line_at = [&](int line, int v) INLINED {
+        if (const Line* panel = panels.first + v / kPanelVectors * panels.gap_lines; v % kPanelVectors == 0) {
+          prefetch(panel + ahead + line);
+          __builtin_prefetch(panel + first_line + line + kNearLines);
+        }
+        return panels.at(first_line + line, v);
+      };
+      add_stretch<kRows>(sums, decoder, line_at, stretch.inputs / kStepInputs, inputs_of(stretch, 0), correction,
+                         [](int) {});
       asm volatile("" ::"r"(sums) : "memory");  // Keeps these sums in memory, and the registers for the stretch's.
     });
     finish(op_, layout_, column, columns_, kFewPanels, Decoder::kUnit, sums[0], 0, kRows);
