@@ -39,6 +39,11 @@ class Scheme(msgspec.Struct, frozen=True):
     def group(self) -> int:
         return self.block_structure[1] if self.block_structure else self.group_size or WHOLE_ROW
 
+    @property
+    def reordered(self) -> bool:
+        """The other kinds of act-order leave the groups where they were."""
+        return self.actorder in (True, "group", "dynamic")
+
 
 class Group(msgspec.Struct, frozen=True):
     weights: Scheme | None = None
@@ -94,7 +99,7 @@ class CompressedTensors(Format, frozen=True, kw_only=True):
             codes = Codes(site.table(packed, site.outputs, words, "I32"), bits)
         else:
             codes = Codes(site.table(site.name, site.outputs, site.inputs, "I8"), 8, MIDDLES["uint8"])
-        groups = site.groups_of_inputs(f"{site.name}_g_idx", group)
+        groups = site.groups_of_inputs(f"{site.name}_g_idx", group, required=all(x.reordered for x in self.schemes))
         matrix = StoredMatrix(INTEGERS[codes.bits], site.inputs, group, codes, scales, groups_of_inputs=groups)
         return replace(matrix, zeros=self._zeros(site, matrix))
 
@@ -115,7 +120,7 @@ class CompressedTensors(Format, frozen=True, kw_only=True):
             return Recipe(None)
         x = self.schemes[0]
         if x.type == "int":
-            coding = Coding(INTEGERS[x.num_bits], x.group, "bfloat16", not x.symmetric, x.actorder in (True, "group"))
+            coding = Coding(INTEGERS[x.num_bits], x.group, "bfloat16", not x.symmetric, x.reordered)
         elif x.num_bits == 4:
             coding = Coding("e2m1", x.group, "e4m3" if x.strategy == "tensor_group" else "e8m0", False)
         else:

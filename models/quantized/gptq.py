@@ -81,7 +81,7 @@ class Gptq(Grouped, frozen=True, kw_only=True):
         scales, group = self.scales(site)
         # The first version stores each zero point less one. GPTQModel subtracts by the word, so a 0 borrows.
         zeros = self.zeros(site, scales.shape[0], bits, in_order(bits), offset=int(self.packing == "gptq"))
-        groups = site.groups_of_inputs(f"{site.module}.g_idx", group)
+        groups = site.groups_of_inputs(f"{site.module}.g_idx", group, required=self.desc_act and not self.dynamic)
         return StoredMatrix(INTEGERS[bits], site.inputs, group, codes, scales, zeros, groups)
 
     def recipe(self) -> Recipe:

@@ -87,9 +87,9 @@ class Site:
                 return bits
         raise ModelError(f"{name} has {words} words for {self.inputs} inputs, which fits no declared width")
 
-    def groups_of_inputs(self, name: str, group: int) -> Table | None:
+    def groups_of_inputs(self, name: str, group: int, *, required: bool) -> Table | None:
         """A g_idx, if there is one and it moves any input. compressed-tensors leaves an unused one at -1."""
-        if name not in self.shards or group == self.inputs:
+        if group == self.inputs or not (required or name in self.shards):
             return None
         table = self.flattened(name, (self.inputs,), (1, self.inputs), ("I32", "I64"))
         groups = table.read().view(-1)
