@@ -156,8 +156,7 @@ class Experts(ExpertOperations):
                 INPUTS=tile.inputs,
                 SWAPPED=tile.swapped,
                 RAGGED=projections.inputs % tile.inputs > 0,
-                num_warps=tile.warps,
-                num_stages=tile.stages,
+                **tile.compiler_options(recorder.chip),
             )
         return out
 

@@ -78,8 +78,7 @@ def matmul_in(
         PERSISTENT=tile.persistent,
         RAGGED=inputs % tile.inputs > 0,
         ADD=add,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.compiler_options(recorder.chip),
     )
 
 

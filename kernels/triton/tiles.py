@@ -17,6 +17,12 @@ class Tile(NamedTuple):
     tma: bool = False
     persistent: bool = False  # One program on each processor takes tile after tile.
 
+    def compiler_options(self, chip: Chip) -> dict[str, int]:
+        """On AMD the compiler would give large tiles another instruction, which sums fewer inputs at a time."""
+        return {"num_warps": self.warps, "num_stages": self.stages} | (
+            {"matrix_instr_nonkdim": 16} if chip.is_amd else {}
+        )
+
     def shared_bytes(self, element_bytes: int) -> int:
         """The loads in flight. A persistent program also turns half a tile of results while the next ones load."""
         loads = self.stages * (self.rows + self.outputs) * self.inputs
@@ -59,7 +65,7 @@ def coded_tile_for(rows: int, outputs: int, bits: int, x_bytes: int, chip: Chip)
     if x_bytes == 4:
         return Tile(16, 32, line_inputs, 4, 2)
     # Each tile of rows expands the weights again, so the tallest that still gives most processors work is best.
-    height = min(max(16, 1 << (rows - 1).bit_length()), 64 if chip.is_amd else 128)
+    height = min(max(16, 1 << (rows - 1).bit_length()), 128 if chip.has_tma else 64)
     while height > 32 and 4 * -(-rows // height) * -(-outputs // 64) < 3 * chip.processors:
         height //= 2
     programs = -(-rows // height) * -(-outputs // 64)
