@@ -1,5 +1,7 @@
 """Mixtral 8x7B and 8x22B: Mistral with a mixture of experts in every layer."""
 
+from dataclasses import replace
+
 from greenroom.kernels.operations.experts import Routing
 from greenroom.messages.model import AttentionKind
 from greenroom.models.cache import Cache
@@ -26,9 +28,11 @@ class MixtralConfig(MixtureConfig, frozen=True, kw_only=True):
 
 
 def stored(layer: str, sizes: Sizes, expert: int) -> ExpertParts:
-    """As transformers holds them, or as they were published."""
-    published = apart(f"{layer}.block_sparse_moe.experts.{expert}", sizes, ("w1", "w3", "w2"))
-    return fused(f"{layer}.mlp.experts", sizes, expert, otherwise=published)
+    """As transformers holds them, as they were published, or as llm-compressor or GPTQModel saves them."""
+    old, new = f"{layer}.block_sparse_moe.experts.{expert}", f"{layer}.mlp.experts.{expert}"
+    spellings = zip(apart(old, sizes, ("w1", "w3", "w2")), apart(old, sizes), apart(new, sizes), strict=True)
+    own = [replace(first, otherwise=(replace(second, otherwise=(third,)),)) for first, second, third in spellings]
+    return fused(f"{layer}.mlp.experts", sizes, expert, otherwise=own)
 
 
 def build(config: MixtralConfig, weights: Weights, cache: Cache) -> Model:

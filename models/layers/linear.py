@@ -35,6 +35,7 @@ class Linear:
     Where a checkpoint has quantized them in different ways, there is a matmul for each run of like ones.
 
     `widths` is how `each` cuts the result, if not by name. `reorder` permutes a projection's outputs while loading.
+    `otherwise` is the projections that a checkpoint may have in place of a single fused one with no bias.
     """
 
     def __init__(
@@ -48,13 +49,15 @@ class Linear:
         widths: Sequence[int] | None = None,
         reorder: Mapping[str, View] | None = None,
         stored_transposed: bool = False,
+        otherwise: Mapping[str, int] | None = None,
     ) -> None:
         projections = []
+        apart = tuple(Part(f"{name}.weight", (outputs, inputs)) for name, outputs in (otherwise or {}).items())
         for name, outputs in outputs_by_name.items():
             order = (reorder or {}).get(name)
             shape = (inputs, outputs) if stored_transposed else (outputs, inputs)
             view = Layout(order, stored_transposed) if order else transposed if stored_transposed else None
-            matrix = Part(f"{name}.weight", shape, view=view)
+            matrix = Part(f"{name}.weight", shape, view=view, otherwise=apart)
             projections.append(Projection(matrix, Part(f"{name}.bias", (outputs,), view=order)))
         self.widths = list(widths or outputs_by_name.values())
         stacks = groupby(projections, lambda x: weights.codings.get(x.matrix.name))

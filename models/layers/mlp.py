@@ -40,7 +40,7 @@ class Mlp:
 
 
 class GatedMlp:
-    """A `fused` one is stored as gate_up_proj."""
+    """A `fused` one is stored as gate_up_proj, unless GPTQModel has taken it apart."""
 
     def __init__(
         self,
@@ -54,9 +54,9 @@ class GatedMlp:
         fused: bool = False,
     ) -> None:
         apart = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        stored = {f"{name}.gate_up_proj": 2 * inner} if fused else apart
+        stored, otherwise = ({f"{name}.gate_up_proj": 2 * inner}, apart) if fused else (apart, None)
         self.activation = find_activation(activation)
-        self.gate_and_up = Linear(weights, stored, width, bias=bias, widths=[inner, inner])
+        self.gate_and_up = Linear(weights, stored, width, bias=bias, widths=[inner, inner], otherwise=otherwise)
         self.down = Linear(weights, {f"{name}.down_proj": width}, inner, bias=bias)
 
     def __call__(self, ops: Operations, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:

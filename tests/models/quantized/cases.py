@@ -28,15 +28,27 @@ MIXTRAL = Case("mixtral", "MixtralForCausalLM", ROUND | {"num_local_experts": 5}
 GPT_OSS = _like("gpt_oss", **ROUND, sliding_window=WINDOW)
 DEEPSEEK = _like(
     "deepseek_v3",
-    hidden_size=64, intermediate_size=96, moe_intermediate_size=32, q_lora_rank=32, kv_lora_rank=64,
-    num_attention_heads=4, num_key_value_heads=4, qk_nope_head_dim=16, v_head_dim=32,
+    hidden_size=64,
+    intermediate_size=96,
+    moe_intermediate_size=32,
+    q_lora_rank=32,
+    kv_lora_rank=64,
+    num_attention_heads=4,
+    num_key_value_heads=4,
+    qk_nope_head_dim=16,
+    v_head_dim=32,
     qk_rope_head_dim=8,
 )
 PHI3 = Case("phi3", "Phi3ForCausalLM", ROUND)
 QWEN3_NEXT = _like(
     "qwen3_next",
-    hidden_size=64, head_dim=32, moe_intermediate_size=32, shared_expert_intermediate_size=64,
-    linear_key_head_dim=16, linear_value_head_dim=16, num_hidden_layers=2,
+    hidden_size=64,
+    head_dim=32,
+    moe_intermediate_size=32,
+    shared_expert_intermediate_size=64,
+    linear_key_head_dim=16,
+    linear_value_head_dim=16,
+    num_hidden_layers=2,
 )
 
 
