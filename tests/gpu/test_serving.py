@@ -14,6 +14,7 @@ from greenroom.messages.sampling import Sampling
 from greenroom.models.runner import Chunk
 from tests.chaos.workload import calm_answers
 from tests.checkpoints import tiny_checkpoint
+from tests.loras import write_adapter
 from tests.models.arena import Arena
 from tests.servers import serve, wait_until
 
@@ -23,7 +24,7 @@ PROMPT = list(range(10, 24))  # The answer crosses into a second page.
 COMMON = {"max_tokens": 5, "ignore_eos": True, "logprobs": 1}
 BODIES = {
     "greedy": {"prompt": PROMPT, "temperature": 0, **COMMON},
-    "sampled": {"prompt": [50, 51, 52], "seed": 1, **COMMON},
+    "sampled": {"model": "red", "prompt": [50, 51, 52], "seed": 1, **COMMON},
     "constrained": {"prompt": [60], "seed": 2, "structured_outputs": {"regex": "[a-f]-[0-9]"}, "logprobs": 1},
 }
 
@@ -38,6 +39,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder, stand_in):
     flags = ["--device", "cuda", "--max-model-len", 20, "--max-num-seqs", 3, "--max-num-batched-tokens", 16]
+    flags += ["--lora-modules", f"red={write_adapter(folder / 'red', folder, targets=('v_proj',))}"]
     env = {}
     if INTERPRETED:
         flags += ["--gpu-memory-utilization", 0.25]
