@@ -15,4 +15,4 @@ class InstantModel:
 class InstantExecutor(Executor):
     @classmethod
     def build(cls, setup, plan, board):
-        return cls(plan, board, InstantModel(), make_guide=None, fetch=None)
+        return cls(plan, board, InstantModel(), make_guide=None, fetch=lambda rack, digest: None)
