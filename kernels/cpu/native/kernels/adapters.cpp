@@ -9,9 +9,10 @@ namespace greenroom::KERNEL_PATH {
 namespace {
 
 constexpr int kChains = 2;  // A few rows of one panel are too few to hide a multiply-add's latency.
-constexpr int kBatchRows = std::max(1, rows_that_fit(kChains));
+// Rows of activations are often a multiple of 4 KB apart, and more than these would not fit one set of the cache.
+constexpr int kBatchRows = std::clamp(rows_that_fit(kChains), 1, 6);
 constexpr int kTileLines = 512;  // About so many lines of a factor are a tile.
-constexpr int kLookAheadBytes = 2048;
+constexpr int kLookAheadBytes = 2048, kOutputsAhead = 4 * kPanelOutputs;
 
 // A patch, and a few of a product's rows that have it.
 struct Batch {
@@ -40,16 +41,12 @@ INLINED inline Floats add_line(Floats sum, Line weights, const Factor<T>* inputs
   }
 }
 
-// Multiplies the rows at row_at(row) by a tile's panels of a factor. Calls write(row, output, vector) with the results.
-template <class T, int kRows, class Row, class Write>
-void multiply_panels(const void* factor, int inputs, Tile tile, Row row_at, float* scratch, Write write) {
-  const int64_t lines = panel_lines<T>(inputs), stride = round_up(inputs, kStagedInputs);
-  const char* next = static_cast<const char*>(factor) + tile.first_panel * lines * kLineBytes;
-  for (int ahead = 0; ahead < kLookAheadBytes; ahead += kLineBytes) prefetch(next + ahead);
-  auto* staged = reinterpret_cast<Factor<T>*>(scratch);
-  for (int row = 0; row < kRows; row++) stage(1, inputs, [&](int) { return row_at(row); }, staged + row * stride);
-
-  for (int panel = tile.first_panel; panel < tile.end_panel; panel++) {
+// Adds staged rows times some panels of a factor to the rows at `out`, in whole panels.
+template <class T, int kRows>
+[[gnu::noinline]] void add_panels(const char* next, int64_t lines, int panels, const Factor<T>* staged, int64_t stride,
+                                  float* const* out) {
+  for (int output = 0; output < panels * kPanelOutputs; output += kPanelOutputs) {
+    UNROLLED for (int row = 0; row < kRows; row++) __builtin_prefetch(out[row] + output + kOutputsAhead, 1);
     Floats sums[kChains][kRows][kPanelVectors] = {};
     const auto add = [&](int chain, int64_t line) INLINED {
       prefetch(next + kLookAheadBytes);
@@ -66,36 +63,75 @@ void multiply_panels(const void* factor, int inputs, Tile tile, Row row_at, floa
     if (lines % kChains) add(0, lines - 1);
     UNROLLED for (int row = 0; row < kRows; row++) {
       UNROLLED for (int v = 0; v < kPanelVectors; v++) {
-        write(row, panel * kPanelOutputs + v * kLanes, sums[0][row][v] + sums[1][row][v]);
+        float* to = out[row] + output + v * kLanes;
+        store(to, load(to) + (sums[0][row][v] + sums[1][row][v]));
       }
     }
   }
 }
 
-template <class T, int kRows>
-void shrink(const Batch& batch, Tile tile, float* inner, float* scratch) {
-  const Product& product = *batch.product;
-  const auto row_at = [&](int row) {
-    return product.x[product.x_rows ? product.x_rows[batch.rows[row]] : batch.rows[row]];
+// A few rows' inputs, and where the results for a tile's first output go.
+struct Operands {
+  int rows;
+  const float* x[kBatchRows];
+  float* out[kBatchRows];
+};
+
+// Adds the rows times `outputs` outputs of a factor, from a panel on.
+template <class T>
+void add_product(Operands operands, const void* factor, int inputs, int first_panel, int outputs, float* scratch) {
+  const int64_t lines = panel_lines<T>(inputs), stride = round_up(inputs, kStagedInputs);
+  const auto panel_at = [&](int panel) {
+    return static_cast<const char*>(factor) + (first_panel + panel) * lines * kLineBytes;
   };
-  const auto write = [&](int row, int output, Floats sums) INLINED {
-    store(inner + row * batch.inner_width() + output, sums * batch.patch->scale);
+  for (int ahead = 0; ahead < kLookAheadBytes; ahead += kLineBytes) prefetch(panel_at(0) + ahead);
+  auto* staged = reinterpret_cast<Factor<T>*>(scratch);
+  const int rows = operands.rows, whole = outputs / kPanelOutputs, rest = outputs % kPanelOutputs;
+  for (int row = 0; row < rows; row++) stage(1, inputs, [&](int) { return operands.x[row]; }, staged + row * stride);
+  const auto add = [&](int panel, int panels, float* const* out) {
+    with_constant<kBatchRows>(rows, [&]<int kRows>() {
+      add_panels<T, kRows>(panel_at(panel), lines, panels, staged, stride, out);
+    });
   };
-  multiply_panels<T, kRows>(batch.patch->down, batch.patch->inputs, tile, row_at, scratch, write);
+  add(0, whole, operands.out);
+  if (rest == 0) return;
+  // What follows a patch's last output is another thread's.
+  float last[kBatchRows][kPanelOutputs] = {}, *last_rows[kBatchRows];
+  for (int row = 0; row < rows; row++) last_rows[row] = last[row];
+  add(whole, 1, last_rows);
+  for (int row = 0; row < rows; row++) {
+    for (int i = 0; i < rest; i++) operands.out[row][whole * kPanelOutputs + i] += last[row][i];
+  }
 }
 
-template <class T, int kRows>
+template <class T>
+void shrink(const Batch& batch, Tile tile, float* inner, float* scratch) {
+  const Product& product = *batch.product;
+  const int outputs = (tile.end_panel - tile.first_panel) * kPanelOutputs;
+  Operands operands{batch.count, {}, {}};
+  for (int row = 0; row < batch.count; row++) {
+    operands.x[row] = product.x[product.x_rows ? product.x_rows[batch.rows[row]] : batch.rows[row]];
+    operands.out[row] = inner + row * batch.inner_width() + tile.first_panel * kPanelOutputs;
+    std::fill_n(operands.out[row], outputs, 0.f);
+  }
+  add_product<T>(operands, batch.patch->down, batch.patch->inputs, tile.first_panel, outputs, scratch);
+  for (float* out : std::span(operands.out, batch.count)) {
+    for (int i = 0; i < outputs; i += kLanes) store(out + i, load(out + i) * batch.patch->scale);
+  }
+}
+
+template <class T>
 void expand(const Batch& batch, Tile tile, const float* inner, float* scratch) {
   const Product& product = *batch.product;
-  const int first = batch.patch->first_output - product.adapted.first_output;
-  const int outputs = std::min(batch.patch->outputs, product.weight.outputs - first);
-  float* out[kRows];
-  for (int row = 0; row < kRows; row++) out[row] = product.out[batch.rows[row]] + first;
-  const auto write = [&](int row, int output, Floats sums) INLINED {
-    store_up_to(outputs - output, out[row] + output, load_up_to(outputs - output, out[row] + output) + sums);
-  };
-  const auto row_at = [&](int row) { return inner + row * batch.inner_width(); };
-  multiply_panels<T, kRows>(batch.patch->up, batch.patch->rank, tile, row_at, scratch, write);
+  const Patch& patch = *batch.patch;
+  const int start = patch.first_output - product.adapted.first_output, first = tile.first_panel * kPanelOutputs;
+  const int end = std::min({tile.end_panel * kPanelOutputs, patch.outputs, product.weight.outputs - start});
+  Operands operands{batch.count, {}, {}};
+  for (int row = 0; row < batch.count; row++) {
+    operands.x[row] = inner + row * batch.inner_width();
+    operands.out[row] = product.out[batch.rows[row]] + start + first;
+  }
+  add_product<T>(operands, patch.up, patch.rank, tile.first_panel, end - first, scratch);
 }
 
 class Job {
@@ -130,14 +166,12 @@ class Job {
         const Batch& batch = batches_[tiles[index].batch];
         float* scratch = inner + inner_floats_ + thread * staged_floats_;
         with_stored_type(batch.precision, [&]<class T>() {
-          with_constant<kBatchRows>(batch.count, [&]<int kRows>() {
-            work.template operator()<T, kRows>(batch, tiles[index], inner + batch.first_inner, scratch);
-          });
+          work.template operator()<T>(batch, tiles[index], inner + batch.first_inner, scratch);
         });
       });
     };
-    for_each(shrinking_, []<class T, int kRows>(const auto&... arguments) { shrink<T, kRows>(arguments...); });
-    for_each(expanding_, []<class T, int kRows>(const auto&... arguments) { expand<T, kRows>(arguments...); });
+    for_each(shrinking_, []<class T>(const auto&... arguments) { shrink<T>(arguments...); });
+    for_each(expanding_, []<class T>(const auto&... arguments) { expand<T>(arguments...); });
   }
 
  private:
