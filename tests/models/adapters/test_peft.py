@@ -4,7 +4,6 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import cache
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from tests.models.adapters.serving import check, errors_of, runner_with
 from tests.models.adapters.written import Written
 from tests.models.arena import Arena
 from tests.models.families.cases import Case, families
-from tests.models.families.saved import Saved
 from tests.models.families.scoring import random_tokens, score
 from tests.models.tables import Tables
 
@@ -26,11 +24,6 @@ QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
 TIED = families()["llama"].CASES[1]
 MIXTRAL, QWEN3_MOE, GPT_OSS = (families()[name].CASES[0] for name in ("mixtral", "qwen3_moe", "gpt_oss"))
 GEMMA3 = families()["gemma3"].CASES[1]
-
-
-@pytest.fixture(scope="module")
-def save(tmp_path_factory):
-    return cache(lambda case: Saved(case, tmp_path_factory.mktemp("base")))
 
 
 @pytest.fixture(scope="module")

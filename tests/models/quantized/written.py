@@ -50,8 +50,11 @@ class Written:
         write(folder, {name: weights[name].float() for name in self.original})
         return folder
 
-    def logprobs(self, tokens, dtype):
+    def model(self, dtype):
         eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        model = type(self._saved.model).from_pretrained(self._dequantized_folder, dtype=dtype, **eager)
+        return type(self._saved.model).from_pretrained(self._dequantized_folder, dtype=dtype, **eager)
+
+    def logprobs(self, tokens, dtype):
+        model = self.model(dtype)
         with torch.inference_mode():
             return model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].double().log_softmax(-1)
