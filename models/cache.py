@@ -58,7 +58,7 @@ class KeysAndValues(Room):
 
     @property
     def pages(self) -> KVPages:
-        heads = self.data.unflatten(1, (self.kv_heads, -1))
+        heads = torch.unflatten(self.data, 1, (self.kv_heads, -1))
         return KVPages(heads, self.group, self.head_dim, *self._reach, self._cache.coding)
 
 

@@ -1,5 +1,7 @@
 """What is left of keys, values and latents in a cache that holds codes. Ties round to even."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,9 +16,10 @@ def round_vectors(x: Tensor, coding: KVCoding | None, dims: int) -> Tensor:
     """Rounds each `dims` columns. A vector with a NaN or an infinity becomes all NaN."""
     if coding is None:
         return x
-    vectors = x.float().unflatten(-1, (-1, dims))
+    vectors = torch.unflatten(x.float(), -1, (-1, dims))
     scales = vectors.abs().amax(-1, keepdim=True).clamp_min(_LEAST_PEAK) / _LARGEST_CODE[coding]
-    levels = {"fp8": _e4m3, "int8": torch.round, "nvfp4": _nvfp4}[coding](vectors / scales)
+    roundings: dict[KVCoding, Callable[[Tensor], Tensor]] = {"fp8": _e4m3, "int8": torch.round, "nvfp4": _nvfp4}
+    levels = roundings[coding](vectors / scales)
     return torch.where(scales.isfinite(), levels * scales, torch.nan).flatten(-2)
 
 
@@ -47,6 +50,6 @@ def _e2m1(x: Tensor) -> Tensor:
 
 
 def _nvfp4(x: Tensor) -> Tensor:
-    blocks = x.unflatten(-1, (-1, BLOCK_DIMS))
+    blocks = torch.unflatten(x, -1, (-1, BLOCK_DIMS))
     scales = _e4m3((blocks.abs().amax(-1, keepdim=True) / 6).clamp_min(2.0**-6))
     return (_e2m1(blocks / scales) * scales).flatten(-2)
