@@ -19,6 +19,7 @@ from greenroom.models.quantized.catalog import Catalog
 from greenroom.models.quantized.registry import KEY, find_format
 from greenroom.models.shards import Shards
 from tests.models.arena import Arena
+from tests.models.families.cases import families
 from tests.models.families.scoring import random_tokens, score
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -221,3 +222,23 @@ def test_the_transformers_fallback_agrees_with_the_family(tmp_path, monkeypatch,
     monkeypatch.setattr(registry, "has_family", lambda architecture: False)
     assert copy.opened().info.fallback
     torch.testing.assert_close(copy.logprobs(), expected, atol=2e-5, rtol=0)
+
+
+def test_gpt_oss_may_have_a_module_for_each_projection_of_each_expert(tmp_path):
+    """llm-compressor saves it so, with the gate from the even columns."""
+    case = families()["gpt_oss"].CASES[0]
+    config = json.dumps({"architectures": [case.architecture]} | case.options)
+    (tmp_path / "config.json").write_text(config)
+    declared = registry.build(config.encode(), "float32", None).weights.declared
+    fused = {part.name: torch.randn(part.shape) for weight in declared for part in weight.parts}
+    apart = {name: x for name, x in fused.items() if ".experts." not in name}
+    for name in fused.keys() - apart.keys():
+        prefix, kind = name.rpartition(".")[0], "bias" if name.endswith("bias") else "weight"
+        for expert, x in enumerate(fused[name]):
+            own = {"gate": x[..., ::2], "up": x[..., 1::2]} if "gate_up" in name else {"down": x}
+            apart |= {f"{prefix}.{expert}.{which}_proj.{kind}": y.t().contiguous().clone() for which, y in own.items()}
+    arenas = []
+    for tensors in fused, apart:
+        save_file(tensors, tmp_path / "model.safetensors")
+        arenas.append(Checkpoint(tmp_path, "float32").load_privately(1).tensor)
+    assert torch.equal(*arenas)
