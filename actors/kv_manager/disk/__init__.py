@@ -1,0 +1,6 @@
+"""The prefix cache's disk tier: a file for each page, and a ledger that keeps the folder to its size."""
+
+from greenroom.actors.kv_manager.disk.ledger import Entry
+from greenroom.actors.kv_manager.disk.store import DiskStore
+
+__all__ = ["DiskStore", "Entry"]
