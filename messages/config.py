@@ -7,6 +7,7 @@ from msgspec import Meta
 from greenroom.messages.base import Value
 from greenroom.messages.linears import LinearLayer
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
+from greenroom.messages.speculation import Speculation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # vLLM's names for the formats of checkpoints that are already quantized, which need no flag.
@@ -71,6 +72,10 @@ class Options(Value, frozen=True):
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
+    ] = None
+    speculative_config: Annotated[
+        Speculation | None,
+        Meta(description='How to draft tokens, as JSON. {"method": "none"} turns it off. Default: ngram.'),
     ] = None
     chat_template: Annotated[
         str | None, Meta(description="A Jinja file, or the template itself. Default: the checkpoint's.")
@@ -152,6 +157,7 @@ class Plan(Value, frozen=True):
     lasting_arena: bool = True  # Otherwise each executor loads the weights again, and starts with an empty cache.
     adapter_slots: int = 0
     linears: tuple[LinearLayer, ...] = ()  # What adapters are checked against, if clients may load them.
+    speculation: Speculation = Speculation("none")
 
     @property
     def scratch(self) -> int:
@@ -161,6 +167,11 @@ class Plan(Value, frozen=True):
     @property
     def cache_bytes(self) -> int:
         return self.model.cache_bytes(self.kv_pages + self.scratch, self.state_slots + self.scratch)
+
+    @property
+    def draft_tokens(self) -> int:
+        """The longest draft."""
+        return min(self.speculation.most_tokens, self.step_tokens - 1)
 
     @property
     def seats(self) -> int:

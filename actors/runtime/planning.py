@@ -9,6 +9,7 @@ from greenroom.actors.runtime import cache_sizes
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo
+from greenroom.messages.speculation import Speculation
 
 _HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.
 
@@ -56,7 +57,21 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         device=hardware.device,
         lasting_arena=hardware.lasting_arena,
         adapter_slots=min(options.max_loras, options.max_loras if options.lora_folder else len(options.lora_modules)),
+        speculation=_speculation(options, model),
     )
+
+
+def _speculation(options: Options, model: ModelInfo) -> Speculation:
+    """The default gives way to a model that can't verify drafts. What was asked for doesn't."""
+    asked = options.speculative_config
+    if all(group.kind != "recurrent" for group in model.cache_groups):
+        return asked or Speculation()
+    if asked and asked.method != "none":
+        raise StartError(
+            f"--speculative-config: {model.architecture} has recurrent layers, whose state can't give back a draft "
+            f"that is turned down, so it can't use {asked.method}"
+        )
+    return Speculation("none")
 
 
 def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequences: int, hardware: Hardware) -> int:

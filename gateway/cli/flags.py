@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -11,6 +11,7 @@ from msgspec import inspect as types
 
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.messages.config import Options
+from greenroom.messages.speculation import Speculation, parse_speculation
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 
@@ -55,11 +56,19 @@ def signature() -> inspect.Signature:
 def to_options(values: dict[str, Any]) -> Options:
     sizes = {name: parse_size(value) for name, value in values.items() if name.endswith("_bytes") and value is not None}
     lists = {flag.field: spread(values[flag.field] or ()) for flag in flags() if flag.default == ()}
+    speculation = {"speculative_config": to_speculation(values["speculative_config"])}
     try:
-        return msgspec.convert({**values, **sizes, **lists}, Options)
+        return msgspec.convert({**values, **sizes, **lists, **speculation}, Options)
     except msgspec.ValidationError as error:
         problem, _, field = str(error).partition(" - at `$.")
         raise CommandError(f"--{field.rstrip('`').replace('_', '-')}: {problem.replace('`', '')}") from error
+
+
+def to_speculation(config: str | Mapping[str, Any] | None) -> Speculation | None:
+    try:
+        return None if config is None else parse_speculation(config)
+    except ValueError as error:
+        raise CommandError(f"--speculative-config: {error}") from error
 
 
 def spread(words: Sequence[str]) -> list[str]:
@@ -86,6 +95,8 @@ def _python_type(info: types.Type) -> Any:
             return _python_type(info.types[0])
         case types.VarTupleType():
             return list[str]
+        case types.StructType():
+            return str
         case types.LiteralType():
             return Literal[info.values]
     return {types.IntType: int, types.FloatType: float, types.StrType: str, types.BoolType: bool}[type(info)]

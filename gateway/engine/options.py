@@ -9,7 +9,7 @@ import msgspec
 
 from greenroom.actors.runtime.adapters import Module
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.flags import parse_size
+from greenroom.gateway.cli.flags import parse_size, to_speculation
 from greenroom.gateway.engine.errors import EngineError
 from greenroom.messages.config import Options
 
@@ -39,6 +39,8 @@ def private_options(model: str | os.PathLike[str], given: Mapping[str, Any]) -> 
                 raise TypeError(f"Engine has no option {name!r}.{hint}")
             if name.endswith("_bytes") and isinstance(value, str):
                 value = parse_size(value)
+            if name == "speculative_config":
+                value = to_speculation(value)
             if name == "lora_modules" and isinstance(value, Mapping):
                 value = [msgspec.json.encode(Module(key, os.fspath(path))).decode() for key, path in value.items()]
             values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "75f6f9ab0295625d"}
+DIGESTS = {1: "0ee28880857c222a"}
 
 
 def without_prose(schema):

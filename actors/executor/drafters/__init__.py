@@ -1,0 +1,1 @@
+"""Whatever guesses a sequence's next tokens. A guess can only change how soon an answer comes."""
