@@ -87,6 +87,13 @@ class ModelInfo(Value, frozen=True):
     slot_bytes: int = 0  # One sequence's recurrent state.
     short_rope_tokens: int | None = None  # A request that may compute more tokens than this is in RoPE regime 1.
     fallback: str | None = None  # The software that runs it, if it has no family.
+    # A second model in the same weights and pages, which guesses tokens. The sizes of either are those of both.
+    draft: "ModelInfo | None" = None
+
+    @property
+    def whole_group(self) -> int | None:
+        """The first that keeps every page of a sequence. A draft's keys and values are in its pages."""
+        return next((index for index, group in enumerate(self.cache_groups) if group.kind in ("full", "latent")), None)
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         return pages * self.page_bytes + slots * self.slot_bytes

@@ -14,6 +14,7 @@ from greenroom.models.errors import ModelError
 from greenroom.models.grouping import form_groups
 
 _ALIGNMENT_BYTES = 64
+STAMP_BYTES = _ALIGNMENT_BYTES
 
 
 class _Place(NamedTuple):
@@ -77,15 +78,19 @@ class Cache:
     """Layers ask for room here as the model is built. They can use it once `memory` and `slots` are set.
 
     The memory is a pool of pages, which all the attention groups draw on, and then a pool of slots.
+
+    A drafter's cache has no pages of its own. Each of its `target`'s is made longer by a stamp and a room for every
+    layer of the drafter, so one table serves all its groups, and whatever keeps or moves a page takes both along.
     """
 
     memory: Tensor  # Bytes.
     slots = 0
 
-    def __init__(self, dtype: torch.dtype, coding: KVCoding | None = None) -> None:
+    def __init__(self, dtype: torch.dtype, coding: KVCoding | None = None, target: "Cache | None" = None) -> None:
         self.dtype = torch.uint8 if coding else dtype
         self.coding = coding
         self.rooms: list[Room] = []
+        self._target = target
 
     def keys_and_values(
         self, layer: int, kv_heads: int, head_dim: int, kind: AttentionKind = "full", window: int = 0
@@ -117,7 +122,8 @@ class Cache:
 
     @cached_property
     def page_bytes(self) -> int:
-        needed = max((_size_bytes(rooms) for rooms in self._groups if rooms[0].kind != "recurrent"), default=0)
+        """Set it to a drafter's, if there is one."""
+        needed = self._end_bytes
         # Were pages a large power of two apart, a head's part of each would fall on the same few sets of a CPU's cache.
         return needed + 4096 if needed >= 128 << 10 and needed % 8192 == 0 else needed
 
@@ -133,13 +139,27 @@ class Cache:
     def slot_pool(self) -> Tensor:
         return self.memory[len(self.memory) - self.slots * self.slot_bytes :].view(self.slots, self.slot_bytes)
 
+    @property
+    def stamps(self) -> Tensor:
+        """[page, bytes], in which a drafter may note what its rooms hold."""
+        assert self._target
+        return self.page_pool[:, self._target._end_bytes :][:, :STAMP_BYTES]
+
     @cached_property
     def places(self) -> dict[Room, _Place]:
-        return {
-            room: _Place(group, _size_bytes(rooms[:index]))
-            for group, rooms in enumerate(self._groups)
-            for index, room in enumerate(rooms)
-        }
+        places, offset_bytes = {}, self._target._end_bytes + STAMP_BYTES if self._target else 0
+        for group, rooms in enumerate(self._groups):
+            offset_bytes = offset_bytes if self._target else 0
+            for room in rooms:
+                places[room] = _Place(group, offset_bytes)
+                offset_bytes += room.size_bytes
+        return places
+
+    @property
+    def _end_bytes(self) -> int:
+        """Where in a page the last room ends."""
+        paged = (room for room in self.rooms if room.kind != "recurrent")
+        return max((self.places[room].offset_bytes + room.size_bytes for room in paged), default=0)
 
     @cached_property
     def _groups(self) -> list[list[Room]]:

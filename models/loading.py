@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from greenroom.kernels.device import Device, Memory
@@ -48,7 +49,11 @@ class Checkpoint:
         kv_coding: KVCoding | None = None,
         dummy: bool = False,
         trust_code: bool = False,
+        target: "Checkpoint | None" = None,
     ) -> None:
+        """One that drafts for a `target` is loaded with it, once given to its `add_draft`."""
+        self._draft: Checkpoint | None = None
+        self._target = target.blueprint if target else None
         self.device = device = device or registry.find_device()
         if dtype not in ("auto", *device.precisions):
             raise ModelError(f"--dtype {dtype} doesn't run on {device.path}, which has {', '.join(device.precisions)}")
@@ -76,9 +81,10 @@ class Checkpoint:
             raise ModelError(
                 f"--quantization lossless packs bfloat16, not {precision}: drop it, or add --dtype bfloat16"
             )
-        model, self.weights, cache = registry.build(
-            self.config_json, precision, quantization, device, self._code_folder, kv_coding, codings
+        self.blueprint: registry.Blueprint = registry.build(
+            self.config_json, precision, quantization, device, self._code_folder, kv_coding, codings, self._target
         )
+        model, self.weights, cache = self.blueprint
         self._sources = list(find_sources(self.weights.declared, self._shards, self._catalog))
         self.info = ModelInfo(
             architecture=architecture,
@@ -101,12 +107,26 @@ class Checkpoint:
     @property
     def manifest(self) -> Manifest:
         code_folder = str(self._code_folder) if self._code_folder else None
-        return Manifest(self.info, self.config_json, self.weights.table(), code_folder, dict(self.weights.codings))
+        codings, draft = dict(self.weights.codings), self._draft.manifest if self._draft else None
+        return Manifest(self.info, self.config_json, self.weights.table(), code_folder, codings, draft)
+
+    def add_draft(self, draft: "Checkpoint") -> None:
+        if self.info.whole_group is None:
+            raise ModelError(
+                f"a draft's KV is kept beside that of full attention, and {self.info.architecture} has no such layer"
+            )
+        if draft.info.slot_bytes:
+            raise ModelError(f"{draft.info.architecture} can't draft: its recurrent state can't take a guess back")
+        self._draft, both = draft, draft.info
+        self.info = replace(self.info, weight_bytes=both.weight_bytes, page_bytes=both.page_bytes, draft=both)
 
     def load(self, memory: Memory, threads: int, on_progress: Callable[[float], None]) -> None:
         """Fills a new memory of `info.weight_bytes`."""
         memory.commit(threads, lambda share: on_progress(share / 2))
-        self._fill(memory.tensor, threads, lambda share: on_progress(0.5 + share / 2))
+        own = self.weights.size_bytes / self.info.weight_bytes
+        self._fill(memory.tensor, threads, lambda share: on_progress((1 + own * share) / 2))
+        if self._draft:
+            self._draft._fill(memory.tensor, threads, lambda share: on_progress((1 + own + (1 - own) * share) / 2))
 
     def load_privately(self, threads: int, on_progress: Callable[[float], None] = lambda share: None) -> Memory:
         memory = self.device.store.allocate(self.info.weight_bytes)
@@ -136,7 +156,8 @@ class Checkpoint:
             del self.weights.memory
 
     def _find_matrices(self) -> list[Source | CodedSource]:
-        weights = registry.build(self.config_json, "float32", None, self.device, self._code_folder).weights
+        code, target = self._code_folder, self._target
+        weights = registry.build(self.config_json, "float32", None, self.device, code, target=target).weights
         return list(find_sources((x for x in weights.declared if isinstance(x, Matrix)), self._shards, self._catalog))
 
     def _overlooks_a_head(self, matrices: list[Source | CodedSource]) -> bool:

@@ -18,6 +18,7 @@ class Manifest(msgspec.Struct, frozen=True):
     table: list[Placement]
     code_folder: str | None = None  # The checkpoint's, if its own code is trusted.
     codings: dict[str, PartCoding] = {}
+    draft: "Manifest | None" = None
 
     def share(self) -> int:
         """Returns a memfd that holds it."""

@@ -80,11 +80,16 @@ def build(
     code_folder: Path | None = None,
     kv_coding: KVCoding | None = None,
     codings: Codings | None = None,
+    target: Blueprint | None = None,
 ) -> Blueprint:
-    """`code_folder` is the checkpoint's, if its own code is trusted. Only a model with no family uses that."""
+    """`code_folder` is the checkpoint's, if its own code is trusted. Only a model with no family uses that.
+
+    A model that drafts for a `target` lies after it, in the same memory for weights and in the same pages.
+    """
     architecture = find_architecture(parse_config(config_json, Config))
     weights = Weights(precision, quantization, device or find_device(), codings)
-    cache = Cache(getattr(torch, precision), kv_coding)
+    weights.size_bytes = target.weights.size_bytes if target else 0
+    cache = Cache(getattr(torch, precision), kv_coding, target.cache if target else None)
     if not has_family(architecture):
         from greenroom.models.fallback.model import Fallback  # It imports transformers, which takes seconds.
 

@@ -20,7 +20,7 @@ class Runner:
     """Only a step touches the cache, so a standby can be built beside a live executor.
 
     With no `cache`, it has one of its own. `progress` is 8 bytes of a counter that rises while a step is computed,
-    however long the step is.
+    however long the step is. With a draft in the manifest, `draft` runs that, in the same memory.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class Runner:
         adapter_slots: int = 0,
         threads: int,
         progress: memoryview,
+        target: registry.Blueprint | None = None,
     ) -> None:
         self.info = info = manifest.info
         if (info.kernel_build, info.kernel_path) != (device.build, device.path):
@@ -46,9 +47,18 @@ class Runner:
                 f"but this process runs build {device.build} on {device.path}"
             )
         code_folder = Path(manifest.code_folder) if manifest.code_folder else None
-        blueprint = registry.build(
-            manifest.config_json, info.dtype, info.quantization, device, code_folder, info.kv_coding, manifest.codings
+        self.blueprint = blueprint = registry.build(
+            manifest.config_json,
+            info.dtype,
+            info.quantization,
+            device,
+            code_folder,
+            info.kv_coding,
+            manifest.codings,
+            target,
         )
+        if manifest.draft:
+            blueprint.cache.page_bytes = info.page_bytes
         if (blueprint.weights.table(), blueprint.cache.page_bytes) != (manifest.table, info.page_bytes):
             raise ModelError("the arena was laid out by another version of this model's code")
         cache_bytes = info.cache_bytes(kv_pages, state_slots)
@@ -70,11 +80,26 @@ class Runner:
             self._program, slots = program, program.adapters
         self.adapters = Resident(blueprint.weights, slots)
         self._announces = device.name == "cpu"  # Only the host's memory has pages to ready.
+        self.draft: Runner | None = manifest.draft and Runner(
+            manifest.draft,
+            device,
+            weights,
+            cache,
+            kv_pages=kv_pages,
+            max_model_len=max_model_len,
+            max_step_tokens=max_step_tokens,
+            seats=seats,
+            threads=threads,
+            progress=progress,
+            target=blueprint,
+        )
 
     def warm_up(self) -> None:
         """Spares the first step all page faults on the weights, and any compiling."""
         self._weights.warm_up()
         self._program.prepare()
+        if self.draft:
+            self.draft._program.prepare()
 
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         """Starts a forward pass, and returns what waits for its picks. Raises `ValueError` for a bad chunk."""

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "0ee28880857c222a"}
+DIGESTS = {1: "5bfd721899c80927"}
 
 
 def without_prose(schema):
