@@ -8,7 +8,12 @@ from greenroom.actors.executor.steering import Steering
 from greenroom.kernels.step import Chunk
 from greenroom.messages.steps import Terms
 
-Draft = Sequence[int]
+
+class Draft(NamedTuple):
+    tokens: Sequence[int] = ()
+    # For each token, if the drafter can tell, how likely it is to be accepted once those before it are. A rough figure
+    # will do, since the Pacer corrects it by what is accepted.
+    chances: Sequence[float] = ()
 
 
 class Ask(NamedTuple):
@@ -40,6 +45,8 @@ class Drafter(ABC):
 
     # Whether it needs `follow`. Each pass is then waited for before the next is launched.
     follows = False
+    # Whether each token of a draft takes a pass of some model. If not, it is asked for all that there is room for.
+    serial = True
 
     @abstractmethod
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
