@@ -3,6 +3,7 @@
 import math
 import mmap
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from hashlib import shake_128
@@ -63,7 +64,7 @@ class DummyShards:
     def __contains__(self, name: str) -> bool:
         return True
 
-    def find(self, name: str, shape: tuple[int, ...]) -> DummyTensor:
+    def find(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = ()) -> DummyTensor:
         return DummyTensor(name, self._dtype, shape)
 
 

@@ -8,6 +8,8 @@ from greenroom.kernels.device import Launcher, Routines
 from greenroom.kernels.operations import Operations
 from greenroom.models.cache import Cache
 from greenroom.models.config import DecoderConfig
+from greenroom.models.heads.head import Head
+from greenroom.models.layers.decoder import Decoder
 from greenroom.models.weights import Weights
 
 C = TypeVar("C", bound=DecoderConfig)
@@ -40,3 +42,4 @@ class Family(Generic[C]):
     architectures: tuple[str, ...]  # As config.json names them.
     config: type[C]
     build: Callable[[C, Weights, Cache], Model]
+    build_multi_token: Callable[[C, Weights, Cache, Decoder], Head] | None = None  # For the model that it built.

@@ -44,6 +44,7 @@ class Part:
     view: View | None = None
     rows: int | None = None  # How many it fills. Needed only if the view changes the number of elements.
     otherwise: tuple["Part", ...] = ()  # What fills the same rows in a checkpoint that lacks this tensor.
+    dtypes: tuple[str, ...] = ("BF16", "F16", "F32")  # What it may be stored as, in safetensors' spelling.
 
     @property
     def selected_shape(self) -> tuple[int, ...]:

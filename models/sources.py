@@ -100,7 +100,7 @@ def _sources_of(
         if catalog and isinstance(weight, Matrix) and (matrix := catalog.find(part)):
             yield CodedSource(part, matrix, weight, first_row)
         else:
-            yield Source(part, shards.find(part.name, part.shape), weight, first_row)
+            yield Source(part, shards.find(part.name, part.shape, part.dtypes), weight, first_row)
         first_row += part.count_rows(weight.row_elements)
     rows = sum(part.count_rows(weight.row_elements) for part in parts)
     assert first_row == rows, f"the spellings of {parts[0].name} differ in size"

@@ -88,6 +88,13 @@ class Program(Operations):
     def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
         return self._combine(x, y, multiply=True)
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[-1] for part in parts]
+        out = self._recorder.new(self._recorder.rows_of(parts[0]), sum(widths))
+        for part, columns in zip(parts, out.split_with_sizes(widths, dim=1), strict=True):
+            self._combine(part, 1.0, multiply=True, out=columns)
+        return out
+
     def scale_by_position(self, x: Tensor, period: int, factor: float) -> Tensor:
         require(period > 0, "a period must be positive")
         scales = self._recorder.new(Rows.TOKENS, 1)
@@ -190,7 +197,7 @@ class Program(Operations):
         )
         return out
 
-    def _combine(self, x: Tensor, y: Tensor | float, *, multiply: bool) -> Tensor:
+    def _combine(self, x: Tensor, y: Tensor | float, *, multiply: bool, out: Tensor | None = None) -> Tensor:
         recorder, rows, width = self._recorder, self._recorder.rows_of(x), x.shape[-1]
         y = y if isinstance(y, Tensor) else torch.tensor([y], dtype=torch.float32)
         require(y.shape[-1] in (1, width), f"expected rows of 1 or {width}, not of {y.shape[-1]}")
@@ -199,7 +206,7 @@ class Program(Operations):
             if y.dim() == 1
             else recorder.activations(y, rows)
         )
-        out = recorder.new(rows, width)
+        out = recorder.new(rows, width) if out is None else out
         self._native.combine(rows, recorder.activations(x, rows), other, multiply, recorder.activations(out, rows))
         return out
 

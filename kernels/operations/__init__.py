@@ -5,6 +5,7 @@ or, after `keep_sampled`, for each token whose logits are wanted. Token ids, pos
 settings come from the step. Vectors are float32.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -51,6 +52,9 @@ class Operations(Protocol):
 
     def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
         """`y` is as for `add`."""
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """A copy of the parts, side by side."""
 
     def scale_by_position(self, x: Tensor, period: int, factor: float) -> Tensor:
         """`x * (1 + factor * log1p((position + 1) // period))`."""

@@ -113,6 +113,9 @@ class Program(devices.Program):
     def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
         return rowwise.combine(self.recorder, x, y, multiply=True)
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return rowwise.concatenate(self.recorder, parts)
+
     def scale_by_position(self, x: Tensor, period: int, factor: float) -> Tensor:
         return rowwise.scale_by_position(self.recorder, x, period, factor)
 

@@ -1,5 +1,7 @@
 """Operations in which a row of the result depends on one row of each input."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -42,14 +44,22 @@ def activate(recorder: Recorder, x: Tensor, kind: Activation, times: Tensor | No
     return out
 
 
-def combine(recorder: Recorder, x: Tensor, y: Tensor | float, *, multiply: bool) -> Tensor:
+def combine(recorder: Recorder, x: Tensor, y: Tensor | float, *, multiply: bool, out: Tensor | None = None) -> Tensor:
     y = y if isinstance(y, Tensor) else torch.tensor([y], dtype=torch.float32)
     rows, width = recorder.rows_of(x), x.shape[-1]
     require(y.shape[-1] in (1, width), f"expected rows of 1 or {width}, not of {y.shape[-1]}")
     other = (recorder.vector(y, len(y)), 0) if y.dim() == 1 else recorder.activations(y, rows)[:2]
-    out = recorder.new(rows, width)
+    out = recorder.new(rows, width) if out is None else out
     x_rows = recorder.activations(x, rows)
     _launch_blocks(recorder, _combine, out, x_rows, *other, SPREAD=y.shape[-1] < width, MULTIPLY=multiply)
+    return out
+
+
+def concatenate(recorder: Recorder, parts: Sequence[Tensor]) -> Tensor:
+    widths = [part.shape[-1] for part in parts]
+    out = recorder.new(recorder.rows_of(parts[0]), sum(widths))
+    for part, columns in zip(parts, out.split_with_sizes(widths, dim=1), strict=True):
+        combine(recorder, part, 1.0, multiply=True, out=columns)
     return out
 
 

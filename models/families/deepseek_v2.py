@@ -11,7 +11,7 @@ from greenroom.models.layers.experts import Experts, Mixture, Router
 from greenroom.models.layers.latent import LatentAttention, LatentConfig
 from greenroom.models.layers.mlp import GatedMlp
 from greenroom.models.layers.protocols import Residual
-from greenroom.models.layers.standard import standard_decoder, standard_mlp
+from greenroom.models.layers.standard import Layers, standard_decoder, standard_mlp
 from greenroom.models.weights import Weights
 
 
@@ -37,7 +37,7 @@ class DeepseekV2Config(DeepseekConfig, frozen=True, kw_only=True):
     routed_scaling_factor: Positive = 1.0
 
 
-def deepseek_decoder(
+def deepseek_layers(
     config: DeepseekConfig,
     weights: Weights,
     cache: Cache,
@@ -46,7 +46,7 @@ def deepseek_decoder(
     *,
     mlp_bias: bool = False,
     corrected: bool = False,
-) -> Model:
+) -> Layers:
     width, inner, activation = config.hidden_size, config.moe_intermediate_size, config.hidden_act
     count, shared_inner = config.n_routed_experts, inner * config.n_shared_experts
 
@@ -67,7 +67,7 @@ def deepseek_decoder(
             return attention, standard_mlp(config, weights, f"{name}.mlp", bias=mlp_bias)
         return attention, mixture(f"{name}.mlp")
 
-    return standard_decoder(config, weights, layers)
+    return layers
 
 
 def build(config: DeepseekV2Config, weights: Weights, cache: Cache) -> Model:
@@ -78,7 +78,8 @@ def build(config: DeepseekV2Config, weights: Weights, cache: Cache) -> Model:
         routing = routing._replace(groups=config.n_group, top_groups=config.topk_group)
     if not config.rope_interleave:
         raise ModelError("config.json turns rope_interleave off, which only DeepSeek V3 supports")
-    return deepseek_decoder(config, weights, cache, routing, config.first_k_dense_replace, mlp_bias=config.mlp_bias)
+    layers = deepseek_layers(config, weights, cache, routing, config.first_k_dense_replace, mlp_bias=config.mlp_bias)
+    return standard_decoder(config, weights, layers)
 
 
 DEEPSEEK_V2 = Family(("DeepseekV2ForCausalLM",), DeepseekV2Config, build)

@@ -29,6 +29,7 @@ def projections(
     bias: bool = False,
     output_bias: bool | None = None,
     interleaved: bool = False,
+    inputs: int | None = None,
 ) -> Projections:
     """q_proj, k_proj, v_proj and o_proj. In `interleaved` ones, RoPE turns each dimension with its neighbor."""
     query_width, kv_width, _ = qkv_widths(config)
@@ -37,7 +38,7 @@ def projections(
     reorder = dict.fromkeys(turned, deinterleave(config.head_size))
     output_bias = bias if output_bias is None else output_bias
     return Projections(
-        Linear(weights, stacked, config.hidden_size, bias=bias, least_bits=8, reorder=reorder),
+        Linear(weights, stacked, inputs or config.hidden_size, bias=bias, least_bits=8, reorder=reorder),
         Linear(weights, {f"{name}.o_proj": config.hidden_size}, query_width, bias=output_bias),
     )
 

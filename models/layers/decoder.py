@@ -1,6 +1,6 @@
 """The skeleton that every family hangs its layers on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
@@ -77,11 +77,20 @@ class Decoder:
         self.softcap = softcap
 
     def __call__(self, ops: Operations) -> None:
+        self.tapped(ops, ())
+
+    def tapped(self, ops: Operations, taps: Sequence[int]) -> list[Tensor]:
+        """Issues the pass, and returns each token's input to these layers. One past the last means its output."""
         shared: Shared = cache(lambda source: source(ops))
-        hidden = self.embed(ops)
-        for block in self.blocks:
-            hidden = block(ops, hidden, shared, last=block is self.blocks[-1])
+        hidden, end, kept = self.embed(ops), len(self.blocks), {}
+        for layer, block in enumerate(self.blocks):
+            if layer in taps:
+                kept[layer] = ops.concatenate([hidden])  # The block will add to it in place.
+            hidden = block(ops, hidden, shared, last=layer == end - 1 and end not in taps)
+        if end in taps:
+            kept[end], hidden = hidden, ops.keep_sampled(hidden)
         ops.sample(self.norm(ops, hidden), self.head.packed, softcap=self.softcap)
+        return [kept[layer] for layer in taps]
 
     def embed(self, ops: Operations) -> Tensor:
         hidden = ops.embed(self.embedding.packed, self.embedding_scale)

@@ -93,3 +93,8 @@ def test_keep_sampled_keeps_the_rows_whose_logits_are_wanted(path):
     sampled = three._replace(sampling=Sampling())
     ops.run([sampled, three, three._replace(targets=[0, 0]), sampled._replace(targets=[0])])
     assert same_bits(out[:5], x[[2, 6, 7, 9, 11]])
+
+
+def test_concatenate_copies_its_parts_side_by_side(path):
+    parts = [torch.randn(5, 40)[:, 3 : 3 + width] for width in (7, 1, 19)]
+    assert same_bits(computed(path, 5, lambda ops: ops.concatenate(parts)), torch.cat(parts, 1))

@@ -105,3 +105,9 @@ def test_a_row_has_the_same_bits_wherever_it_lies(width):
     whole = results(x)
     assert same_bits(results(x[7:8]), whole[7:8])
     assert same_bits(results(x[2:]), whole[2:])
+
+
+def test_concatenate_copies_its_parts_side_by_side(dtype):
+    parts = [random(width, dtype) for width in (7, 19)]
+    out = computed(ROWS, lambda ops: ops.concatenate([placed(part) for part in parts]), dtype)
+    assert same_bits(out, torch.cat(parts, 1))

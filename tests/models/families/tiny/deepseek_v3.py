@@ -1,7 +1,7 @@
 from tests.models.families.cases import Case
 from tests.models.families.tiny.deepseek_v2 import DEEPSEEK, YARN
 
-NO_EFFECT = {"pretraining_tp", "num_mtp_layers"}  # The layers that predict further tokens change no answer.
+NO_EFFECT = {"pretraining_tp"}  # How training sliced the matmuls.
 
 CASES = [
     Case(

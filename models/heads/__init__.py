@@ -1,0 +1,1 @@
+"""Small layers that guess further tokens from a model's hidden states."""

@@ -1,0 +1,36 @@
+"""A multi-token-prediction layer: one more block of a model's own kind, which shares its embedding and its head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
+
+from greenroom.kernels.operations import Operations
+from greenroom.models.layers.decoder import Decoder, Layer
+from greenroom.models.layers.linear import Linear
+from greenroom.models.layers.protocols import Norm
+
+
+@dataclass
+class MultiTokenLayer:
+    """Its states have been through a final norm: the model's, or its own."""
+
+    model: Decoder
+    token_norm: Norm
+    state_norm: Norm
+    merge: Linear
+    block: Layer
+    norm: Norm
+
+    def __post_init__(self) -> None:
+        self.taps: tuple[int, ...] = (len(self.model.blocks),)
+
+    def read(self, ops: Operations, tapped: Sequence[Tensor]) -> Tensor:
+        return self.model.norm(ops, *tapped)
+
+    def __call__(self, ops: Operations, states: Tensor) -> Tensor:
+        both = ops.concatenate([self.token_norm(ops, self.model.embed(ops)), self.state_norm(ops, states)])
+        hidden = self.norm(ops, self.block(ops, self.merge(ops, both), cache(lambda source: source(ops)), last=True))
+        ops.sample(hidden, self.model.head.packed, ahead=1)
+        return hidden
