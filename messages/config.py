@@ -15,6 +15,7 @@ _StoredFormat = Literal[
     "awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "mxfp4", "modelopt", "modelopt_fp4"
 ]
 QuantizationFlag = Literal[Quantization, _StoredFormat]
+EvictionPolicy = Literal["lru", "lfu", "priority"]
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
 
 
@@ -69,6 +70,12 @@ class Options(Value, frozen=True):
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="The share of a GPU's memory to use. The KV cache gets what is left of it.")
     ] = 0.9
+    cache_eviction_policy: Annotated[
+        EvictionPolicy, Meta(description="Which cached pages go first: lru, lfu, or by their requests' priority.")
+    ] = "lru"
+    cache_retention_share: Annotated[
+        float, Meta(ge=0, le=1, description="The share of the KV cache that clients may ask to have evicted last.")
+    ] = 0.5
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
@@ -156,6 +163,8 @@ class Plan(Value, frozen=True):
     device: DeviceName = "cpu"
     lasting_arena: bool = True  # Otherwise each executor loads the weights again, and starts with an empty cache.
     adapter_slots: int = 0
+    eviction_policy: EvictionPolicy = "lru"
+    retention_share: float = 0.5
     linears: tuple[LinearLayer, ...] = ()  # What adapters are checked against, if clients may load them.
     speculation: Speculation = Speculation("none")
 

@@ -5,6 +5,22 @@ from greenroom.messages.model import Pool
 from greenroom.messages.steps import Pages
 
 
+class Mark(Value, frozen=True):
+    """Keep a prompt's first tokens in the cache until they have gone unused for so long."""
+
+    tokens: int
+    ttl_s: int
+
+
+class Interest(Value, frozen=True):
+    """Who uses a prefix, when, and what of it they want kept. It decides only what is evicted first."""
+
+    tenant: str = ""
+    priority: int = 0
+    arrived_ns: int = 0  # The KV manager's only clock.
+    marks: tuple[Mark, ...] = ()
+
+
 class Match(Message, frozen=True):
     """Scheduler to KV manager, when it admits a sequence: hold its longest cached prefix."""
 
@@ -12,6 +28,7 @@ class Match(Message, frozen=True):
     admission: int
     tokens: tuple[int, ...]
     salt: str = ""  # All that shapes its KV, other than its tokens.
+    interest: Interest = Interest()
 
 
 class Matched(Message, frozen=True):
@@ -63,6 +80,7 @@ class Holding(Value, frozen=True):
     tokens: tuple[int, ...]
     salt: str
     pages: Pages
+    interest: Interest = Interest()
 
 
 class Holdings(Message, frozen=True):

@@ -5,13 +5,15 @@ forgotten once it has two newer ones. Those at its stops and waypoints last unti
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 import msgspec
 
 from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.pages import Mark
 
 # A chat's next turn may lack the last tokens of this prompt, such as an opening <think>.
-_PREFACE_TOKENS = 6
+PREFACE_TOKENS = 6
 # A long sequence keeps a few on its way: for a prompt that shares only a part of it, and for itself if it is
 # preempted and its last pages are evicted. They are a share of its length apart.
 _WAYPOINT_SHARE = 0.25
@@ -49,11 +51,12 @@ class Surveyor(msgspec.Struct):
     def __post_init__(self) -> None:
         self.seen = OrderedDict(self.seen)
 
-    def plan(self, digests: list[bytes], tokens: int, depth: int) -> Trail:
+    def plan(self, digests: list[bytes], tokens: int, depth: int, marks: Iterable[Mark] = ()) -> Trail:
         """For a sequence of so many known tokens, which starts from this depth."""
         fork = next((index for index in range(len(digests), depth, -1) if digests[index - 1] in self.seen), 0)
-        ends = [(tokens - unsure) // PAGE_TOKENS for unsure in (_PREFACE_TOKENS, 1)]
-        stops = sorted({stop for stop in (fork, *ends) if stop > depth})
+        ends = [(tokens - unsure) // PAGE_TOKENS for unsure in (PREFACE_TOKENS, 1)]
+        marked = [min(mark.tokens // PAGE_TOKENS, len(digests)) for mark in marks]
+        stops = sorted({stop for stop in (fork, *ends, *marked) if stop > depth})
         self._see(digests)
         return Trail(tuple(stops), len(digests), depth)
 

@@ -6,6 +6,7 @@ from typing import Self
 import msgspec
 
 from greenroom.actors.kv_manager.checkpoints import Surveyor, Trail
+from greenroom.actors.kv_manager.retention import lifetimes
 from greenroom.actors.kv_manager.stock import Stock
 from greenroom.actors.kv_manager.tree import node_key, page_digests, root_digest
 from greenroom.actors.runtime.board import Board
@@ -14,7 +15,7 @@ from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import NO_PAGE, Pool
-from greenroom.messages.pages import Commit, Grant, Holdings, Match, Matched, Release, Want
+from greenroom.messages.pages import Commit, Grant, Holdings, Interest, Match, Matched, Release, Want
 from greenroom.messages.steps import Pages
 from greenroom.messages.wire import CoreMessage
 
@@ -26,6 +27,7 @@ class Holder(msgspec.Struct):
     tables: list[list[int]]  # What it holds at each depth, for each cache group.
     trail: Trail
     claims: list[bytes]  # The places in its known tokens that it is going to make fit to start from.
+    priority: int
     digests: list[bytes] = []
 
 
@@ -47,7 +49,7 @@ class KvState(msgspec.Struct):
 
     @classmethod
     def empty(cls, plan: Plan, generation: int = 0) -> Self:
-        return cls([Stock(capacity) for capacity in plan.pool_sizes], generation)
+        return cls([Stock.empty(plan, capacity) for capacity in plan.pool_sizes], generation)
 
 
 class KvManager(Core[KvState]):
@@ -109,7 +111,7 @@ class KvManager(Core[KvState]):
             state.parked[match.id] = request
             return
         pages = tuple(self._cached_table(number, digests[:depth]) for number in range(len(self._groups)))
-        holder = self._add_holder(match.id, match.salt, len(match.tokens), digests, pages)
+        holder = self._add_holder(match.id, match.salt, len(match.tokens), digests, pages, match.interest)
         self.send(Actor.SCHEDULER, Matched(match.id, match.admission, pages, holder.trail.stops))
 
     def _resumable_depth(self, digests: list[bytes]) -> int:
@@ -129,17 +131,33 @@ class KvManager(Core[KvState]):
         tree, first = self.state.stocks[group.pool].tree, group.first_kept(len(digests))
         return (*[NO_PAGE] * first, *[tree.page(node_key(digest, number)) for digest in digests[first:]])
 
-    def _add_holder(self, holder_id: str, salt: str, tokens: int, digests: list[bytes], pages: Pages) -> Holder:
+    def _add_holder(
+        self, holder_id: str, salt: str, tokens: int, digests: list[bytes], pages: Pages, interest: Interest
+    ) -> Holder:
         state, depth = self.state, len(pages[0])
         trail, coming = Trail(), digests[depth:]
         if self._has_state:
-            trail = state.surveyor.plan(digests, tokens, depth)
+            trail = state.surveyor.plan(digests, tokens, depth, interest.marks)
             coming = [digests[stop - 1] for stop in trail.stops]
         claims = [digest for digest in coming if digest not in state.claimants]
         state.claimants.update(dict.fromkeys(claims, holder_id))
-        state.holders[holder_id] = holder = Holder(root_digest(salt), [[] for _ in self._groups], trail, claims)
+        holder = Holder(root_digest(salt), [[] for _ in self._groups], trail, claims, interest.priority)
+        state.holders[holder_id] = holder
+        self._retain(interest, digests, depth)
         self._extend(holder, digests[:depth], pages, lasting=True)
         return holder
+
+    def _retain(self, interest: Interest, digests: list[bytes], depth: int) -> None:
+        for pool, stock in zip(Pool, self.state.stocks, strict=True):
+            if interest.marks or stock.tree.retention.keepers:
+                wishes = [
+                    (index, number, ttl_s)
+                    for number, group in enumerate(self._groups)
+                    if group.pool is pool
+                    for index, ttl_s in lifetimes(interest, group, depth, len(digests)).items()
+                ]
+                wishes.sort(reverse=True)
+                stock.tree.retain(interest, [(node_key(digests[at], number), ttl_s) for at, number, ttl_s in wishes])
 
     def _commit(self, commit: Commit) -> None:
         holder = self.state.holders[commit.id]
@@ -162,8 +180,8 @@ class KvManager(Core[KvState]):
             stock = self.state.stocks[group.pool]
             for parent, digest, page in zip(parents, digests, pages[number], strict=False):
                 if page != NO_PAGE:
-                    parent_key = parent and node_key(parent, number)
-                    stock.free += stock.tree.hold(parent_key, node_key(digest, number), page, lasting=lasting)
+                    parent_key, key = parent and node_key(parent, number), node_key(digest, number)
+                    stock.free += stock.tree.hold(parent_key, key, page, lasting=lasting, priority=holder.priority)
             holder.tables[number] += pages[number]
         holder.digests += digests
 
@@ -199,6 +217,6 @@ class KvManager(Core[KvState]):
             self._release(holder_id)
         for holding in holdings.sequences:
             digests = page_digests(root_digest(holding.salt), holding.tokens)
-            self._add_holder(holding.id, holding.salt, len(holding.tokens), digests, holding.pages)
+            self._add_holder(holding.id, holding.salt, len(holding.tokens), digests, holding.pages, holding.interest)
         for stock, leased in zip(state.stocks, holdings.leased, strict=True):
             stock.adopt(leased)

@@ -2,10 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Self
 
 import msgspec
 
+from greenroom.actors.kv_manager.eviction import Lineup
+from greenroom.actors.kv_manager.retention import Retention
 from greenroom.actors.kv_manager.tree import PrefixTree
+from greenroom.messages.config import Plan
 
 
 class Stock(msgspec.Struct):
@@ -15,6 +19,11 @@ class Stock(msgspec.Struct):
     free: list[int] = []
     # Pages from here up are free too. They go last, because the arena commits memory as pages are first written.
     untouched: int = 0
+
+    @classmethod
+    def empty(cls, plan: Plan, capacity: int) -> Self:
+        retention = Retention(quota=int(capacity * plan.retention_share))
+        return cls(capacity, PrefixTree(lineup=Lineup(plan.eviction_policy), retention=retention))
 
     def grant(self, count: int) -> tuple[int, ...]:
         pages = [self.free.pop() for _ in range(min(count, len(self.free)))]
@@ -41,4 +50,5 @@ class Stock(msgspec.Struct):
         assert self.untouched <= self.capacity
         counted = {(key, page): n for key, node in nodes.items() for page, n in node.copies.items() if n}
         assert counted.items() == held.items(), "the tree miscounts its holders"
-        assert self.tree.idle.keys() == nodes.keys() - {key for key, _ in held}
+        assert self.tree.idle.keys() == self.tree.lineup.places.keys() == nodes.keys() - {key for key, _ in held}
+        self.tree.retention.audit()

@@ -6,13 +6,15 @@ keeps only its latest pages have gaps.
 """
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from hashlib import blake2b
 
 import msgspec
 
+from greenroom.actors.kv_manager.eviction import Lineup, Usage
+from greenroom.actors.kv_manager.retention import Retention
 from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.pages import Interest
 
 _DIGEST_BYTES = 16
 
@@ -40,16 +42,14 @@ class Node(msgspec.Struct, array_like=True):
     # time keep their own, since nothing is copied or moved. An idle node has one page, which nobody holds.
     copies: dict[int, int]
     lasting: bool = False  # It has been of use, or is likely to be, so only eviction removes it.
+    usage: Usage = msgspec.field(default_factory=Usage)
 
 
 class PrefixTree(msgspec.Struct):
     nodes: dict[bytes, Node] = {}
-    # Idle nodes and their pages, least recently used first. Where a sequence holds its whole path, it lets go
-    # from the tip, so a child comes before its parent.
-    idle: dict[bytes, int] = {}
-
-    def __post_init__(self) -> None:
-        self.idle = OrderedDict(self.idle)  # A plain dict gets slow at finding its first key as keys are deleted.
+    idle: dict[bytes, int] = {}  # The nodes that nobody holds, and their pages.
+    lineup: Lineup = msgspec.field(default_factory=Lineup)  # The same nodes.
+    retention: Retention = msgspec.field(default_factory=Retention)
 
     def first_missing(self, digests: Sequence[bytes], group: int, first: int, stop: int) -> int:
         """The first index in this range whose page isn't cached, or else `stop`."""
@@ -58,10 +58,12 @@ class PrefixTree(msgspec.Struct):
     def page(self, key: bytes) -> int:
         return next(iter(self.nodes[key].copies))
 
-    def hold(self, parent: bytes | None, key: bytes, page: int, *, lasting: bool) -> list[int]:
+    def hold(self, parent: bytes | None, key: bytes, page: int, *, lasting: bool, priority: int = 0) -> list[int]:
         """Hold a page, which may be new to the tree. Returns the idle page, if any, that it makes needless."""
         node = self.nodes.setdefault(key, Node(parent, {}))
         node.lasting |= lasting
+        node.usage.add(priority)
+        self.lineup.discard(key)
         displaced = self.idle.pop(key, page)
         node.copies[page] = node.copies.get(page, 0) + 1
         if displaced == page:
@@ -77,12 +79,18 @@ class PrefixTree(msgspec.Struct):
             return []
         if len(copies) == 1:
             self.idle[key] = page
+            self.lineup.add(key, self.nodes[key].usage, retained=key in self.retention.keepers)
             return []
         del copies[page]
         return [page]
 
+    def retain(self, interest: Interest, wishes: Sequence[tuple[bytes, int]]) -> None:
+        for key in self.retention.renew(interest, wishes):
+            self.lineup.retain(key, retained=key in self.retention.keepers)
+
     def evict(self) -> int:
-        return self._remove(next(iter(self.idle)))
+        """Remove the node that `lineup.first()` names. Returns its page."""
+        return self._remove(self.lineup.pop())
 
     def forget(self, key: bytes) -> list[int]:
         """Remove a node if it is idle and isn't lasting. Returns its page."""
@@ -103,11 +111,12 @@ class PrefixTree(msgspec.Struct):
     def audit_order(self, groups: Collection[int]) -> None:
         """Check that these groups, which need a whole path, are evicted from the tips."""
         evicted: set[bytes] = set()
-        for key in self.idle:
+        for key in self.lineup:
             if key[-1] in groups and (parent := self.nodes[key].parent):
                 assert parent in self.nodes and parent not in evicted, "a parent would go first"
             evicted.add(key)
 
     def _remove(self, key: bytes) -> int:
         del self.nodes[key]
+        self.lineup.discard(key)
         return self.idle.pop(key)

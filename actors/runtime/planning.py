@@ -54,6 +54,8 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         threads=threads,
         fingerprint="-".join(filter(None, ["gr", model.kernel_path, *number_types, digest])),
         overlaps=on_gpu and not model.fallback,  # The fallback's code needs each token on the host.
+        eviction_policy=options.cache_eviction_policy,
+        retention_share=options.cache_retention_share,
         device=hardware.device,
         lasting_arena=hardware.lasting_arena,
         adapter_slots=min(options.max_loras, options.max_loras if options.lora_folder else len(options.lora_modules)),

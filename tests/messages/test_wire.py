@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "5bfd721899c80927"}
+DIGESTS = {1: "0edd7df98a7a9f16"}
 
 
 def without_prose(schema):
