@@ -6,7 +6,7 @@ import math
 import mmap
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
@@ -35,6 +35,8 @@ HEAD = "lm_head.weight"
 DIGEST_SAMPLES = 4
 DIGEST_SAMPLE_BYTES = 1024
 
+AsHead = Callable[[bytes, Container[str]], bytes]  # Makes a head's config, from config.json and the tensors' names.
+
 
 class Checkpoint:
     """A folder whose config and headers have been checked. Every fault in it is a `ModelError`."""
@@ -50,6 +52,7 @@ class Checkpoint:
         dummy: bool = False,
         trust_code: bool = False,
         target: "Checkpoint | None" = None,
+        as_head: AsHead | None = None,
     ) -> None:
         """One that drafts for a `target` is loaded with it, once given to its `add_draft`."""
         self._draft: Checkpoint | None = None
@@ -59,8 +62,7 @@ class Checkpoint:
             raise ModelError(f"--dtype {dtype} doesn't run on {device.path}, which has {', '.join(device.precisions)}")
         self.config_json = with_quantization(read_config(folder), folder)
         self._code_folder = folder if trust_code else None
-        config = parse_config(self.config_json, Config)
-        architecture, format = registry.find_architecture(config), find_format(config.quantization_config)
+        format = find_format(parse_config(self.config_json, Config).quantization_config)
         quantization = to_apply(quantization, format)
         if quantization not in (None, *device.quantizations):
             raise ModelError(
@@ -68,6 +70,9 @@ class Checkpoint:
             )
         self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
         self._catalog = Catalog(format, self._shards) if format else None
+        if as_head:
+            self.config_json = as_head(self.config_json, self._catalog or self._shards)
+        architecture = registry.find_architecture(parse_config(self.config_json, Config))
         matrices = self._find_matrices()
         if self._overlooks_a_head(matrices):
             self.config_json = untied(self.config_json)

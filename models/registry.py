@@ -18,6 +18,10 @@ from greenroom.models.cache import Cache
 from greenroom.models.config import Config, parse_config, parse_decoder_config, read_config
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Family, Guest, Model
+from greenroom.models.heads.eagle3 import Eagle3
+from greenroom.models.heads.eagle3_config import Eagle3Config
+from greenroom.models.heads.head import METHOD_KEY, Mounted
+from greenroom.models.layers.decoder import Decoder
 from greenroom.models.quantized.codings import Codings
 from greenroom.models.weights import Weights
 
@@ -90,12 +94,28 @@ def build(
     weights = Weights(precision, quantization, device or find_device(), codings)
     weights.size_bytes = target.weights.size_bytes if target else 0
     cache = Cache(getattr(torch, precision), kv_coding, target.cache if target else None)
+    if target and (method := parse_config(config_json, dict[str, Any]).get(METHOD_KEY)):
+        return Blueprint(_build_head(method, architecture, config_json, weights, cache, target.model), weights, cache)
     if not has_family(architecture):
         from greenroom.models.fallback.model import Fallback  # It imports transformers, which takes seconds.
 
         return Blueprint(Fallback(architecture, config_json, code_folder, weights, cache), weights, cache)
     family = find_family(architecture)
     return Blueprint(family.build(parse_decoder_config(config_json, family.config), weights, cache), weights, cache)
+
+
+def _build_head(
+    method: str, architecture: str, config_json: bytes, weights: Weights, cache: Cache, model: Model | Guest
+) -> Mounted:
+    if not isinstance(model, Decoder):
+        raise ModelError("a head needs the model's hidden states, which only a built-in kind of decoder gives")
+    if method == "eagle3":
+        return Mounted(Eagle3(parse_decoder_config(config_json, Eagle3Config), weights, cache, model), model)
+    family = find_family(architecture)
+    if family.build_multi_token is None:
+        raise ModelError(f"{architecture} has no multi-token layer that can run here")
+    config = parse_decoder_config(config_json, family.config)
+    return Mounted(family.build_multi_token(config, weights, cache, model), model)
 
 
 def preload(folder: Path, *, trust_code: bool) -> None:

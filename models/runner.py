@@ -11,6 +11,7 @@ from greenroom.models import registry
 from greenroom.models.adapters.resident import Resident
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Guest
+from greenroom.models.heads.head import Mounted
 from greenroom.models.manifest import Manifest
 
 __all__ = ["ALL_RULED_OUT", "NOT_FINITE", "NO_ADAPTER", "Chunk", "PackedAdapter", "Pick", "Runner"]
@@ -70,16 +71,6 @@ class Runner:
         blueprint.weights.memory = weights.tensor
         blueprint.cache.memory, blueprint.cache.slots = cache.tensor[:cache_bytes], state_slots
         self.limits = StepLimits(tokens=max_step_tokens, positions=max_model_len, seats=seats, adapters=adapter_slots)
-        self._program: Launcher
-        if isinstance(blueprint.model, Guest):
-            routines = device.routines(self.limits, info.dtype, threads, progress)
-            self._program, slots = blueprint.model.stage(routines), routines.adapters
-        else:
-            program = device.program(self.limits, info.dtype, threads, progress)
-            blueprint.model(program)
-            self._program, slots = program, program.adapters
-        self.adapters = Resident(blueprint.weights, slots)
-        self._announces = device.name == "cpu"  # Only the host's memory has pages to ready.
         self.draft: Runner | None = manifest.draft and Runner(
             manifest.draft,
             device,
@@ -93,6 +84,18 @@ class Runner:
             progress=progress,
             target=blueprint,
         )
+        self._program: Launcher
+        if isinstance(blueprint.model, Guest):
+            routines = device.routines(self.limits, info.dtype, threads, progress)
+            self._program, slots = blueprint.model.stage(routines), routines.adapters
+        else:
+            program = device.program(self.limits, info.dtype, threads, progress)
+            head = self.draft and self.draft.blueprint.model
+            issue = head.issue_model if isinstance(head, Mounted) else blueprint.model
+            issue(program)
+            self._program, slots = program, program.adapters
+        self.adapters = Resident(blueprint.weights, slots)
+        self._announces = device.name == "cpu"  # Only the host's memory has pages to ready.
 
     def warm_up(self) -> None:
         """Spares the first step all page faults on the weights, and any compiling."""

@@ -57,9 +57,9 @@ class Eagle3:
             fused = ops.concatenate([norm(ops, part) for norm, part in each])
         return self.fuse(ops, fused)
 
-    def __call__(self, ops: Operations, states: Tensor) -> Tensor:
+    def __call__(self, ops: Operations, embedded: Tensor, states: Tensor) -> Tensor:
         normed = self.state_norm(ops, states)
-        both = ops.concatenate([self.token_norm(ops, ops.embed(self.embedding.packed)), normed])
+        both = ops.concatenate([self.token_norm(ops, embedded), normed])
         mixed = ops.keep_sampled(self.attention(ops, both, lambda source: source(ops)))
         hidden = ops.keep_sampled(normed if self.config.norm_before_residual else states)
         hidden = self.attention.output(ops, mixed, add_to=hidden)

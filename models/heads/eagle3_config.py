@@ -9,6 +9,7 @@ import msgspec
 from greenroom.messages.model import AttentionKind
 from greenroom.models.config import SLIDING, Count, Natural, convert_config, parse_config, sliding
 from greenroom.models.errors import ModelError
+from greenroom.models.heads.head import METHOD_KEY
 from greenroom.models.layers.standard import StandardConfig
 
 
@@ -64,6 +65,8 @@ def flattened(config_json: bytes, tensors: Container[str]) -> bytes:
     if (outputs := extras.eagle_aux_hidden_state_layer_ids) and not options.get("eagle_aux_hidden_state_layer_ids"):
         options["eagle_aux_hidden_state_layer_ids"] = [number + 1 for number in outputs]
     found = {
+        METHOD_KEY: "eagle3",
+        "architectures": ["Eagle3"],
         "norm_before_fc": extras.norm_before_fc or options.get("norm_before_fc", False),
         "layer_name": layer,
         "has_embedding": "embed_tokens.weight" in tensors,

@@ -10,6 +10,7 @@ from greenroom.kernels.operations import Operations
 from greenroom.models.layers.decoder import Decoder, Layer
 from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.protocols import Norm
+from greenroom.models.weights import Vector
 
 
 @dataclass
@@ -25,12 +26,14 @@ class MultiTokenLayer:
 
     def __post_init__(self) -> None:
         self.taps: tuple[int, ...] = (len(self.model.blocks),)
+        self.embedding = self.model.embedding
+        self.token_ids: Vector | None = None
 
     def read(self, ops: Operations, tapped: Sequence[Tensor]) -> Tensor:
         return self.model.norm(ops, *tapped)
 
-    def __call__(self, ops: Operations, states: Tensor) -> Tensor:
-        both = ops.concatenate([self.token_norm(ops, self.model.embed(ops)), self.state_norm(ops, states)])
+    def __call__(self, ops: Operations, embedded: Tensor, states: Tensor) -> Tensor:
+        both = ops.concatenate([self.token_norm(ops, embedded), self.state_norm(ops, states)])
         hidden = self.norm(ops, self.block(ops, self.merge(ops, both), cache(lambda source: source(ops)), last=True))
         ops.sample(hidden, self.model.head.packed, ahead=1)
         return hidden
