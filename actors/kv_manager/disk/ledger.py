@@ -1,91 +1,105 @@
 """What the folder holds and what goes first, for every server that shares it. Reading a page doesn't need it.
 
-A page's rank is the time when it was last used, or until when it is to be kept. The lowest goes first. A page always
-outranks those that follow it, so a prefix's head outlives its tail.
+A row is committed before its file is made, and deleted after its file is. So wherever a writer dies, every file is
+counted. A page's rank is the time when it was last used, or until when it is to be kept, and the lowest goes first.
+A page outranks those that follow it, so a prefix's head outlives its tail.
 """
 
-import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
-_LOCK_WAIT_S = 2.0
-_SCHEMA = """
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
-PRAGMA journal_size_limit = 1048576;
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS pages (
-    name BLOB PRIMARY KEY, parent BLOB, origin BLOB, size_bytes INTEGER NOT NULL, rank_ns INTEGER NOT NULL
-) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS by_rank ON pages (rank_ns);
-CREATE INDEX IF NOT EXISTS by_parent ON pages (parent);
-CREATE TABLE IF NOT EXISTS totals (size_bytes INTEGER NOT NULL);
-INSERT INTO totals SELECT 0 WHERE NOT EXISTS (SELECT * FROM totals);
-CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON pages
-    BEGIN UPDATE totals SET size_bytes = size_bytes + new.size_bytes; END;
-CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON pages
-    BEGIN UPDATE totals SET size_bytes = size_bytes - old.size_bytes; END;
-COMMIT;
-"""
+_SCHEMA = (
+    "CREATE TABLE pages (name BLOB PRIMARY KEY, parent BLOB, size_bytes INTEGER, rank_ns INTEGER) WITHOUT ROWID",
+    "CREATE INDEX by_rank ON pages (rank_ns)",
+    "CREATE INDEX by_parent ON pages (parent)",
+    "CREATE TABLE total AS SELECT 0 AS size_bytes",
+    "CREATE TRIGGER added AFTER INSERT ON pages BEGIN UPDATE total SET size_bytes = size_bytes + new.size_bytes; END",
+    "CREATE TRIGGER gone AFTER DELETE ON pages BEGIN UPDATE total SET size_bytes = size_bytes - old.size_bytes; END",
+    "PRAGMA user_version = 1",
+)
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
-
-class Entry(NamedTuple):
-    """A page's place in the prefix tree."""
-
-    key: bytes
-    parent: bytes | None
-    keep_s: float = 0  # For so long from now, it goes only after every page that nobody asked to keep.
+Survey = Callable[[], Iterable[tuple[bytes, int, int]]]  # Each file's name, size and time of writing in nanoseconds.
 
 
 class Ledger:
-    def __init__(self, path: Path) -> None:
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600)) if not path.exists() else None
-        self._db = sqlite3.connect(path, _LOCK_WAIT_S, isolation_level=None, check_same_thread=False)
-        self._db.executescript(_SCHEMA)
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
 
-    def close(self) -> None:
-        self._db.close()
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self._db.execute("BEGIN IMMEDIATE")
-        with self._db:
-            yield
+    def commit(self) -> None:
+        self._db.commit()
 
     @property
     def size_bytes(self) -> int:
-        return int(self._db.execute("SELECT size_bytes FROM totals").fetchone()[0])
+        return self._number("SELECT size_bytes FROM total")
 
-    def add(self, name: bytes, parent: bytes | None, origin: bytes, size_bytes: int) -> None:
-        self._db.execute("INSERT OR IGNORE INTO pages VALUES (?, ?, ?, ?, 0)", (name, parent, origin, size_bytes))
+    def bytes_above(self, rank_ns: int) -> int:
+        return self._number("SELECT sum(size_bytes) FROM pages WHERE rank_ns > ?", rank_ns)
+
+    def add(self, name: bytes, parent: bytes | None, size_bytes: int) -> None:
+        self.remove([name])
+        self._db.execute("INSERT INTO pages VALUES (?, ?, ?, 0)", (name, parent, size_bytes))
+        self.promote(name, self._number("SELECT max(rank_ns) + 1 FROM pages WHERE parent = ?", name))
+
+    def link(self, name: bytes, parent: bytes | None) -> None:
+        """A page that a survey found has no known parent until it is used."""
+        self._db.execute("UPDATE pages SET parent = ?2 WHERE name = ?1 AND parent IS NOT ?2", (name, parent))
+
+    def promote(self, name: bytes, rank_ns: int) -> None:
+        """Raises a page to at least this rank, and its ancestors above it."""
+        seen = set()  # A damaged ledger might have a loop.
+        while name not in seen:
+            row = self._db.execute("SELECT parent FROM pages WHERE name = ? AND rank_ns < ?", (name, rank_ns))
+            if not (found := row.fetchone()):
+                return
+            self._db.execute("UPDATE pages SET rank_ns = ? WHERE name = ?", (rank_ns, name))
+            seen.add(name)
+            name, rank_ns = found[0], rank_ns + 1
 
     def remove(self, names: Iterable[bytes]) -> None:
         self._db.executemany("DELETE FROM pages WHERE name = ?", [(name,) for name in names])
 
-    def promote(self, name: bytes | None, rank_ns: int) -> None:
-        query = "UPDATE pages SET rank_ns = ?1 WHERE name = ?2 AND rank_ns < ?1 RETURNING parent"
-        while rows := self._db.execute(query, (rank_ns, name)).fetchall():
-            name, rank_ns = rows[0][0], rank_ns + 1
-
-    def lowest(self, size_bytes: int) -> list[bytes]:
-        names: list[bytes] = []
-        for name, freed_bytes in self._db.execute("SELECT name, size_bytes FROM pages ORDER BY rank_ns"):
-            if size_bytes <= 0:
-                break
-            names.append(name)
-            size_bytes -= freed_bytes
+    def lowest(self, wanted_bytes: int) -> list[bytes]:
+        """The pages that go first, enough to free so much."""
+        names = []
+        with closing(self._db.execute("SELECT name, size_bytes FROM pages ORDER BY rank_ns")) as rows:
+            while wanted_bytes > 0 and (row := rows.fetchone()):
+                names.append(row[0])
+                wanted_bytes -= row[1]
         return names
 
-    def written_by(self, origin: bytes) -> list[bytes]:
-        return [name for (name,) in self._db.execute("SELECT name FROM pages WHERE origin = ?", (origin,))]
+    def with_descendants(self, name: bytes) -> list[bytes]:
+        below = "VALUES (?) UNION SELECT pages.name FROM pages JOIN below ON parent = below.name"
+        rows = self._db.execute(f"WITH RECURSIVE below(name) AS ({below}) SELECT name FROM below", (name,))
+        return [found for (found,) in rows]
 
-    def with_descendants(self, names: Sequence[bytes]) -> set[bytes]:
-        found, coming = set(), list(names)
-        while coming:
-            if (name := coming.pop()) not in found:
-                found.add(name)
-                coming += [child for (child,) in self._db.execute("SELECT name FROM pages WHERE parent = ?", (name,))]
-        return found
+    def _number(self, query: str, *values: object) -> int:
+        return int(self._db.execute(query, values).fetchone()[0] or 0)
+
+
+@contextmanager
+def open_ledger(path: Path, survey: Survey) -> Iterator[Ledger]:
+    """For whoever holds the folder's lock. One that is missing is made from the files, and a damaged one is deleted."""
+    try:
+        if not path.exists():
+            path.touch(0o600)
+        with closing(sqlite3.connect(path)) as db, db:
+            db.execute("PRAGMA synchronous = NORMAL")
+            if not db.execute("PRAGMA user_version").fetchone()[0]:
+                _create(db, survey)
+            yield Ledger(db)
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+            path.unlink()
+        raise
+
+
+def _create(db: sqlite3.Connection, survey: Survey) -> None:
+    db.execute("BEGIN")
+    for statement in _SCHEMA:
+        db.execute(statement)
+    # Heads are written before their tails, so the latest goes first.
+    db.executemany("INSERT INTO pages VALUES (?, NULL, ?, -?)", survey())
+    db.commit()
