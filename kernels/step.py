@@ -1,7 +1,7 @@
 """What goes into one forward pass, and what comes out."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,38 +14,85 @@ INT32_MAX = 2**31 - 1
 NOT_FINITE = -1
 ALL_RULED_OUT = -2
 # What a chunk may hold as its only token: that which its seat's last chunk picked, and the host has yet to hear of.
+# It can't follow a chunk with drafts, since the host must hear how many were right to know the position.
 PICKED = -3
 NO_SEAT = -1
 NO_ADAPTER = -1
 
 
+class Draft(NamedTuple):
+    """What steers the pick that follows a drafted token. The fields are those of a chunk."""
+
+    allowed: bytes | None = None
+    banned: Sequence[int] = ()
+
+
+class Steer(NamedTuple):
+    """All that steers one of a chunk's picks. The fields are those of a chunk."""
+
+    allowed: bytes | None
+    banned: Sequence[int]
+    counts: Mapping[int, int] | None
+
+
 class Chunk(NamedTuple):
-    """Tokens of one sequence, to compute at the positions from `start` on."""
+    """Tokens of one sequence, to compute at the positions from `start` on.
+
+    It may end in drafts, which are guesses at its picks. Its first pick then follows the last token that is no draft,
+    and another follows each draft for as long as they were right. A wrong draft's KV is just written over later.
+    """
 
     tokens: Sequence[int]
     start: int
     pages: Sequence[Sequence[int]]  # For each cache group, a page table from position 0, or a source and a target slot.
-    sampling: Sampling | None  # How to pick the token that follows the chunk, if one is wanted.
+    sampling: Sampling | None  # How to pick the next token, if one is wanted.
     allowed: bytes | None = None  # Token t may be picked if bit t % 8 of byte t // 8 is there and set.
     banned: Sequence[int] = ()
     counts: Mapping[int, int] | None = None  # For penalties: how often each token seen so far is in the output.
     targets: Sequence[int] = ()  # Known tokens to score. Each follows the token at the same index.
     target_top: int = 0  # How many of the likeliest tokens each score lists.
     seat: int = NO_SEAT  # Where a GPU keeps the sequence's tables and its last pick from one step to the next.
-    continues: bool = False  # The seat's last chunk ended at `start`, so only the pages from there on are news.
+    continues: bool = False  # The seat's last chunk reached `start`, so only the pages from there on are news.
     regime: int = 0  # Which row of RoPE frequencies it uses, where there are several.
     adapter: int = NO_ADAPTER  # The slot of its adapter.
+    drafts: Sequence[Draft] = ()  # One for each drafted token at the end of `tokens`. They add themselves to `counts`.
+
+    @property
+    def drafted(self) -> Sequence[int]:
+        return self.tokens[len(self.tokens) - len(self.drafts) :]
+
+    @property
+    def picked_rows(self) -> int:
+        """How many of its last rows have a pick."""
+        return 0 if self.sampling is None else 1 + len(self.drafts)
 
     @property
     def sampled_rows(self) -> int:
         """How many of its rows need logits."""
-        return min(len(self.tokens), len(self.targets) + (self.sampling is not None))
+        return min(len(self.tokens), len(self.targets) + self.picked_rows)
+
+    def steers(self) -> Iterator[Steer]:
+        """One for each picked row."""
+        yield Steer(self.allowed, self.banned, counts := self.counts)
+        for token, draft in zip(self.drafted, self.drafts, strict=True):
+            counts = None if counts is None else {**counts, token: counts.get(token, 0) + 1}
+            yield Steer(draft.allowed, draft.banned, counts)
 
 
 class Pick(NamedTuple):
     token: int  # Or NOT_FINITE or ALL_RULED_OUT. It is 0 for a chunk that has only targets.
     logprobs: Logprobs | None
     scores: tuple[Logprobs, ...] = ()  # One for each target, unless the token is NOT_FINITE.
+    further: tuple["Pick", ...] = ()  # The pick after each draft that was right. The last may be one that failed.
+
+    def verify(self, drafted: Sequence[int], later: Iterable["Pick"]) -> "Pick":
+        """Adds the picks that follow the drafts, up to the first wrong one. No more of `later` is read."""
+        picks, rest = [self], iter(later)
+        for token in drafted:
+            if picks[-1].token != token:
+                break
+            picks.append(next(rest))
+        return self._replace(further=tuple(picks[1:]))
 
 
 class _Group(NamedTuple):
@@ -117,6 +164,16 @@ class StepLimits:
         _check_range("target", chunk.targets, self.vocab_size)
         if chunk.sampling is not None:
             self._check_sampling(chunk, chunk.sampling)
+        if chunk.drafts:
+            self._check_drafts(chunk)
+
+    def _check_drafts(self, chunk: Chunk) -> None:
+        if chunk.sampling is None or max(1, len(chunk.targets)) + len(chunk.drafts) > len(chunk.tokens):
+            raise ValueError("drafts need sampling and a token before them, and can't have targets")
+        if any(group.kind == "recurrent" for group in self._groups.values()):
+            raise ValueError("recurrent state can't be taken back to before a wrong draft")
+        for draft in chunk.drafts:
+            _check_range("banned token", draft.banned, self.vocab_size)
 
     def _check_sampling(self, chunk: Chunk, sampling: Sampling) -> None:
         if not _in_range(sampling):

@@ -159,7 +159,7 @@ class Chunk:
         tokens: Sequence[int],
         start: int,
         page_tables: Sequence[Sequence[int]],
-        sampling: Sampling | None,
+        samplings: Sequence[Sampling],
         targets: Sequence[int],
         target_top: int,
         regime: int,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from greenroom.kernels.cpu import _native
-from greenroom.kernels.step import INT32_MAX, NOT_FINITE, Chunk, Pick
+from greenroom.kernels.step import INT32_MAX, NOT_FINITE, Chunk, Pick, Steer
 from greenroom.messages.sampling import Logprobs, Sampling
 
 
@@ -14,24 +14,24 @@ def native_chunks(chunks: Sequence[Chunk], adapters: Mapping[int, _native.Adapte
 
 def picks_of(chunks: Sequence[Chunk], outcomes: list[_native.Outcome]) -> list[Pick | None]:
     remaining = iter(outcomes)
-    return [_pick(list(islice(remaining, chunk.sampled_rows))) for chunk in chunks]
+    return [_pick(chunk, list(islice(remaining, chunk.sampled_rows))) for chunk in chunks]
 
 
 def _native_chunk(chunk: Chunk, adapter: _native.Adapter | None) -> _native.Chunk:
-    sampling = None if chunk.sampling is None else _native_sampling(chunk, chunk.sampling)
+    samplings = [] if chunk.sampling is None else [_native_sampling(steer, chunk.sampling) for steer in chunk.steers()]
     return _native.Chunk(
-        chunk.tokens, chunk.start, chunk.pages, sampling, chunk.targets, chunk.target_top, chunk.regime, adapter
+        chunk.tokens, chunk.start, chunk.pages, samplings, chunk.targets, chunk.target_top, chunk.regime, adapter
     )
 
 
-def _native_sampling(chunk: Chunk, sampling: Sampling) -> _native.Sampling:
+def _native_sampling(steer: Steer, sampling: Sampling) -> _native.Sampling:
     edits = None
-    if chunk.allowed is not None or sampling.logit_bias or chunk.banned or chunk.counts:
+    if steer.allowed is not None or sampling.logit_bias or steer.banned or steer.counts:
         edits = _native.Edits(
-            chunk.allowed,
+            steer.allowed,
             sampling.logit_bias,
-            chunk.banned,
-            list((chunk.counts or {}).items()),
+            steer.banned,
+            list((steer.counts or {}).items()),
             sampling.repetition_penalty,
             sampling.frequency_penalty,
             sampling.presence_penalty,
@@ -48,9 +48,14 @@ def _native_sampling(chunk: Chunk, sampling: Sampling) -> _native.Sampling:
     )
 
 
-def _pick(outcomes: list[_native.Outcome]) -> Pick | None:
-    if not outcomes:
-        return None
+def _pick(chunk: Chunk, outcomes: list[_native.Outcome]) -> Pick | None:
+    if not chunk.drafts:
+        return _one_pick(outcomes) if outcomes else None
+    known = len(outcomes) - len(chunk.drafts)
+    return _one_pick(outcomes[:known]).verify(chunk.drafted, (_one_pick([outcome]) for outcome in outcomes[known:]))
+
+
+def _one_pick(outcomes: list[_native.Outcome]) -> Pick:
     if any(outcome.token == NOT_FINITE for outcome in outcomes):
         return Pick(NOT_FINITE, None)
     last = outcomes[-1]

@@ -88,7 +88,7 @@ class Operations(Protocol):
         """
 
     def keep_sampled(self, x: Tensor) -> Tensor:
-        """The rows that have a target, and the last row of each chunk that has `sampling`."""
+        """The rows that have a target, and each chunk's `picked_rows`."""
 
     def sample(self, x: Tensor, head: PackedMatrix, bias: Tensor | None = None, softcap: float | None = None) -> None:
         """Makes the step's picks from the logits `x @ head.T + bias`, which exist for only a few rows at a time."""

@@ -102,8 +102,8 @@ void bind_step(nb::module_& module) {
       .def(nb::init<int64_t, int64_t, double, int64_t, double, double, int, std::optional<Edits>>(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Chunk>(module, "Chunk")
-      .def(nb::init<Ints, int, std::vector<Ints>, std::optional<Sampling>, Ints, int, int, const Adapter*>(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def(nb::init<Ints, int, std::vector<Ints>, std::vector<Sampling>, Ints, int, int, const Adapter*>(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Logprobs>(module, "Logprobs")
       .def_ro("chosen", &Logprobs::chosen)
       .def_ro("top", &Logprobs::top)

@@ -33,7 +33,7 @@ struct Chunk {
   std::vector<int> tokens;
   int start;
   std::vector<std::vector<int>> page_tables;  // One for each cache group.
-  std::optional<Sampling> sampling;
+  std::vector<Sampling> samplings;  // For its last rows. All of those but the first hold drafts.
   std::vector<int> targets;
   int target_top, regime;
   const Adapter* adapter;  // May be null.
@@ -65,7 +65,9 @@ struct Step {
     const Chunk* chunk;
 
     size_t offset() const { return position - chunk->start; }
-    bool is_sampled() const { return chunk->sampling && offset() + 1 == chunk->tokens.size(); }
+    size_t rows_after() const { return chunk->tokens.size() - 1 - offset(); }
+    bool is_sampled() const { return rows_after() < chunk->samplings.size(); }
+    const Sampling& sampling() const { return chunk->samplings.rbegin()[rows_after()]; }
     bool has_target() const { return offset() < chunk->targets.size(); }
   };
 

@@ -1,4 +1,5 @@
 // From a row of logits to a token. One thread does a whole row.
+#include <atomic>
 #include <cmath>
 #include <span>
 
@@ -219,7 +220,7 @@ Outcome decide(const Step::Token& token, const float* logits, int vocab, float* 
   if (token.has_target()) outcome.of_target = model.logprobs(chunk.targets[token.offset()], chunk.target_top);
   if (!token.is_sampled()) return outcome;
 
-  const Sampling& sampling = *chunk.sampling;
+  const Sampling& sampling = token.sampling();
   if (sampling.edits) {
     float* edited = scratch + Distribution::scratch_floats(vocab);
     std::copy_n(logits, vocab, edited);
@@ -240,6 +241,8 @@ template <>
 void run(const Sample& op, Step& step, Pool& pool) {
   const int vocab = op.head.outputs;
   const int64_t floats = Distribution::scratch_floats(vocab) + round_up(vocab, kLanes);
+  // Rows that are known to follow a wrong draft. Nobody reads their outcomes, so it doesn't matter who learns it when.
+  std::vector<std::atomic<bool>> dropped(step.count(Rows::kSamples));
   for (int first = 0; first < step.count(Rows::kSamples); first += Sample::kSliceRows) {
     const int rows = std::min(Sample::kSliceRows, step.count(Rows::kSamples) - first);
     const Activations x{op.x[first], op.x.stride, op.x.width};
@@ -247,9 +250,15 @@ void run(const Sample& op, Step& step, Pool& pool) {
     multiply({&product, 1}, pool);
     float* scratch = pool.scratch<float>(floats * pool.threads());
     pool.for_each(rows, [&](int row, int thread) {
+      const int sample = first + row;
+      if (dropped[sample]) return;
       if (op.softcap > 0) cap(op.logits[row], vocab, op.softcap);
-      const Step::Token& token = step.tokens[step.sampled_rows[first + row]];
-      step.outcomes[first + row] = decide(token, op.logits[row], vocab, scratch + thread * floats);
+      const Step::Token& token = step.tokens[step.sampled_rows[sample]];
+      step.outcomes[sample] = decide(token, op.logits[row], vocab, scratch + thread * floats);
+      const int drafts = token.is_sampled() ? token.rows_after() : 0;
+      if (drafts && step.outcomes[sample].token != token.chunk->tokens[token.offset() + 1]) {
+        std::fill_n(dropped.begin() + sample + 1, drafts, true);
+      }
     });
   }
 }
