@@ -158,6 +158,7 @@ class Plan(Value, frozen=True):
     step_sequences: int
     threads: int
     fingerprint: str  # Servers with the same fingerprint give the same answers.
+    software_digest: str = ""  # Tells apart checkouts and libraries that have one fingerprint.
     state_slots: int = 0
     overlaps: bool = False  # The executor launches a step before it waits for the one before.
     device: DeviceName = "cpu"

@@ -81,7 +81,7 @@ class ModelInfo(Value, frozen=True):
     page_bytes: int  # 0 for a model with no attention.
     kernel_path: str  # Such as "avx2".
     kernel_build: str  # Changes whenever the arithmetic or the packed layout may have.
-    weights_digest: str
+    weights_digest: str  # Of the config and every byte of the weights. Empty until they are loaded.
     quantization: Quantization | None = None
     kv_coding: KVCoding | None = None  # Without one, keys and values have the dtype.
     slot_bytes: int = 0  # One sequence's recurrent state.

@@ -46,7 +46,7 @@ class DummyTensor:
             return values.mul_(1 / math.sqrt(self.shape[-1]))
         return values.mul_(0.1).add_(int("bias" not in self.name))
 
-    def read_samples(self, count: int, sample_bytes: int) -> bytes:
+    def digest(self) -> bytes:
         """Its name, type and shape decide all of it."""
         return b"dummy"
 

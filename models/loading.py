@@ -32,8 +32,6 @@ from greenroom.models.sources import Piece, Source, find_codings, find_sources
 from greenroom.models.weights import Matrix
 
 HEAD = "lm_head.weight"
-DIGEST_SAMPLES = 4
-DIGEST_SAMPLE_BYTES = 1024
 
 AsHead = Callable[[bytes, Container[str]], bytes]  # Makes a head's config, from config.json and the tensors' names.
 
@@ -101,7 +99,7 @@ class Checkpoint:
             page_bytes=cache.page_bytes,
             kernel_path=device.path,
             kernel_build=device.build,
-            weights_digest=self._digest(),
+            weights_digest="",
             quantization=quantization,
             kv_coding=kv_coding,
             slot_bytes=cache.slot_bytes,
@@ -126,12 +124,13 @@ class Checkpoint:
         self.info = replace(self.info, weight_bytes=both.weight_bytes, page_bytes=both.page_bytes, draft=both)
 
     def load(self, memory: Memory, threads: int, on_progress: Callable[[float], None]) -> None:
-        """Fills a new memory of `info.weight_bytes`."""
+        """Fills a new memory of `info.weight_bytes`, and gives `info` its `weights_digest`."""
         memory.commit(threads, lambda share: on_progress(share / 2))
         own = self.weights.size_bytes / self.info.weight_bytes
         self._fill(memory.tensor, threads, lambda share: on_progress((1 + own * share) / 2))
         if self._draft:
             self._draft._fill(memory.tensor, threads, lambda share: on_progress((1 + own + (1 - own) * share) / 2))
+            self.info = replace(self.info, draft=self._draft.info)
 
     def load_privately(self, threads: int, on_progress: Callable[[float], None] = lambda share: None) -> Memory:
         memory = self.device.store.allocate(self.info.weight_bytes)
@@ -159,6 +158,7 @@ class Checkpoint:
         finally:
             pool.shutdown(cancel_futures=True)
             del self.weights.memory
+        self.info = replace(self.info, weights_digest=self._digest())
 
     def _find_matrices(self) -> list[Source | CodedSource]:
         code, target = self._code_folder, self._target
@@ -192,6 +192,6 @@ class Checkpoint:
         digest = hashlib.sha256(json.dumps(decode_options(self.config_json), sort_keys=True).encode())
         for name, tensor in {name: x for source in self._sources for name, x in source.tensors.items()}.items():
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-            digest.update(tensor.read_samples(DIGEST_SAMPLES, DIGEST_SAMPLE_BYTES))
+            digest.update(tensor.digest())
         digest.update("".join(held.orders_digest for held in self.weights.codings.values()).encode())
         return digest.hexdigest()[:16]

@@ -7,11 +7,12 @@ shrinks meanwhile is an error, not a SIGBUS.
 import math
 import mmap
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_128, xxh3_128_digest
 
 from greenroom.models.errors import ModelError
 from greenroom.models.headers import Entry, list_files, read_header, spellings
@@ -31,6 +32,9 @@ _ALL_DTYPES = DTYPES | CODE_DTYPES
 
 @dataclass(frozen=True)
 class StoredTensor(Entry):
+    # Where each piece that was read starts, and its checksum. That costs little while the piece is in the CPU's cache.
+    _seen: set[tuple[int, bytes]] = field(default_factory=set, compare=False, repr=False)
+
     @property
     def element_bytes(self) -> int:
         return _ALL_DTYPES[self.dtype].itemsize
@@ -39,17 +43,13 @@ class StoredTensor(Entry):
         size_bytes = elements * self.element_bytes
         view = memoryview(bytearray(size_bytes) if buffer is None else buffer)[:size_bytes]
         self.read_into({first_element * self.element_bytes: view})
+        (checksum := xxh3_128()).update(view)  # This form lets other threads run.
+        self._seen.add((first_element, checksum.digest()))
         return torch.frombuffer(view, dtype=_ALL_DTYPES[self.dtype])
 
-    def read_samples(self, count: int, sample_bytes: int) -> bytes:
-        """Evenly spaced stretches from the first byte to the last, or all of a small tensor."""
-        if self.size_bytes <= count * sample_bytes:
-            views = {0: memoryview(bytearray(self.size_bytes))}
-        else:
-            starts = (i * (self.size_bytes - sample_bytes) // (count - 1) for i in range(count))
-            views = {start: memoryview(bytearray(sample_bytes)) for start in starts}
-        self.read_into(views)
-        return b"".join(views.values())
+    def digest(self) -> bytes:
+        """Of every byte that `read` has given."""
+        return xxh3_128_digest(repr(sorted(self._seen)).encode())
 
     def equals(self, other: "StoredTensor") -> bool:
         if (self.dtype, self.shape) != (other.dtype, other.shape):

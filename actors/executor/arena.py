@@ -68,8 +68,9 @@ def _load_again(setup: Setup, plan: Plan, device: Device, board: Board) -> tuple
     checkpoint = Checkpoint(
         folder, info.dtype, info.quantization, device, kv_coding=info.kv_coding, dummy=dummy, trust_code=trust_code
     )
+    weights = checkpoint.load_privately(plan.threads, lambda share: board.advance())
     for name in ("weights_digest", "kernel_build", "kernel_path", "fallback"):
         first, found = getattr(info, name), getattr(checkpoint.info, name)
         if first != found:
             raise StartError(f"the server's {name} was {first} and now it is {found}, so the bits would differ")
-    return checkpoint.manifest, checkpoint.load_privately(plan.threads, lambda share: board.advance())
+    return checkpoint.manifest, weights

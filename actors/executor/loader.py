@@ -28,6 +28,7 @@ from greenroom.models.hub import tokenizer_digest
 from greenroom.models.loading import Checkpoint
 from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
+from greenroom.models.software import software_digest
 
 log = structlog.get_logger()
 
@@ -57,14 +58,16 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
             context_bytes = min(gauge.total_bytes - gauge.free_bytes, _CONTEXT_BYTES)
             budget = GpuBudget(gauge.total_bytes, gauge.free_bytes + context_bytes, context_bytes)
             hardware = hardware._replace(gpu=budget)
-        plan_for = partial(make_plan, options, folder, info, tokenizer_digest(folder, code=trust_code))
-        plan = plan_for(hardware)  # What can't fit is refused before the wait.
+        tokenizer = tokenizer_digest(folder, code=trust_code)
+        plan = make_plan(options, folder, info, tokenizer, hardware)  # What can't fit is refused before the wait.
         linears = _check_adapters(setup, checkpoint, report) if plan.adapter_slots else ()
         weights_fd = store.create("weights", info.weight_bytes) if lasting else -1
         weights = (
             store.map(weights_fd, info.weight_bytes, writable=True) if lasting else store.allocate(info.weight_bytes)
         )
         checkpoint.load(weights, plan.threads, lambda share: report(Loading(share)))
+    plan_for = partial(make_plan, options, folder, checkpoint.info, tokenizer)
+    plan = plan_for(hardware)  # Only now is the weights' digest known.
 
     if info.fallback:
         report(Loading(1.0, f"{info.architecture} has no family here, so the fallback runs it, on {info.fallback}"))
@@ -80,7 +83,7 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         if hardware.gpu:
             budget = hardware.gpu._replace(executor_bytes=hardware.gpu.executor_bytes + used_bytes)
             plan = plan_for(hardware._replace(gpu=budget))
-    plan = replace(plan, linears=linears if options.lora_folder else ())
+    plan = replace(plan, linears=linears if options.lora_folder else (), software_digest=software_digest())
     if not lasting:
         return plan, None
     weights.close()

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "0edd7df98a7a9f16"}
+DIGESTS = {1: "43b0e4306cbfd60a"}
 
 
 def without_prose(schema):

@@ -58,3 +58,8 @@ class Arena:
 
     def fill_kv_with_nan(self) -> None:
         self.cache.tensor[: self.info.cache_bytes(self.pages, self.slots)] = 0xFF
+
+
+def digest_of(checkpoint, threads=1):
+    checkpoint.load_privately(threads)
+    return checkpoint.info.weights_digest

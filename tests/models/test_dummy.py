@@ -11,7 +11,7 @@ from greenroom.models.loading import Checkpoint
 from greenroom.models.runner import Chunk
 from greenroom.models.same_bits import gives_same_bits
 from tests.checkpoints import TINY_CONFIG
-from tests.models.arena import Arena
+from tests.models.arena import Arena, digest_of
 from tests.models.families.cases import first_cases
 
 
@@ -50,5 +50,5 @@ def test_the_dtype_is_the_configs(tmp_path, stated, dtype):
 
 
 def test_a_fingerprint_tells_them_from_the_real_ones(tiny_model):
-    real, dummy = (Checkpoint(tiny_model, "auto", dummy=dummy).info.weights_digest for dummy in (False, True))
+    real, dummy = (digest_of(Checkpoint(tiny_model, "auto", dummy=dummy)) for dummy in (False, True))
     assert real != dummy

@@ -1,14 +1,16 @@
 import json
 import os
+import random
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from greenroom.models import sources
 from greenroom.models.errors import ModelError
 from greenroom.models.loading import Checkpoint
 from tests.checkpoints import tiny_checkpoint
-from tests.models.arena import Arena
+from tests.models.arena import Arena, digest_of
 
 WEIGHTS = "model.safetensors"
 NORM = "model.norm.weight"
@@ -121,10 +123,21 @@ def test_auto_picks_the_smallest_dtype_that_loses_nothing(tmp_path, stored, run)
 
 def test_the_digest_follows_the_weights_and_the_config_but_not_the_sharding(tmp_path):
     def digest(name, **settings):
-        return Checkpoint(tiny_checkpoint(tmp_path / name, **settings), "auto").info.weights_digest
+        return digest_of(Checkpoint(tiny_checkpoint(tmp_path / name, **settings), "auto"))
 
     assert digest("plain") == digest("sharded", shards=3)
     assert len({digest("plain"), digest("other", seed=1), digest("theta", rope_theta=5.0)}) == 3
+
+
+def test_the_digest_follows_one_bit_anywhere_whatever_the_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "PIECE_BYTES", 4096)
+    file, draw = tiny_checkpoint(tmp_path) / WEIGHTS, random.Random(0)
+    digests, data = {digest_of(Checkpoint(tmp_path, "auto"), threads) for threads in (1, 3)}, file.read_bytes()
+    assert len(digests) == 1
+    for index in draw.sample(range(8 + int.from_bytes(data[:8], "little"), len(data)), 5):
+        file.write_bytes(data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :])
+        digests.add(digest_of(Checkpoint(tmp_path, "auto")))
+    assert len(digests) == 6
 
 
 def loaded(folder):

@@ -36,7 +36,7 @@ class DiskStore:
     def __init__(self, folder: Path, limit_bytes: int, plan: Plan) -> None:
         self._shelves = Shelves(folder)
         self._limit_bytes = limit_bytes
-        self._identity = blake2b(repr((plan.fingerprint, plan.model)).encode()).digest()
+        self._identity = blake2b(repr((plan.fingerprint, plan.software_digest, plan.model)).encode()).digest()
         self._logged_s = -math.inf
         self.faults = 0
         self.size_bytes = 0  # Of all that the folder held when this store last changed it.

@@ -9,6 +9,7 @@ from greenroom.messages.model import PAGE_TOKENS, CacheGroup
 from greenroom.models import registry
 from greenroom.models.errors import ModelError
 from greenroom.models.loading import Checkpoint
+from tests.models.arena import digest_of
 from tests.models.families.tiny import deepseek_v2, deepseek_v3
 
 V2, V3 = deepseek_v2.CASES[0], deepseek_v3.CASES[0]
@@ -31,7 +32,7 @@ def test_the_layer_that_predicts_a_further_token_is_left_unread(save, tmp_path):
     tensors = load_file(folder / "model.safetensors")
     extra = {name.replace("layers.1.", "layers.2."): x.clone() for name, x in tensors.items() if "layers.1." in name}
     save_file(tensors | extra | {"model.layers.2.eh_proj.weight": torch.ones(78, 156)}, folder / "model.safetensors")
-    assert Checkpoint(folder, "auto").info == Checkpoint(plain, "auto").info
+    assert digest_of(Checkpoint(folder, "auto")) == digest_of(Checkpoint(plain, "auto"))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from greenroom.models.quantized import sources
 from greenroom.models.quantized.catalog import Catalog
 from greenroom.models.quantized.registry import KEY, find_format
 from greenroom.models.shards import Shards
-from tests.models.arena import Arena
+from tests.models.arena import Arena, digest_of
 from tests.models.families.cases import families
 from tests.models.families.scoring import random_tokens, score
 
@@ -118,9 +118,9 @@ def test_a_file_that_shrinks_while_loading_is_named(tmp_path):
 )
 def test_the_digest_covers_all_that_makes_a_weight(tmp_path, name, tensor):
     copy = Copy(name, tmp_path)
-    before, original = copy.opened().info.weights_digest, copy.tensors[f"{DOWN}.{tensor}"]
+    before, original = digest_of(copy.opened()), copy.tensors[f"{DOWN}.{tensor}"]
     copy.tensors[f"{DOWN}.{tensor}"] = original.flip(0) if original.dim() else original * 2
-    assert copy.opened().info.weights_digest != before
+    assert digest_of(copy.opened()) != before
 
 
 @pytest.mark.parametrize(

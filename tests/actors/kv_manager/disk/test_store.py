@@ -23,6 +23,7 @@ def test_pages_outlast_their_store_and_are_written_once(tmp_path):
     "other",
     [
         replace(PLAN, fingerprint="other"),
+        replace(PLAN, software_digest="other"),
         replace(PLAN, model=replace(PLAN.model, weights_digest="other")),
         replace(PLAN, model=replace(PLAN.model, draft=PLAN.model)),
     ],
