@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -27,6 +28,10 @@ _VLLM_NAMES = {
     "greenroom_time_to_first_token_seconds": "vllm:time_to_first_token_seconds",
     "greenroom_inter_token_seconds": "vllm:inter_token_latency_seconds",
     "greenroom_request_seconds": "vllm:e2e_request_latency_seconds",
+    "greenroom_drafts": "vllm:spec_decode_num_drafts",
+    "greenroom_drafted_tokens": "vllm:spec_decode_num_draft_tokens",
+    "greenroom_accepted_tokens": "vllm:spec_decode_num_accepted_tokens",
+    "greenroom_accepted_tokens_by_position": "vllm:spec_decode_num_accepted_tokens_per_pos",
 }
 
 
@@ -85,6 +90,7 @@ class Metrics(Collector):
             ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.", self._cached_tokens),
         ):
             yield CounterMetricFamily(f"greenroom_{name}", meaning, count)
+        yield from self._speculation()
         restarts = CounterMetricFamily("greenroom_actor_restarts", "Deaths of each actor.", labels=["actor"])
         for actor, count in {member.actor: member.restarts for member in self.roster.members}.items():
             restarts.add_metric([actor.value], count)
@@ -97,6 +103,17 @@ class Metrics(Collector):
             "waiting_lora_adapters": ",".join(load.waiting_adapters),
         }
         yield _info("vllm:lora_requests_info", "Adapters in use, at the time that is its value.", adapters, time.time())
+
+    def _speculation(self) -> Iterator[Metric]:
+        counts = self.load.drafts
+        yield CounterMetricFamily("greenroom_drafts", "Drafts that were verified.", counts.drafts)
+        yield CounterMetricFamily("greenroom_drafted_tokens", "Tokens in those drafts.", counts.drafted_tokens)
+        meaning = "Drafted tokens that the model picked too."
+        yield CounterMetricFamily("greenroom_accepted_tokens", meaning, sum(counts.accepted_tokens))
+        by_position = CounterMetricFamily("greenroom_accepted_tokens_by_position", meaning, labels=["position"])
+        for position, count in zip_longest(range(self._plan.draft_tokens), counts.accepted_tokens, fillvalue=0):
+            by_position.add_metric([str(position)], count)
+        yield by_position
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"greenroom_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)

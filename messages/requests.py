@@ -166,6 +166,21 @@ class Census(Message, frozen=True):
     gateway: int = 0
 
 
+class DraftCounts(Value, frozen=True):
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: tuple[int, ...] = ()  # For each position in a draft.
+
+    def add(self, drafts: tuple[tuple[int, int], ...]) -> "DraftCounts":
+        """Takes those of a Sampled."""
+        by_position = list(self.accepted_tokens)
+        for _, accepted in drafts:
+            by_position += [0] * (accepted - len(by_position))
+            by_position[:accepted] = [count + 1 for count in by_position[:accepted]]
+        drafted_tokens = self.drafted_tokens + sum(drafted for drafted, _ in drafts)
+        return DraftCounts(self.drafts + len(drafts), drafted_tokens, tuple(by_position))
+
+
 class Load(Message, frozen=True):
     """Scheduler to gateway, and on to `/metrics`, in answer to a Census."""
 
@@ -177,3 +192,4 @@ class Load(Message, frozen=True):
     used_slots: int = 0
     running_adapters: tuple[str, ...] = ()
     waiting_adapters: tuple[str, ...] = ()
+    drafts: DraftCounts = DraftCounts()

@@ -30,6 +30,7 @@ class Terms(Value, frozen=True):
     prompt_logprobs: int | None = None
     regime: int = 0  # Which of the model's RoPE frequencies it runs with.
     adapter: int | None = None  # The slot that holds it.
+    limit: int = 0  # The most tokens that it can ever compute.
 
 
 class Join(Message, frozen=True):
@@ -49,7 +50,10 @@ class Leave(Message, frozen=True):
 
 
 class Run(Value, frozen=True):
-    """Compute `count` tokens from position `start`. If they end with the last one known, sample the next."""
+    """Compute `count` tokens from position `start`. If they end with the last one known, sample the next.
+
+    Accepted drafts may have taken a stream past `start` since this was planned. It then goes on from where it is.
+    """
 
     id: str
     start: int
@@ -92,6 +96,8 @@ class Sampled(Message, frozen=True):
     step: int
     samples: tuple[Sample, ...]
     scores: tuple[Scores, ...] = ()
+    further: tuple[Sample, ...] = ()  # For each accepted draft token, whose KV is written too, the sample after it.
+    drafts: tuple[tuple[int, int], ...] = ()  # For each draft, how many tokens it had and how many were accepted.
 
 
 class CacheHit(Value, frozen=True):

@@ -1,11 +1,14 @@
 """Stand-ins for the model and the tokenizer, so that the real cores run in microseconds."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE
 from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, SLOTS_PER_SEAT, CacheGroup, ModelInfo, pages_for
 from greenroom.messages.sampling import Logprobs
+from greenroom.messages.speculation import Speculation
 from greenroom.models.dialects import Dialect
 from greenroom.models.grammar import GrammarError
 from greenroom.models.runner import Pick
@@ -42,6 +45,7 @@ def toy_plan(
     cached_slots=16,
     short_rope=None,
     adapter_slots=0,
+    draft_tokens=0,
 ):
     groups, seats = toy_groups(kinds), min(seats, step_tokens)
     model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, groups, 1 << 20, 1 << 10, "toy", "", "")
@@ -49,6 +53,7 @@ def toy_plan(
         "toy", "", replace(model, short_rope_tokens=short_rope), context_tokens, pages, step_tokens, seats, 1, "toy"
     )
     plan = replace(plan, adapter_slots=adapter_slots)
+    plan = replace(plan, speculation=Speculation(num_speculative_tokens=draft_tokens)) if draft_tokens else plan
     return replace(plan, state_slots=seats * SLOTS_PER_SEAT + cached_slots) if "recurrent" in kinds else plan
 
 
@@ -90,7 +95,7 @@ class ToyModel:
         self._groups = plan.model.cache_groups
         self.pages = {page: [-page] * PAGE_TOKENS for page in range(plan.kv_pages)}
         self.slots = {slot: [-slot] for slot in range(plan.state_slots)}
-        self.computed_tokens = 0
+        self.computed_tokens = self.largest_step_tokens = 0
         self.adapters = ToyRack()
 
     def check(self, chunks):
@@ -98,6 +103,7 @@ class ToyModel:
             raise ValueError("a request that the model can't run")
 
     def launch(self, chunks):
+        self.largest_step_tokens = max(self.largest_step_tokens, sum(len(chunk.tokens) for chunk in chunks))
         picks = self.run(chunks)
         return lambda: picks
 
@@ -113,15 +119,13 @@ class ToyModel:
         states = list(zip(*(self._mix(chunk, layer, *own) for layer, own in layers), strict=True))
         if chunk.sampling is None and not chunk.targets:
             return None
-        if NAN in states[-1]:
+        if NAN in states[-1 - len(chunk.drafts)]:
             return Pick(NOT_FINITE, None)
         scores = tuple(_logprobs(hash(pair)) for pair in zip(states, chunk.targets, strict=False))
         if chunk.sampling is None:
             return Pick(0, None, scores)
-        draw = hash((states[-1], chunk.sampling.seed, chunk.sampling.choice, frozenset((chunk.counts or {}).items())))
-        allowed = -1 if chunk.allowed is None else int.from_bytes(chunk.allowed, "little")
-        tokens = [token for token in range(len(PIECES)) if allowed >> token & 1 and token not in chunk.banned]
-        return Pick(tokens[draw % len(tokens)] if tokens else ALL_RULED_OUT, _logprobs(draw), scores)
+        picks = map(partial(_pick, chunk.sampling), states[-chunk.picked_rows :], chunk.steers())
+        return next(picks)._replace(scores=scores).verify(chunk.drafted, picks)
 
     def recall(self, tables, position):
         """All that the token at this position would read."""
@@ -150,6 +154,13 @@ class ToyModel:
         return written
 
 
+def _pick(sampling, state, steer):
+    draw = hash((state, sampling.seed, sampling.choice, frozenset((steer.counts or {}).items())))
+    allowed = -1 if steer.allowed is None else int.from_bytes(steer.allowed, "little")
+    tokens = [token for token in range(len(PIECES)) if allowed >> token & 1 and token not in steer.banned]
+    return Pick(tokens[draw % len(tokens)] if tokens else ALL_RULED_OUT, _logprobs(draw))
+
+
 def _first_seen(group, position):
     """Written apart from `CacheGroup.first_page`, so that it can catch that out."""
     if group.kind == "chunked":
@@ -162,11 +173,9 @@ class ToyGuide:
     """Any grammar allows a few tokens that depend on the whole answer so far, and only EOS after a dozen."""
 
     def __init__(self, grammar):
-        self._seen = []
+        pass
 
     def mask(self, output_ids):
-        assert list(output_ids[: len(self._seen)]) == self._seen, "a guide can't take a token back"
-        self._seen = list(output_ids)
         bits = (hash(tuple(output_ids)) & 0xFFFF_FFF8 | 0b110) if len(output_ids) < 12 else 1 << EOS
         return bits.to_bytes(4, "little")
 

@@ -14,8 +14,12 @@ from msgspec.structs import replace
 
 from greenroom.actors.executor import arena, loader
 from greenroom.actors.executor.adapters import Fetch, Slots, SlotsState, from_originals, from_store
+from greenroom.actors.executor.drafters.drafter import Drafter
+from greenroom.actors.executor.drafters.registry import Surroundings, open_drafter
 from greenroom.actors.executor.lane import Lane
-from greenroom.actors.executor.passes import Model, Pass, Results, launch
+from greenroom.actors.executor.pacer import Pacer
+from greenroom.actors.executor.passes import Model, Pass, Results, launch, report
+from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Guide, Steering
 from greenroom.actors.executor.tables import Tabler, with_scratch
 from greenroom.actors.runtime.backstage import Backstage
@@ -30,7 +34,7 @@ from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup, Snapshot
-from greenroom.messages.steps import Collect, Grammar, Join, Leave, Resume, Run, Sample, Sampled, Scores, Step
+from greenroom.messages.steps import Collect, Grammar, Join, Leave, Resume, Run, Sample, Sampled, Step
 from greenroom.messages.wire import CoreMessage
 from greenroom.models import registry
 from greenroom.models.grammar import GrammarError, load_grammars
@@ -52,6 +56,7 @@ class ExecutorState(msgspec.Struct):
     flight: Flight | None = None
     adapters: SlotsState = msgspec.field(default_factory=SlotsState)
     tickets: int = 0
+    pacer: Pacer = msgspec.field(default_factory=Pacer)
 
 
 class Executor(Core[ExecutorState]):
@@ -65,6 +70,7 @@ class Executor(Core[ExecutorState]):
         model: Model,
         make_guide: Callable[[Grammar], Guide],
         fetch: Fetch,
+        drafter: Drafter | None = None,
         *,
         cold_cache: bool = False,
     ) -> None:
@@ -74,9 +80,11 @@ class Executor(Core[ExecutorState]):
         self._model = model
         self._make_guide = make_guide
         self._fetch = fetch
+        self._drafter = drafter
         self._cold_cache = cold_cache
         self._tabler = Tabler(plan)
         self._steerings: dict[str, Steering] = {}
+        self._speculator = Speculator(plan, drafter, self.state.pacer, self.state.lanes, self._steerings)
         self._results: Callable[[], Results] = list  # Waits for those of the flight.
 
     @classmethod
@@ -86,16 +94,16 @@ class Executor(Core[ExecutorState]):
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        fetch = partial(from_store, Store(Path(setup.run_folder)))
-        return cls(plan, board, arena.open_runner(setup, plan, board), partial(_make_guide, plan), fetch)
+        runner, fetch = arena.open_runner(setup, plan, board), partial(from_store, Store(Path(setup.run_folder)))
+        drafter = open_drafter(Surroundings(setup, plan, board, runner))
+        return cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter)
 
     @classmethod
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
         board = Board()
         runner = arena.open_runner(replace(setup, arena_fds=()), with_scratch(plan), board)
-        return cls(
-            plan, board, runner, partial(_make_guide, plan), partial(from_originals, setup.options), cold_cache=True
-        )
+        drafter, fetch = open_drafter(Surroundings(setup, plan, board, runner)), partial(from_originals, setup.options)
+        return cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter, cold_cache=True)
 
     def front(self, setup: Setup, submit: Submit) -> Front:
         return self.backstage.attach(submit)
@@ -139,7 +147,7 @@ class Executor(Core[ExecutorState]):
 
     def suspects(self, message: Message) -> Sequence[Suspect]:
         if isinstance(message, Step):
-            runs = (Suspect(run.id, run.start, run.start + run.count - 1) for run in message.runs)
+            runs = (Suspect(run.id, run.start, self._start_of(run) + run.count - 1) for run in message.runs)
             # Not those whose adapters are loading, as after every crash: a poison request would never be alone.
             masks = (suspect for suspect in self.backstage.suspects() if suspect.id in self.state.lanes)
             return list({suspect.id: suspect for suspect in (*masks, *runs)}.values())
@@ -154,10 +162,14 @@ class Executor(Core[ExecutorState]):
 
     def restored(self) -> None:
         self._slots.refill()
-        self._steerings = {id_: Steering(lane.terms, self._make_guide) for id_, lane in self.state.lanes.items()}
-        for lane in self.state.lanes.values():
+        if self._drafter:  # A replay restores one core again and again.
+            for lane_id in self._steerings:
+                self._drafter.forget(lane_id)
+        self._steerings = {id_: self._steering(id_, lane) for id_, lane in self.state.lanes.items()}
+        self._speculator = Speculator(self.plan, self._drafter, self.state.pacer, self.state.lanes, self._steerings)
+        for lane_id, lane in self.state.lanes.items():
             lane.seated = False
-            self._recompute(lane)
+            self._recompute(lane_id, lane)
 
     @property
     def _slots(self) -> Slots:
@@ -167,15 +179,19 @@ class Executor(Core[ExecutorState]):
         lane = Lane(list(join.tokens), join.computed, [list(table) for table in join.pages], join.terms)
         lane.seat = self.state.free_seats.pop() if self.state.free_seats else NO_SEAT
         lane.backstage_masks = int(join.terms.rules.grammar is not None)  # The first one compiles the grammar.
-        self.state.lanes[join.id], self._steerings[join.id] = lane, Steering(join.terms, self._make_guide)
+        self.state.lanes[join.id], self._steerings[join.id] = lane, self._steering(join.id, lane)
         self._prepare_mask(join.id, lane)
         if self._cold_cache:
-            self._recompute(lane)
+            self._recompute(join.id, lane)
+
+    def _steering(self, lane_id: str, lane: Lane) -> Steering:
+        return Steering(lane.terms, self._make_guide, lambda work: self.backstage.do_now(lane_id, work))
 
     def _forget(self, lane_id: str) -> None:
         if lane := self.state.lanes.pop(lane_id, None):
             self.backstage.drop(lane.ticket)
             del self._steerings[lane_id]
+            self._speculator.forget(lane_id)
             if lane.seat != NO_SEAT:
                 self.state.free_seats.append(lane.seat)
             if self.state.flight:
@@ -188,7 +204,9 @@ class Executor(Core[ExecutorState]):
             self.backstage.start(lane_id, lane.ticket, partial(self._steerings[lane_id].allowed, tuple(lane.tokens)))
 
     def _step(self, step: Step) -> None:
-        if self.state.flight and any(map(self._needs_its_last_token, step.runs)):
+        if self.state.flight and (
+            any(map(self._needs_its_last_token, step.runs)) or self._speculator.is_worth_a_wait(step.runs)
+        ):
             self._collect()
             self.board.work_on(self.suspects(step))
         chunks: dict[str, Chunk] = {}
@@ -199,17 +217,33 @@ class Executor(Core[ExecutorState]):
             except GrammarError as error:
                 setbacks.append(Sample(run.id, error=str(error), dead_end=True))
         setbacks += [Sample(id_, paused=True) for id_ in chunks if self.state.lanes[id_].paused]
-        forward = self._launch({id_: chunk for id_, chunk in chunks.items() if chunk.tokens})
+        chunks = {id_: chunk for id_, chunk in chunks.items() if chunk.tokens}
+        self._speculator.add_drafts(chunks)
+        forward = self._launch(chunks)
         earlier = self._wait_for_flight()
         self.state.flight, self._results = Flight(step), lambda: setbacks + forward.wait()
         if earlier:
             self._answer(earlier)
-        if setbacks or forward.failed or not self.plan.overlaps:  # No step may be launched in ignorance of a setback.
+        if self._speculator.follows and not forward.failed:
+            self._follow(chunks)
+        # No step may be launched in ignorance of a setback.
+        if setbacks or forward.failed or self._speculator.follows or not self.plan.overlaps:
             self._collect()
+
+    def _follow(self, chunks: dict[str, Chunk]) -> None:
+        flight = self._wait_for_flight()
+        assert flight and flight.sampled
+        self._speculator.follow(chunks, flight.sampled)
 
     def _needs_its_last_token(self, run: Run) -> bool:
         lane = self.state.lanes.get(run.id)
-        return lane is not None and lane.awaited > 0 and (self._steerings[run.id].reads_tokens or not lane.seated)
+        if lane is None or not lane.awaited:
+            return False
+        return self._steerings[run.id].reads_tokens or lane.drafted > 0 or not lane.seated
+
+    def _start_of(self, run: Run) -> int:
+        lane = self.state.lanes.get(run.id)
+        return max(run.start, lane.computed) if lane else run.start
 
     def _extend(self, run: Run) -> bool:
         """Add a run's pages. Returns False if it was planned before its sequence turned out to have ended or paused."""
@@ -218,17 +252,18 @@ class Executor(Core[ExecutorState]):
             return False
         if run.new_pages:
             self._tabler.extend(lane, run.new_pages)
-        return run.start == lane.computed
+        return run.start <= lane.computed
 
     def _chunk(self, run: Run) -> Chunk:
-        lane, end = self.state.lanes[run.id], run.start + run.count
+        lane = self.state.lanes[run.id]
+        start, end = lane.computed, lane.computed + run.count
         lane.paused = end == len(lane.tokens) and lane.ticket != 0
         lane.computed = end = end - lane.paused  # The rest still runs, since others may be waiting for its pages.
         sampling = lane.terms.sampling if end == len(lane.tokens) else None
-        tokens, tables = lane.tokens[run.start : end], self._tabler.for_chunk(lane.tables, run.start, end)
+        tokens, tables = lane.tokens[start:end], self._tabler.for_chunk(lane.tables, start, end)
         chunk = Chunk(
             tokens,
-            run.start,
+            start,
             tables,
             sampling,
             seat=lane.seat,
@@ -236,12 +271,12 @@ class Executor(Core[ExecutorState]):
             regime=lane.terms.regime,
             adapter=lane.adapter,
         )
-        if (top := lane.terms.prompt_logprobs) is not None and run.start < lane.terms.prompt_tokens:
-            chunk = chunk._replace(targets=lane.tokens[run.start + 1 : end + 1], target_top=top)
+        if (top := lane.terms.prompt_logprobs) is not None and start < lane.terms.prompt_tokens:
+            chunk = chunk._replace(targets=lane.tokens[start + 1 : end + 1], target_top=top)
         steering = self._steerings[run.id]
         if sampling is None or steering.idle:
             return chunk
-        allowed = self.backstage.do_now(run.id, partial(steering.allowed, lane.tokens))
+        allowed = steering.allowed_after(lane.tokens)
         banned, counts = steering.banned(lane.tokens, allowed), steering.counts(lane.tokens)
         return chunk._replace(allowed=allowed, banned=banned, counts=counts)
 
@@ -262,10 +297,7 @@ class Executor(Core[ExecutorState]):
         if (flight := self.state.flight) and not flight.sampled:
             if self.plan.overlaps:  # It is in this wait that a fault or a hang of the device shows.
                 self.board.work_on(self.suspects(flight.step))
-            results = self._results()
-            samples = {result.id: result for result in results if isinstance(result, Sample)}
-            scores = tuple(result for result in results if isinstance(result, Scores))
-            flight.sampled = Sampled(flight.step.number, tuple(samples.values()), scores)
+            flight.sampled = report(flight.step.number, self._results())
         return flight
 
     def _answer(self, flight: Flight) -> None:
@@ -273,21 +305,29 @@ class Executor(Core[ExecutorState]):
         departed = set(flight.departed)
         samples = tuple([sample for sample in flight.sampled.samples if sample.id not in departed])
         scores = tuple([scores for scores in flight.sampled.scores if scores.id not in departed])
+        further = tuple([sample for sample in flight.sampled.further if sample.id not in departed])
+        drafts = self._speculator.count_accepted(samples, further)
         for sample in samples:
-            self._take(sample)
-        self.send(Actor.SCHEDULER, Sampled(flight.step.number, samples, scores))
+            if sample.token >= 0:
+                self.state.lanes[sample.id].take_token(sample.token)
+        for sample in further:
+            self.state.lanes[sample.id].take_further(sample.token)
+        for sample in samples:
+            self._go_on(sample)
+        self.send(Actor.SCHEDULER, Sampled(flight.step.number, samples, scores, further, drafts))
 
-    def _take(self, sample: Sample) -> None:
+    def _go_on(self, sample: Sample) -> None:
         lane = self.state.lanes[sample.id]
-        if sample.error or sample.token in lane.terms.stop_ids:
+        if sample.error or (not sample.paused and lane.tokens[-1 - lane.awaited] in lane.terms.stop_ids):
             self._forget(sample.id)
         elif not sample.paused:
-            lane.take_token(sample.token)
             self._prepare_mask(sample.id, lane)
 
-    def _recompute(self, lane: Lane) -> None:
+    def _recompute(self, lane_id: str, lane: Lane) -> None:
         for chunk in self._tabler.to_rebuild(lane):
             self._model.launch([chunk])()
+            if self._speculator.follows:
+                self._speculator.follow({lane_id: chunk}, Sampled(0, ()))
 
 
 def _make_guide(plan: Plan, grammar: Grammar) -> Guide:

@@ -3,12 +3,13 @@
 import msgspec
 
 from greenroom.kernels.step import NO_ADAPTER, NO_SEAT, PICKED
+from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.steps import Terms
 
 
 class Lane(msgspec.Struct):
     tokens: list[int]  # The last `awaited` of them are PICKED.
-    computed: int  # Tokens whose KV is written, once the steps launched are done.
+    computed: int  # Tokens whose KV is written, once the steps launched are done. Drafts count once accepted.
     tables: list[list[int]]
     terms: Terms
     seat: int = NO_SEAT
@@ -17,15 +18,34 @@ class Lane(msgspec.Struct):
     backstage_masks: int = 0  # How many of its next masks are made off the step's thread.
     ticket: int = 0  # Set while one is.
     paused: bool = False
+    streaming: bool = False  # It has had a pick launched since it joined.
+    drafted: int = 0  # Tokens in the draft that is being verified.
 
     @property
     def adapter(self) -> int:
         return NO_ADAPTER if self.terms.adapter is None else self.terms.adapter
 
+    @property
+    def draft_room(self) -> int:
+        """The longest draft that may follow its last token.
+
+        The next run may be planned before the scheduler hears what was accepted, so one position is left for it.
+        A first token has no draft: it comes soonest that way, and a suspect of a crash is tried on its own tokens.
+        """
+        if not self.streaming or self.backstage_masks:
+            return 0
+        return min(len(self.tables[0]) * PAGE_TOKENS, self.terms.limit) - len(self.tokens) - 1
+
     def await_token(self) -> None:
+        self.streaming = True
         self.tokens.append(PICKED)
         self.awaited += 1
 
     def take_token(self, token: int) -> None:
         self.tokens[-self.awaited] = token
         self.awaited -= 1
+
+    def take_further(self, token: int) -> None:
+        """Its last token had been drafted, so the same pass computed it, and picked this one."""
+        self.tokens.append(token)
+        self.computed += 1

@@ -9,7 +9,7 @@ from greenroom.actors.executor.adapters import Rack
 from greenroom.actors.runtime.logs import describe
 from greenroom.kernels.device import DeviceError, Picks
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick
-from greenroom.messages.steps import Sample, Scores
+from greenroom.messages.steps import Sample, Sampled, Scores
 
 log = structlog.get_logger()
 
@@ -38,8 +38,9 @@ def launch(model: Model, chunks: dict[str, Chunk], undoing: Callable[[str], Iter
     except DeviceError:
         raise
     except Exception as error:
-        if len(chunks) > 1:
-            results = [result for id_ in chunks for result in _try_alone(model, id_, [*undoing(id_), chunks[id_]])]
+        if len(chunks) > 1 or any(chunk.drafts for chunk in chunks.values()):
+            retries = {id_: [*undoing(id_), _without_drafts(chunk)] for id_, chunk in chunks.items()}
+            results = [result for id_, own in retries.items() for result in _try_alone(model, id_, own)]
         else:
             (id_,) = chunks
             log.error("the forward pass failed", request_id=id_, error=describe(error))
@@ -51,6 +52,10 @@ def launch(model: Model, chunks: dict[str, Chunk], undoing: Callable[[str], Iter
         return [result for (id_, chunk), pick in picked if pick for result in _results(id_, chunk, pick)]
 
     return Pass(wait_for_results)
+
+
+def _without_drafts(chunk: Chunk) -> Chunk:
+    return chunk._replace(tokens=chunk.tokens[: len(chunk.tokens) - len(chunk.drafts)], drafts=())
 
 
 def _try_alone(model: Model, lane_id: str, chunks: list[Chunk]) -> Results:
@@ -71,3 +76,19 @@ def _results(lane_id: str, chunk: Chunk, pick: Pick) -> Iterator[Sample | Scores
             yield Scores(lane_id, chunk.start, tuple(chunk.targets), pick.scores)
         if chunk.sampling:
             yield Sample(lane_id, pick.token, pick.logprobs)
+        for further in pick.further:
+            if further.token >= 0:  # One that failed will fail again, as the first of the next step.
+                yield Sample(lane_id, further.token, further.logprobs)
+
+
+def report(step_number: int, results: Results) -> Sampled:
+    samples: dict[str, Sample] = {}
+    further, scores = [], []
+    for result in results:
+        if isinstance(result, Scores):
+            scores.append(result)
+        elif result.id in samples and not result.error:  # An error takes the place of a pause.
+            further.append(result)
+        else:
+            samples[result.id] = result
+    return Sampled(step_number, tuple(samples.values()), tuple(scores), tuple(further))

@@ -1,9 +1,14 @@
 """What a sequence's rules and its own tokens do to its next pick. All of it is derived from those tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import call
 from typing import Protocol
 
+from greenroom.kernels.step import Draft
 from greenroom.messages.steps import Grammar, Rules, Terms
+from greenroom.models.grammar import GrammarError
+
+Mask = bytes | None
 
 
 class Guide(Protocol):
@@ -11,7 +16,16 @@ class Guide(Protocol):
 
 
 class Steering:
-    def __init__(self, terms: Terms, make_guide: Callable[[Grammar], Guide]) -> None:
+    def __init__(
+        self,
+        terms: Terms,
+        make_guide: Callable[[Grammar], Guide],
+        do_now: Callable[[Callable[[], Mask]], Mask] = call,
+    ) -> None:
+        """`do_now` runs the making of each mask that a step waits for."""
+        self._do_now = do_now
+        self._masks: dict[tuple[int, ...], Mask] = {}  # By the drafted tokens that follow `_masked` known ones.
+        self._masked = 0
         self._terms = terms
         self._rules = terms.rules
         self._make_guide = make_guide
@@ -39,6 +53,34 @@ class Steering:
         self._guide = self._guide or self._make_guide(self._rules.grammar)
         mask = self._guide.mask(tokens[self._terms.prompt_tokens :])
         return mask if self._allowed is None else (_bits(mask) & _bits(self._allowed)).to_bytes(len(mask), "little")
+
+    def allowed_after(self, tokens: Sequence[int], drafted: Sequence[int] = ()) -> Mask:
+        """For the step's thread. A drafter and the step that verifies its draft make each mask once between them."""
+        if self._rules.grammar is None:
+            return self._allowed
+        if self._masked != len(tokens):
+            self._masks, self._masked = {}, len(tokens)
+        if (path := tuple(drafted)) not in self._masks:
+            self._masks[path] = self._do_now(lambda: self.allowed([*tokens, *path]))
+        return self._masks[path]
+
+    def along(self, tokens: list[int], drafted: Sequence[int]) -> list[Draft]:
+        """What steers the pick after each drafted token, up to the first that the rules would not let be picked."""
+        if self.idle:
+            return [Draft()] * len(drafted)
+        steers: list[Draft] = []
+        allowed, path = self.allowed_after(tokens), list(tokens)
+        banned = self.banned(path, allowed)
+        for count, token in enumerate(drafted, 1):
+            if token in banned or not (allowed is None or _bits(allowed[token // 8 : token // 8 + 1]) >> token % 8 & 1):
+                break
+            path.append(token)
+            try:
+                allowed = self.allowed_after(tokens, drafted[:count])
+            except GrammarError:  # It is the request's error only if the answer gets there.
+                break
+            steers.append(Draft(allowed, banned := self.banned(path, allowed)))
+        return steers
 
     def banned(self, tokens: list[int], allowed: bytes | None) -> list[int]:
         produced, stop_ids = len(tokens) - self._terms.prompt_tokens, self._terms.stop_ids

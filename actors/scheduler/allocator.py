@@ -49,6 +49,14 @@ class Allocator:
                 account.asked = True
                 yield Want(short + policy.spare, policy.group.pool)
 
+    def spare_entries(self, tracks: list[Track], ahead_entries: int) -> int:
+        """How many entries at hand no next step needs. None, unless every sequence could be so far ahead, and more."""
+        policy, account, groups = self._pools[0]
+        if account.unused < groups * sum([track.pages_due + ahead_entries for track in tracks]):
+            return 0
+        needy = [track for track in tracks if track.gap != 1 or track.is_at_page_end]
+        return len(account.free) // groups - policy.due(needy)
+
     def leased(self, tracks: list[Track]) -> Pages:
         """For each pool, all that the KV manager has granted and has not had back in a Commit."""
         leased = [list(account.free) for account in self._accounts]

@@ -13,6 +13,7 @@ from greenroom.actors.scheduler.account import Account
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.budget import divide, line_ups
 from greenroom.actors.scheduler.forecast import Forecast
+from greenroom.actors.scheduler.headroom import add_headroom
 from greenroom.actors.scheduler.queue import Queue
 from greenroom.actors.scheduler.residency import Residency, ResidencyState, Slot
 from greenroom.actors.scheduler.track import Stage, Track
@@ -22,7 +23,7 @@ from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS, Pool, pages_for
 from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release
-from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence
+from greenroom.messages.requests import Begin, Cancel, Census, DraftCounts, Failed, Load, Sequence
 from greenroom.messages.steps import CacheHit, Collect, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
 from greenroom.messages.wire import CoreMessage
 
@@ -44,6 +45,7 @@ class SchedulerState(msgspec.Struct):
     admissions: int = 0
     preemptions: int = 0
     computed_tokens: int = 0
+    drafts: DraftCounts = DraftCounts()
 
 
 class Scheduler(Core[SchedulerState]):
@@ -55,6 +57,8 @@ class Scheduler(Core[SchedulerState]):
         super().__init__(plan, board, SchedulerState())
         self.state.residency.slots = [Slot() for _ in range(plan.adapter_slots)]
         self._tracks: dict[str, Track] = {}
+        # Each step in flight may gain a whole draft, and must leave room for the token after it.
+        self._headroom_tokens = plan.draft_tokens and _STEPS_IN_FLIGHT * plan.draft_tokens + 1
         self._open_accounts()
         self._open_residency()
 
@@ -146,7 +150,7 @@ class Scheduler(Core[SchedulerState]):
         waiting = len(self._tracks) - running
         pages, slots = (len(state.accounts[pool].users) for pool in Pool)
         adapters = _adapter_names(state.running), _adapter_names([*state.queue.tracks(), *self._residency.in_lobby()])
-        return Load(running, waiting, pages, state.preemptions, state.computed_tokens, slots, *adapters)
+        return Load(running, waiting, pages, state.preemptions, state.computed_tokens, slots, *adapters, state.drafts)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if earlier := self._tracks.get(sequence.id):
@@ -195,10 +199,16 @@ class Scheduler(Core[SchedulerState]):
         behind = [track for track in self.state.running if track.gap]
         for tracks in line_ups(behind, solos_first=self.state.solos_first):
             shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens, self.state.queue.turn)
-            if runs := [run for track, count in shares.items() if (run := self._plan_run(track, count))]:
+            if runs := {track: run for track, count in shares.items() if (run := self._plan_run(track, count))}:
                 self.state.solos_first = not tracks[0].solo
-                return tuple(runs)
+                if self._headroom_tokens and not self._is_short_of_pages:
+                    add_headroom(runs, self.state.running, self._allocator, self._headroom_tokens)
+                return tuple(runs.values())
         return ()
+
+    @property
+    def _is_short_of_pages(self) -> bool:
+        return len(self.state.running) < self.plan.step_sequences and self.state.queue.head() is not None
 
     def _plan_run(self, track: Track, count: int) -> Run | None:
         start = track.planned
@@ -243,7 +253,9 @@ class Scheduler(Core[SchedulerState]):
     def _finish_step(self, sampled: Sampled) -> None:
         step = self.state.in_flight.pop(0)
         assert step.number == sampled.step, "the executor runs steps in order"
-        self.state.computed_tokens += sum([run.count for run in step.runs])
+        self.state.computed_tokens += sum([run.count for run in step.runs]) + len(sampled.further)
+        if sampled.drafts:
+            self.state.drafts = self.state.drafts.add(sampled.drafts)
         for scores in sampled.scores:
             if (track := self._tracks.get(scores.id)) and 0 < track.first_step <= step.number:
                 self.send(Actor.DETOKENIZER, scores)
@@ -262,14 +274,22 @@ class Scheduler(Core[SchedulerState]):
             if track.cached_tokens:
                 hits.append(CacheHit(track.id, track.cached_tokens))
                 track.cached_tokens = 0
-            self._advance(track, run.count)
-            track.tokens.append(sample.token)
-            track.solo = False
-            if track.computed == track.limit or sample.token in track.stop_ids:
-                self.state.forecast.observe(track.produced)
-                self._remove(track)
+            self._take(track, run.count, sample.token)
+        for sample in sampled.further:
+            if (track := self._tracks.get(sample.id)) and 0 < track.first_step <= step.number:
+                tokens.append(sample)
+                track.gain_a_token()
+                self._take(track, 1, sample.token)
         if tokens:
             self.send(Actor.DETOKENIZER, Tokens(tuple(tokens), tuple(hits)))
+
+    def _take(self, track: Track, count: int, token: int) -> None:
+        self._advance(track, count)
+        track.tokens.append(token)
+        track.solo = False
+        if track.computed == track.limit or token in track.stop_ids:
+            self.state.forecast.observe(track.produced)
+            self._remove(track)
 
     def _finish_without_token(self, track: Track, run: Run, sample: Sample | None) -> None:
         if sample is None:

@@ -86,7 +86,9 @@ class Track(msgspec.Struct, eq=False):
         job = self.sequence.job
         prompt_logprobs = None if self.produced else job.prompt_logprobs  # They go out with the first token.
         slot = self.slot if self.digest else None
-        return Terms(job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs, self.regime, slot)
+        return Terms(
+            job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs, self.regime, slot, self.limit
+        )
 
     @property
     def salt(self) -> str:
@@ -121,6 +123,11 @@ class Track(msgspec.Struct, eq=False):
     def count_pages_due(self) -> None:
         pages = self.pages
         self.pages_due = pages_for(min(max(len(self.tokens), pages * PAGE_TOKENS) + 1, self.limit)) - pages
+
+    def gain_a_token(self) -> None:
+        """The executor has computed one that no run was planned for, so the run in flight is for the one after."""
+        self.planned += 1
+        self.gap = int(self.planned < self.limit)
 
     def move(self, stage: Stage, first_step: int = 0) -> None:
         """Whatever the steps in flight were to do for it no longer counts."""

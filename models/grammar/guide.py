@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from pathlib import Path
@@ -26,26 +26,44 @@ _POSITION_AND_LISTING = re.compile(r"^(?:at )?\d+\(\d+\): |\n *\d+ \| .*|\n *\^+
 class Guide:
     """One answer's place in its grammar. For one thread at a time."""
 
-    def __init__(self, matcher: LLMatcher, mask_bytes: int) -> None:
-        self._matcher = matcher
+    def __init__(self, start: Callable[[], LLMatcher], mask_bytes: int) -> None:
+        self._start = start
         self._mask_bytes = mask_bytes
-        self._consumed = 0
-        self._mask: bytes | None = None
+        self._start_over()
 
     def mask(self, output_ids: Sequence[int]) -> bytes:
-        """Bit t%8 of byte t//8 says whether token t may follow. Each call's ids must extend the last call's."""
-        if len(output_ids) < self._consumed:
-            raise ValueError("a guide can't go back")
-        if self._mask is None or len(output_ids) > self._consumed:
-            self._mask = None
-            for token in output_ids[self._consumed :]:
-                self._matcher.consume_token(token)
-            self._consumed = len(output_ids)
-            mask = self._matcher.compute_bitmask()
-            if self._matcher.is_error():
-                raise GrammarError(_explain(self._matcher.get_error()))
-            self._mask = mask[: self._mask_bytes]
+        """Bit t%8 of byte t//8 says whether token t may follow. The ids may take back some of the last call's."""
+        ids = list(output_ids)
+        if self._mask is not None and ids == self._consumed:
+            return self._mask
+        self._mask = None
+        mask = self._move_to(ids)
+        # Not every grammar can go back, and a way that the answer never took may have used up a limit.
+        if self._matcher.is_error() and self._strayed:
+            self._start_over()
+            mask = self._move_to(ids)
+        if self._matcher.is_error():
+            raise GrammarError(_explain(self._matcher.get_error()))
+        self._mask = mask[: self._mask_bytes]
         return self._mask
+
+    def _start_over(self) -> None:
+        self._matcher = self._start()
+        self._consumed: list[int] = []
+        self._mask: bytes | None = None
+        self._strayed = False
+
+    def _move_to(self, ids: list[int]) -> bytes:
+        shared = min(len(ids), len(self._consumed))
+        while ids[:shared] != self._consumed[:shared]:
+            shared -= 1
+        if shared < len(self._consumed):
+            self._strayed = True
+            self._matcher.rollback(len(self._consumed) - shared)
+        for token in ids[shared:]:
+            self._matcher.consume_token(token)
+        self._consumed = ids
+        return self._matcher.compute_bitmask()
 
 
 class Grammars:
@@ -63,10 +81,7 @@ class Grammars:
     def guide(self, grammar: str) -> Guide:
         if self._tokenizer is None:
             raise GrammarError("This model has no end-of-sequence token, so a constrained answer could not end.")
-        matcher = self._compiled(self._tokenizer, grammar).copy()
-        if matcher.is_error():
-            raise GrammarError(_explain(matcher.get_error()))
-        return Guide(matcher, self._mask_bytes)
+        return Guide(self._compiled(self._tokenizer, grammar).copy, self._mask_bytes)
 
 
 @cache
@@ -83,7 +98,10 @@ class _Compiled:
 
     def copy(self) -> LLMatcher:
         with self._lock:
-            return self._matcher().deep_copy()  # It shares nothing, so no answer's limits depend on another's work.
+            matcher = self._matcher().deep_copy()  # It shares nothing, so no answer's limits depend on another's work.
+        if matcher.is_error():
+            raise GrammarError(_explain(matcher.get_error()))
+        return matcher
 
 
 class _Tokens:

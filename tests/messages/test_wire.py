@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "43b0e4306cbfd60a"}
+DIGESTS = {1: "674cb6dc7c2f199a"}
 
 
 def without_prose(schema):

@@ -103,6 +103,8 @@ class Clients:
         readable = request.settings.adapter != Adapter("toy", toys.UNREADABLE)
         if readable and isinstance(request.prompt, TokenIds) and not set(POISONS).intersection(request.prompt.ids):
             client.expected = right_answer(self.world.plan, request)
+            unscored = request.prompt.ids[: None if request.settings.prompt_logprobs is None else 1]
+            self.world.truths[client.request.id] = [*unscored, *(token for token, _ in client.expected[0])]
         self.all[client.request.id] = client
         self.world.turn(gateway, client.request)
         return client

@@ -10,9 +10,11 @@ from greenroom.messages.model import Pool
 from tests import toys
 from tests.simulation.clients import Clients
 from tests.simulation.world import World
+from tests.toy_drafters import Bad, Erratic, Follower, Good
 
 CONTEXT_TOKENS = 96
 ADAPTER_SLOTS = (0, 0, 1, 0, 0, 2, 0)
+DRAFTERS = (None, Good, Erratic, None, Follower, Bad, None, Erratic, Good, None, Erratic, None, Follower)
 # Windows are shorter than a page, as long as one, and longer but no multiple of it.
 KINDS = (
     "full",
@@ -41,6 +43,7 @@ class Storm:
         self.rng = rng = random.Random(seed)
         kinds, spare_pages = rng.choice(KINDS), rng.choice((0, 1, 3, 6, 40))
         paged = [group for group in toys.toy_groups(kinds) if group.pool is Pool.PAGES]
+        drafter = None if "recurrent" in kinds else DRAFTERS[seed % len(DRAFTERS)]
         plan = toys.toy_plan(
             pages=sum(group.most_pages(CONTEXT_TOKENS) + spare_pages for group in paged),
             context_tokens=CONTEXT_TOKENS,
@@ -50,8 +53,9 @@ class Storm:
             cached_slots=rng.choice((0, 2, 20)),
             short_rope=rng.choice((None, None, 50)),
             adapter_slots=ADAPTER_SLOTS[seed % len(ADAPTER_SLOTS)],
+            draft_tokens=rng.choice((1, 4, 20)) if drafter else 0,
         )
-        self.world = World(rng, replace(plan, overlaps=seed % 3 == 1, lasting_arena=seed % 11 != 4))
+        self.world = World(rng, replace(plan, overlaps=seed % 3 == 1, lasting_arena=seed % 11 != 4), drafter=drafter)
         self.clients = Clients(self.world)
         self.poison_odds = rng.choice((0, 0, 0.2))
         self.world.use_wire = seed % 8 == 0
@@ -150,6 +154,8 @@ class Storm:
 
 
 def check_nothing_is_left(world):
+    assert not world.complaints
+    assert world.model.largest_step_tokens <= world.plan.step_tokens, "a step went past its budget"
     for process in world.processes.values():
         assert process.core.queue_depth() == 0, f"{process.name} still holds a request"
     scheduler, kv = world.player(Actor.SCHEDULER).core.state, world.player(Actor.KV_MANAGER).core.state

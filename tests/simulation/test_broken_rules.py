@@ -8,6 +8,9 @@ import pytest
 
 from greenroom.actors.detokenizer import Detokenizer
 from greenroom.actors.executor import Executor
+from greenroom.actors.executor.lane import Lane
+from greenroom.actors.executor.speculator import Speculator
+from greenroom.actors.executor.steering import Steering
 from greenroom.actors.executor.tables import Tabler
 from greenroom.actors.kv_manager import KvManager
 from greenroom.actors.runtime.mailroom import Mailroom
@@ -16,11 +19,13 @@ from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.policies import Recurrent
 from greenroom.actors.scheduler.residency import Residency
+from greenroom.actors.scheduler.track import Track
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.model import CacheGroup
 from tests.simulation import storm
 from tests.simulation.storm import run_seed
 from tests.simulation.world import World
+from tests.toy_drafters import Erratic
 
 MOST_SEEDS = 3000
 
@@ -94,7 +99,7 @@ RULES = {
     "a setback is answered at once": (Executor._step, "setbacks or forward.failed or", ""),
     "a rule that reads the last token waits for it": (Executor._needs_its_last_token, ".reads_tokens", " is None"),
     "a paused sequence is resumed": (Executor.receive, "if lane.paused:", "if False:"),
-    "a run planned before a pause is dropped": (Executor._extend, "run.start == lane.computed", "True"),
+    "a run planned before a pause is dropped": (Executor._extend, "run.start <= lane.computed", "True"),
     "the RoPE regime is part of the prefix key": (Scheduler._ask_for_match, "track.salt", "f'0:{track.digest}:'"),
     "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
     "a canary passes before a conviction": (Ledger._judge_suspects, "is Standing.CONVICTED", "is Standing.BENCHED"),
@@ -133,9 +138,25 @@ ADAPTER_RULES = {
     "a slot in use is not given away": (Residency._vacant_slots, "not self._users[n] and ", ""),
     "a replay places the adapters again": (Executor.restored, "self._slots.refill()", "pass"),
 }
+DRAFT_RULES = {
+    "a run planned before drafts were accepted goes on": (Executor._extend, "run.start <=", "run.start =="),
+    "no run follows a draft that is still in flight": (Executor._needs_its_last_token, "lane.drafted > 0", "False"),
+    "an accepted draft counts as computed": (Lane.take_further, "self.computed += 1", "pass"),
+    "an accepted draft moves the next run on": (Track.gain_a_token, "self.planned += 1", "pass"),
+    "a draft leaves room for the run in flight": (Lane.draft_room, "- len(self.tokens) - 1", "- len(self.tokens)"),
+    "drafts stay within the step's budget": (Speculator.add_drafts, "spare_tokens -= lane.drafted", "pass"),
+    "each drafted token has its own mask": (Steering.along, "drafted[:count]", "()"),
+    "a drafter's exception costs only its drafts": (Speculator._guarded, "except DeviceError", "except Exception"),
+    "a departed sequence's accepted drafts are dropped": (
+        Executor._answer,
+        "further if sample.id not in departed",
+        "further",
+    ),
+}
 # These need one kind of model, and are found sooner if every seed has it.
 KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")
-RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES
+KINDS |= dict.fromkeys(DRAFT_RULES, "full")
+RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -145,6 +166,8 @@ def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
         assert KINDS[rule] in storm.KINDS
         monkeypatch.setattr(storm, "KINDS", [KINDS[rule]])
     monkeypatch.setattr(storm, "ADAPTER_SLOTS", [int(rule in ADAPTER_RULES)])
+    monkeypatch.setattr(storm, "DRAFTERS", [Erratic if rule in DRAFT_RULES else None])
+    method = getattr(method, "fget", method)
     module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))
     assert source.count(right) == 1, f"{method.__qualname__} has changed, so this rule must be broken another way"

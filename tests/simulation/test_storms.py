@@ -26,6 +26,8 @@ def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
         "slow": 100,
         "adapters placed": 300,
         "tokens fed on the device": 1000,
+        "drafted tokens accepted": 1000,
+        "drafts turned down": 500,
     }
     assert not {name: events[name] for name, count in least.items() if events[name] < count}
 

@@ -19,7 +19,7 @@ from greenroom.gateway.ledger import Ledger
 from greenroom.messages.adapters import Placed
 from greenroom.messages.backstage import Prepared, Slow
 from greenroom.messages.cast import Actor, Cue, Roster
-from greenroom.messages.steps import Step
+from greenroom.messages.steps import Sampled, Step
 from greenroom.messages.wire import Envelope, decode_envelope, encode
 from greenroom.models.generation import GenerationDefaults
 from tests.toy_gpu import ToyGpu
@@ -69,7 +69,9 @@ class SimulatedBackstage(Backstage):
 
 
 class World:
-    def __init__(self, rng, plan, on_client=lambda gateway, message: None):
+    def __init__(self, rng, plan, on_client=lambda gateway, message: None, drafter=None):
+        self.truths, self.complaints = {}, []  # For a drafter.
+        self._make_drafter = lambda: drafter and drafter(rng, self.truths, self.complaints)
         self.rng = rng
         self.plan = plan
         self.on_client = on_client
@@ -203,6 +205,8 @@ class World:
         process.mailroom.post(sends)
         for to, message, _ in sends:
             self.events["adapters placed"] += isinstance(message, Placed)
+            for drafted, accepted in message.drafts if isinstance(message, Sampled) else ():
+                self.events.update({"drafted tokens accepted": accepted, "drafts turned down": accepted < drafted})
             if to is Outside.CLIENT:
                 self.on_client(process, message)
             elif to is Outside.SUPERVISOR:
@@ -232,7 +236,7 @@ class World:
             case Actor.KV_MANAGER:
                 return KvManager(self.plan, board)
             case Actor.EXECUTOR:
-                return Executor(self.plan, board, self._device(), ToyGuide, fetch_toy_adapter)
+                return Executor(self.plan, board, self._device(), ToyGuide, fetch_toy_adapter, self._make_drafter())
         return Detokenizer(self.plan, board, VOCABULARY)
 
     def _device(self):

@@ -1,0 +1,136 @@
+"""Puts drafts at the end of a step's chunks. It trusts nothing that a drafter says or does."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from operator import index
+from typing import TypeVar
+
+import structlog
+
+from greenroom.actors.executor.drafters.drafter import Ask, Computed, Draft, Drafter
+from greenroom.actors.executor.lane import Lane
+from greenroom.actors.executor.pacer import Pacer
+from greenroom.actors.executor.steering import Steering
+from greenroom.actors.runtime.logs import describe
+from greenroom.kernels.device import DeviceError
+from greenroom.kernels.step import PICKED, Chunk
+from greenroom.messages.config import Plan
+from greenroom.messages.steps import Run, Sample, Sampled
+
+log = structlog.get_logger()
+
+Result = TypeVar("Result")
+
+
+class Speculator:
+    def __init__(
+        self,
+        plan: Plan,
+        drafter: Drafter | None,
+        pacer: Pacer,
+        lanes: Mapping[str, Lane],
+        steerings: Mapping[str, Steering],
+    ) -> None:
+        self.follows = drafter is not None and drafter.follows
+        self._plan = plan
+        self._drafter = drafter
+        self._pacer = pacer
+        self._lanes = lanes
+        self._steerings = steerings
+        self._failures = 0
+
+    def is_worth_a_wait(self, runs: Sequence[Run]) -> bool:
+        """Whether to give up overlap for these runs, since no draft can follow a token that is still on the device."""
+        if self._drafter is None:
+            return False
+        step_tokens = sum([run.count for run in runs])
+        depths = self._allot([run.id for run in runs if run.id in self._lanes], step_tokens)
+        if self._drafter.serial:
+            return bool(depths)
+        awaiting = {id_: depth + 1 for id_, depth in depths.items() if self._lanes[id_].awaited}
+        for id_ in awaiting:  # Cheaper than a copy of all the tokens before it.
+            self._lanes[id_].tokens.pop()
+        drafts = self._propose(awaiting)
+        for id_ in awaiting:
+            self._lanes[id_].tokens.append(PICKED)
+        return any(len(draft.tokens) > 1 for draft in drafts.values())  # The first stands for the awaited token.
+
+    def add_drafts(self, chunks: dict[str, Chunk]) -> None:
+        if self._drafter is None:
+            return
+        step_tokens = sum([len(chunk.tokens) for chunk in chunks.values()])
+        streams = [id_ for id_, chunk in chunks.items() if chunk.sampling and not self._lanes[id_].awaited]
+        spare_tokens = self._plan.step_tokens - step_tokens
+        for id_, draft in self._propose(self._allot(streams, step_tokens)).items():
+            lane, chunk = self._lanes[id_], chunks[id_]
+            if steers := self._steerings[id_].along(lane.tokens, draft.tokens[:spare_tokens]):
+                chunks[id_] = chunk._replace(tokens=[*chunk.tokens, *draft.tokens[: len(steers)]], drafts=steers)
+                lane.drafted = len(steers)
+                spare_tokens -= lane.drafted
+
+    def follow(self, chunks: Mapping[str, Chunk], sampled: Sampled) -> None:
+        """The pass of these chunks has just ended, and the lanes have yet to take what it picked."""
+        picked: dict[str, list[int]] = {id_: [] for id_ in chunks}
+        for sample in (*sampled.samples, *sampled.further):
+            if sample.token >= 0:
+                picked[sample.id].append(sample.token)
+        computed = []
+        for id_, chunk in chunks.items():
+            lane, accepted = self._lanes[id_], max(0, len(picked[id_]) - 1)
+            tokens = lane.tokens[:-1] + picked[id_] if lane.awaited else lane.tokens
+            computed.append(Computed(id_, chunk, len(chunk.tokens) - len(chunk.drafts) + accepted, tokens))
+        if computed:
+            self._guarded(lambda drafter: drafter.follow(computed))
+
+    def count_accepted(self, samples: Sequence[Sample], further: Sequence[Sample]) -> tuple[tuple[int, int], ...]:
+        """Closes the drafts of the step that gave these samples, and returns them as a Sampled has them."""
+        accepted, drafts = Counter([sample.id for sample in further]), []
+        for sample in samples if self._drafter else ():
+            lane = self._lanes[sample.id]
+            if lane.drafted:
+                self._pacer.observe(sample.id, lane.drafted, accepted[sample.id])
+                drafts.append((lane.drafted, accepted[sample.id]))
+                lane.drafted = 0
+        return tuple(drafts)
+
+    def forget(self, lane_id: str) -> None:
+        self._pacer.forget(lane_id)
+        self._guarded(lambda drafter: drafter.forget(lane_id))
+
+    def _allot(self, lane_ids: Sequence[str], step_tokens: int) -> dict[str, int]:
+        most_tokens = min(self._plan.draft_tokens, self._plan.step_tokens - step_tokens)
+        rooms = {id_: room for id_ in lane_ids if (room := min(self._lanes[id_].draft_room, most_tokens)) > 0}
+        depths = self._pacer.allot(rooms, step_tokens) if rooms else {}
+        return {id_: min(depth, rooms[id_]) for id_, depth in depths.items() if depth > 0}
+
+    def _propose(self, depths: Mapping[str, int]) -> dict[str, Draft]:
+        lanes = ((id_, depth, self._lanes[id_]) for id_, depth in depths.items())
+        asks = [
+            Ask(id_, lane.tokens, depth, lane.tables, lane.terms, self._steerings[id_]) for id_, depth, lane in lanes
+        ]
+
+        def propose(drafter: Drafter) -> dict[str, Draft]:
+            drafts = zip(asks, drafter.propose(asks), strict=True)
+            return {ask.id: self._usable(ask, draft) for ask, draft in drafts if draft.tokens}
+
+        return (asks and self._guarded(propose)) or {}
+
+    def _usable(self, ask: Ask, draft: Draft) -> Draft:
+        """Nothing follows a stop id, so it takes no row: the row before it can pick it."""
+        tokens = []
+        for token in map(index, draft.tokens[: ask.most_tokens]):
+            if token in ask.terms.stop_ids or not 0 <= token < self._plan.model.vocab_size:
+                break
+            tokens.append(token)
+        return Draft(tokens, draft.chances[: len(tokens)])
+
+    def _guarded(self, deed: Callable[[Drafter], Result]) -> Result | None:
+        try:
+            return None if self._drafter is None else deed(self._drafter)
+        except DeviceError:
+            raise
+        except Exception as error:
+            self._failures += 1
+            if self._failures.bit_count() == 1:  # It may well fail in every step.
+                log.error("the drafter failed, which costs only speed", error=describe(error), times=self._failures)
+            return None
