@@ -34,6 +34,9 @@ class Steer(NamedTuple):
     banned: Sequence[int]
     counts: Mapping[int, int] | None
 
+    def changes_logits(self, sampling: Sampling) -> bool:
+        return self.allowed is not None or bool(sampling.logit_bias or self.banned or self.counts)
+
 
 class Chunk(NamedTuple):
     """Tokens of one sequence, to compute at the positions from `start` on.
@@ -92,7 +95,7 @@ class Pick(NamedTuple):
             if picks[-1].token != token:
                 break
             picks.append(next(rest))
-        return self._replace(further=tuple(picks[1:]))
+        return self._replace(further=tuple(picks[1:])) if len(picks) > 1 else self
 
 
 class _Group(NamedTuple):
@@ -168,8 +171,8 @@ class StepLimits:
             self._check_drafts(chunk)
 
     def _check_drafts(self, chunk: Chunk) -> None:
-        if chunk.sampling is None or max(1, len(chunk.targets)) + len(chunk.drafts) > len(chunk.tokens):
-            raise ValueError("drafts need sampling and a token before them, and can't have targets")
+        if chunk.sampling is None or len(chunk.targets) + len(chunk.drafts) >= len(chunk.tokens):
+            raise ValueError("drafts need sampling, and a token before them that has no target")
         if any(group.kind == "recurrent" for group in self._groups.values()):
             raise ValueError("recurrent state can't be taken back to before a wrong draft")
         for draft in chunk.drafts:

@@ -26,7 +26,7 @@ def _native_chunk(chunk: Chunk, adapter: _native.Adapter | None) -> _native.Chun
 
 def _native_sampling(steer: Steer, sampling: Sampling) -> _native.Sampling:
     edits = None
-    if steer.allowed is not None or sampling.logit_bias or steer.banned or steer.counts:
+    if steer.changes_logits(sampling):
         edits = _native.Edits(
             steer.allowed,
             sampling.logit_bias,

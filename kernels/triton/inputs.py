@@ -18,6 +18,9 @@ from greenroom.kernels.triton.transfers import upload
 Integers = NDArray[np.int32]
 
 _ALIGNED = 4  # Words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+# Up to here a step is short of programs, so each draft attends as a decode does, which can be split. In a larger one it
+# matters more that a chunk's rows share their reads of the cache.
+_MOST_VERIFYING_ROWS = 64
 
 
 class Layout:
@@ -34,12 +37,14 @@ class Layout:
         self.last_samples = _offsets(samples) + samples - 1
         sample_chunks, offsets = _spread(samples)
         self.sampled_rows = self.first_rows[sample_chunks] + offsets
-        picking = np.array([chunk.sampling is not None for chunk in chunks], bool)
-        self.sampled_rows[self.last_samples[picking]] = (self.first_rows + self.lengths - 1)[picking]
+        picks = _integers([chunk.picked_rows for chunk in chunks])
+        picking = offsets >= (samples - picks)[sample_chunks]  # These are a chunk's last rows, and targets its first.
+        self.sampled_rows += picking * (self.lengths - samples)[sample_chunks]
         # On an H100, one program reads a token in the time that all of them together read about 16.
         uneven = self.starts.max(initial=0) > max(4096, self.starts.sum() // 16)
         rows = len(self.positions)
-        self.size = Size(rows, len(chunks), len(self.sampled_rows), rows == len(chunks), bool(uneven))
+        drafts = sum(len(chunk.drafts) for chunk in chunks) if rows <= _MOST_VERIFYING_ROWS else 0
+        self.size = Size(rows, len(chunks), len(self.sampled_rows), rows == len(chunks) + drafts, bool(uneven))
         self.table_rows = _integers(table_rows(chunks))
 
 
@@ -51,7 +56,7 @@ class Blocks(NamedTuple):
     """
 
     words: Tensor
-    tokens: int  # 0 for the chunks of one token.
+    tokens: int  # 0 for the rows that attend alone.
 
     def most(self, size: Size) -> int:
         """How many programs a step of this size needs."""
@@ -96,11 +101,11 @@ class Inputs:
         return self._tables.of(group)
 
     def singles(self) -> Blocks:
-        """A block for each chunk of one token."""
+        """A block for each chunk of one token, or for each row if the size is one of decodes."""
         return self._blocks(0)
 
     def blocks(self, tokens: int) -> Blocks:
-        """The longer chunks, cut into blocks of at most so many tokens."""
+        """The other chunks, cut into blocks of at most so many tokens."""
         return self._blocks(tokens)
 
     def feed(self, key: Hashable, words: int, fill: Callable[[Layout, Size], Integers]) -> Tensor:
@@ -152,12 +157,13 @@ def _most_blocks(size: Size, tokens: int) -> int:
 
 
 def _cut(tokens: int, row_words: int, layout: Layout, size: Size) -> Integers:
-    """Blocks of so many tokens from the longer chunks, or, for 0, the chunks of one token."""
-    counts = -(-layout.lengths // tokens) * (layout.lengths > 1) if tokens else layout.lengths == 1
+    """Blocks of so many tokens from the longer chunks, or, for 0, the rows that attend alone."""
+    alone, height = (layout.lengths == 1) | size.decodes, max(1, tokens)
+    counts = -(-layout.lengths // height) * (~alone if tokens else alone)
     chunks, indices = _spread(counts.astype(np.int32))
-    offsets = indices * tokens
+    offsets = indices * height
     positions = layout.starts[chunks] + offsets
-    rows = np.minimum(layout.lengths[chunks] - offsets, max(1, tokens))
+    rows = np.minimum(layout.lengths[chunks] - offsets, height)
     blocks = np.zeros((_most_blocks(size, tokens), 4), np.int32)
     columns = rows, layout.first_rows[chunks] + offsets, positions, layout.table_rows[chunks] * row_words
     blocks[: len(chunks)] = np.stack(columns, 1)[np.argsort(-positions)]

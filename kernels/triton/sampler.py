@@ -12,7 +12,7 @@ from torch import Tensor
 from greenroom.kernels.checks import require
 from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import PackedMatrix
-from greenroom.kernels.step import NOT_FINITE, Chunk, Pick
+from greenroom.kernels.step import NO_SEAT, NOT_FINITE, Chunk, Pick, Steer
 from greenroom.kernels.triton import sampling as kernels
 from greenroom.kernels.triton.adapters import Adapters
 from greenroom.kernels.triton.inputs import Integers, Layout
@@ -97,9 +97,11 @@ class Sampler:
             rows += [Settings(target=target, target_top=chunk.target_top) for target in chunk.targets]
             if chunk.sampling is not None:
                 scored = rows.pop() if len(chunk.targets) == len(chunk.tokens) else Settings()
-                if chunk.allowed is not None or chunk.sampling.logit_bias or chunk.banned or chunk.counts:
-                    edits[len(rows)] = _edits(chunk, chunk.sampling, self._vocab)
-                rows.append(_with_sampling(scored, chunk, chunk.sampling, self._vocab))
+                first = chunk.start + len(chunk.tokens) - len(chunk.drafts)
+                for position, steer in enumerate(chunk.steers(), first):
+                    if steer.changes_logits(chunk.sampling):
+                        edits[len(rows)] = _edits(steer, chunk.sampling, self._vocab)
+                    rows.append(_with_sampling(scored, chunk, chunk.sampling, position, self._vocab))
         settings = np.array(rows, _FIELDS)
         if edits:
             # They have no useful bound, so each step has memory of its own for them. Freeing the last step's is safe,
@@ -119,22 +121,28 @@ class _Wanted(NamedTuple):
     targets: int
     target_top: int
     token_top: int | None
+    drafted: tuple[int, ...]
 
     @staticmethod
     def of(chunk: Chunk, vocab: int) -> "_Wanted":
         top = None if chunk.sampling is None else chunk.sampling.top_logprobs
-        return _Wanted(chunk.sampled_rows, len(chunk.targets), min(chunk.target_top, vocab), top and min(top, vocab))
+        tops = min(chunk.target_top, vocab), top and min(top, vocab)
+        return _Wanted(chunk.sampled_rows, len(chunk.targets), *tops, tuple(chunk.drafted))
 
     def pick(self, tokens: list[int], scores: Scores, last: int) -> Pick | None:
         if not self.samples:
             return None
-        first = last + 1 - self.samples
-        if NOT_FINITE in tokens[first : last + 1]:
+        first, known = last + 1 - self.samples, last - len(self.drafted)
+        if NOT_FINITE in tokens[first : known + 1]:
             return Pick(NOT_FINITE, None)
         of_targets = _logprobs(scores, slice(first, first + self.targets), 0, self.target_top) if self.targets else ()
-        if self.token_top is None or tokens[last] < 0:
-            return Pick(tokens[last], None, of_targets)
-        return Pick(tokens[last], _logprobs(scores, slice(last, last + 1), 1, self.token_top)[0], of_targets)
+        pick = self._pick_at(known, tokens, scores, of_targets)
+        return pick.verify(self.drafted, (self._pick_at(at, tokens, scores) for at in range(known + 1, last + 1)))
+
+    def _pick_at(self, sample: int, tokens: list[int], scores: Scores, of_targets: tuple[Logprobs, ...] = ()) -> Pick:
+        if self.token_top is None or tokens[sample] < 0:
+            return Pick(tokens[sample], None, of_targets)
+        return Pick(tokens[sample], _logprobs(scores, slice(sample, sample + 1), 1, self.token_top)[0], of_targets)
 
 
 def _logprobs(scores: Scores, samples: slice, which: int, top: int) -> tuple[Logprobs, ...]:
@@ -145,15 +153,15 @@ def _logprobs(scores: Scores, samples: slice, which: int, top: int) -> tuple[Log
     )
 
 
-def _with_sampling(scored: Settings, chunk: Chunk, sampling: Sampling, vocab: int) -> Settings:
+def _with_sampling(scored: Settings, chunk: Chunk, sampling: Sampling, position: int, vocab: int) -> Settings:
     greedy = sampling.temperature < _GREEDY_BELOW_TEMPERATURE
     return Settings(
         target=scored.target,
         target_top=scored.target_top,
         token_top=-1 if sampling.top_logprobs is None else sampling.top_logprobs,
         picks=1,
-        seat=chunk.seat,
-        noise_key=0 if greedy else _noise_key(sampling.seed, sampling.choice, chunk.start + len(chunk.tokens)),
+        seat=NO_SEAT if chunk.drafts else chunk.seat,
+        noise_key=0 if greedy else _noise_key(sampling.seed, sampling.choice, position),
         gain=0.0 if greedy else max(math.log2(math.e) / sampling.temperature, 1e-30),
         top_k=sampling.top_k if sampling.top_k < vocab else 0,
         top_p=sampling.top_p,
@@ -172,14 +180,14 @@ def _noise_key(*counters: int) -> int:
     return key - (key >> 63 << 64)
 
 
-def _edits(chunk: Chunk, sampling: Sampling, vocab: int) -> bytes:
+def _edits(steer: Steer, sampling: Sampling, vocab: int) -> bytes:
     """In the layout that `sampling.edit` reads."""
     biases: dict[int, float] = {}
     for token, bias in sampling.logit_bias:
         biases[token] = biases.get(token, 0.0) + bias
-    biases |= dict.fromkeys(chunk.banned, -math.inf)
-    counts, mask = chunk.counts or {}, b"" if chunk.allowed is None else chunk.allowed[: -(-vocab // 8)]
+    biases |= dict.fromkeys(steer.banned, -math.inf)
+    counts, mask = steer.counts or {}, b"" if steer.allowed is None else steer.allowed[: -(-vocab // 8)]
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    header = -1 if chunk.allowed is None else len(mask), len(biases), len(counts), *penalties
+    header = -1 if steer.allowed is None else len(mask), len(biases), len(counts), *penalties
     numbers = np.array([*header, *biases, *biases.values(), *counts, *counts.values()], np.float64)
     return numbers.tobytes() + mask + bytes(-len(mask) % 8)

@@ -20,7 +20,7 @@ class Size(NamedTuple):
     tokens: int
     chunks: int
     samples: int
-    decodes: bool  # Every chunk has one token.
+    decodes: bool  # Every chunk has one token, or one and its drafts, and each row attends alone.
     uneven: bool = False  # One context is so long that the rest would wait for it, unless its attention is split.
 
     def of(self, rows: Rows) -> int:

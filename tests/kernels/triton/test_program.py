@@ -1,4 +1,5 @@
 import contextlib
+from functools import partial
 from itertools import product
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 import triton
 
 from greenroom.kernels.operations import KVPages
-from greenroom.kernels.step import NOT_FINITE, PICKED, Chunk, StepLimits
+from greenroom.kernels.step import NOT_FINITE, PICKED, Chunk, Draft, StepLimits
 from greenroom.kernels.triton import replay
 from greenroom.kernels.triton.chips import INTERPRETED
 from greenroom.kernels.triton.inputs import Layout
@@ -15,6 +16,7 @@ from greenroom.kernels.triton.recorder import Launch
 from greenroom.kernels.triton.sizes import Rows, Size, ladder
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.sampling import Sampling
+from tests.drafting import Speaker, decode, speculate
 from tests.kernels.test_adapters import random_patch
 from tests.kernels.triton.programs import DEVICE, HALF, assert_close, packed, placed, program, run, same_bits
 
@@ -51,6 +53,39 @@ def test_a_pick_feeds_a_later_step_before_the_host_has_seen_it():
     carried = [chunk._replace(tokens=[PICKED], seat=seat, continues=True) for seat, chunk in enumerate(then)]
     waits = [ops.launch(chunks) for chunks in (prompts(), [Chunk([1], 0, [[3]], None)], carried)]
     assert [wait() for wait in waits] == expected
+
+
+@pytest.mark.parametrize("most_rows", [64, 0], ids=["as decodes", "in blocks"])
+def test_a_seat_goes_on_after_right_and_wrong_drafts(most_rows, monkeypatch):
+    """The first drafts reach into a second page and are all wrong, and the next ones move the seat into it."""
+    monkeypatch.setattr("greenroom.kernels.triton.inputs._MOST_VERIFYING_ROWS", most_rows)
+    ops = Model(16).ops
+
+    def speaker(pages, seat):
+        return Speaker(range(13), lambda *_: [pages], VOCAB, seat=seat)
+
+    expected = decode(partial(run, ops), speaker([0, 1], 0), 7)
+    guesses = [(0, 0), (4, 0), (3, 3), (0, 0)]
+    assert speculate(partial(run, ops), [speaker([3, 2], 1)], expected, guesses) == [expected]
+
+
+def test_a_pick_waits_in_its_seat_while_another_seat_verifies():
+    ops = Model().ops
+    first = run(ops, prompts())
+    verifying = Chunk([first[0].token, 1], 3, [[2]], GREEDY, seat=1, continues=True, drafts=[Draft()])
+    expected = [run(ops, [verifying]), run(ops, [Chunk([first[1].token], 1, [[0]], GREEDY)])]
+    steps = prompts(), [verifying], [Chunk([PICKED], 1, [[0]], GREEDY, seat=0, continues=True)]
+    waits = [ops.launch(chunks) for chunks in steps]
+    assert [wait() for wait in waits] == [first, *expected]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "seats", "decodes"), [([5, 1], 64, True), ([5] * 13, 128, False), ([16] * 3, 32, False)]
+)
+def test_few_drafts_run_as_decodes_and_blocks_cover_each_row_once(lengths, seats, decodes):
+    ops = program(128, seats=seats)
+    chunks = [Chunk([0] * length, 3 * length, [], GREEDY, drafts=[Draft()] * (length - 1)) for length in lengths]
+    assert size_if_covered(ops, chunks).decodes == decodes
 
 
 def test_a_failed_pick_feeds_a_token_that_exists():
@@ -186,13 +221,16 @@ def test_one_long_context_among_short_ones_has_a_size_of_its_own(short, long, un
 
 @pytest.mark.parametrize("lengths", [[2] * 32, [5] * 12, [64], [1, 9, 1, 4, 2]])
 def test_blocks_cover_each_row_once(lengths):
-    ops = program(64)
+    size_if_covered(program(64), [Chunk([0] * length, 3 * length, [], None) for length in lengths])
+
+
+def size_if_covered(ops, chunks):
     lists = ops.recorder.inputs.singles(), ops.recorder.inputs.blocks(4)
-    chunks = [Chunk([0] * length, 3 * length, [], None) for length in lengths]
     _, size = ops.upload(chunks)
     blocks = [block for each in lists for block in each.words[: 4 * each.most(size)].view(-1, 4).tolist()]
     covered = sorted((row + i, position + i) for count, row, position, _ in blocks for i in range(count))
     assert covered == list(enumerate(Layout(chunks).positions.tolist()))
+    return size
 
 
 def test_a_step_of_too_many_chunks_is_refused():
