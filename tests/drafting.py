@@ -48,7 +48,7 @@ def decode(run, speaker, count):
 
 
 def speculate(run, speakers, expected, guesses):
-    """Runs all together until each has as many picks as `expected`. A guess is a number of drafts, and of right ones."""
+    """Runs all together until each has as many picks as `expected`. A guess is (drafts, right ones)."""
     guesses = cycle(guesses)
     while live := [speaker for speaker in speakers if len(speaker.picks) < len(expected)]:
         made = [next(guesses) for _ in live]
