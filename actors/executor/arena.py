@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from greenroom.actors.executor.checkpoints import open_checkpoint
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import StartError
@@ -12,7 +15,6 @@ from greenroom.kernels.step import Chunk
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.sampling import Sampling
-from greenroom.models.loading import Checkpoint
 from greenroom.models.manifest import Manifest
 from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
@@ -63,14 +65,14 @@ def advising_on_memory(deed: str, advice: str) -> Iterator[None]:
 
 
 def _load_again(setup: Setup, plan: Plan, device: Device, board: Board) -> tuple[Manifest, Memory]:
-    dummy, trust_code = setup.options.load_format == "dummy", setup.options.trust_remote_code
-    folder, info = Path(plan.folder), plan.model
-    checkpoint = Checkpoint(
-        folder, info.dtype, info.quantization, device, kv_coding=info.kv_coding, dummy=dummy, trust_code=trust_code
-    )
+    info = plan.model
+    options = replace(setup.options, dtype=info.dtype, quantization=info.quantization)
+    checkpoint = open_checkpoint(options, Path(plan.folder), device)
     weights = checkpoint.load_privately(plan.threads, lambda share: board.advance())
     for name in ("weights_digest", "kernel_build", "kernel_path", "fallback"):
         first, found = getattr(info, name), getattr(checkpoint.info, name)
         if first != found:
             raise StartError(f"the server's {name} was {first} and now it is {found}, so the bits would differ")
+    if checkpoint.info.draft != info.draft:
+        raise StartError("the drafter's checkpoint has changed since the server started")
     return checkpoint.manifest, weights

@@ -9,6 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from greenroom.actors.executor.arena import advising_on_memory
+from greenroom.actors.executor.checkpoints import open_checkpoint
 from greenroom.actors.runtime.adapters import TABLE
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
@@ -42,23 +43,14 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
     with advising_on_memory("loading the weights", "free some of it, or choose a smaller model"):
         device = find_device(options.device)
         store, gauge = device.store, device.store.gauge()
-        dummy, trust_code = options.load_format == "dummy", options.trust_remote_code
-        checkpoint = Checkpoint(
-            folder,
-            options.dtype,
-            options.quantization,
-            device,
-            kv_coding=options.kv_coding,
-            dummy=dummy,
-            trust_code=trust_code,
-        )
+        checkpoint = open_checkpoint(options, folder, device)
         info, lasting = checkpoint.info, store.lasting and os.environ.get(PRIVATE_VARIABLE) != "1"
         hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
         if gauge:
             context_bytes = min(gauge.total_bytes - gauge.free_bytes, _CONTEXT_BYTES)
             budget = GpuBudget(gauge.total_bytes, gauge.free_bytes + context_bytes, context_bytes)
             hardware = hardware._replace(gpu=budget)
-        tokenizer = tokenizer_digest(folder, code=trust_code)
+        tokenizer = tokenizer_digest(folder, code=options.trust_remote_code)
         plan = make_plan(options, folder, info, tokenizer, hardware)  # What can't fit is refused before the wait.
         linears = _check_adapters(setup, checkpoint, report) if plan.adapter_slots else ()
         weights_fd = store.create("weights", info.weight_bytes) if lasting else -1

@@ -58,6 +58,9 @@ def supervise(options: Options, announcer: Announcer, private_gateway: str | Non
         adapters = find_adapters(options)
         weights = options.load_format != "dummy"
         folder = find_model(options.model, options.revision, weights=weights, code=options.trust_remote_code)
+        if (drafting := options.speculative_config) and drafting.model:
+            found = find_model(drafting.model, drafting.revision, weights=weights, code=options.trust_remote_code)
+            options = replace(options, speculative_config=replace(drafting, model=str(found)))
         adopt_orphans()
         _on_stop_signals(lambda *_: sys.exit())
         with run_folder(0 if private_gateway else listener.getsockname()[1]) as (sockets, control):

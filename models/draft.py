@@ -1,0 +1,60 @@
+"""Opening a small model to draft for a large one, and refusing one that can't."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from greenroom.messages.config import Options
+from greenroom.messages.speculation import Speculation
+from greenroom.models.errors import ModelError
+from greenroom.models.loading import Checkpoint
+from greenroom.models.vocabulary import load_vocabulary
+
+# A CPU's draft step is as long as reading the weights takes. A GPU's is mostly launches, which codes don't shorten.
+_CPU_QUANTIZATION = "int8"
+
+
+def open_draft_model(target: Checkpoint, target_folder: Path, speculation: Speculation, options: Options) -> Checkpoint:
+    assert speculation.model
+    folder = Path(speculation.model)
+    draft = _open(folder, target, speculation, options)
+    wanted_tokens = min(options.max_model_len or target.info.context_tokens, target.info.context_tokens)
+    if (context_tokens := draft.info.context_tokens) < wanted_tokens:
+        raise ModelError(
+            f"the draft model's context of {context_tokens} tokens is shorter than the server's, {wanted_tokens}: "
+            f"add --max-model-len {context_tokens}"
+        )
+    _compare_vocabularies(folder, target_folder)
+    return draft
+
+
+def _open(folder: Path, target: Checkpoint, speculation: Speculation, options: Options) -> Checkpoint:
+    open_as = partial(
+        Checkpoint,
+        folder,
+        target.info.dtype,
+        device=target.device,
+        kv_coding=target.info.kv_coding,
+        dummy=options.load_format == "dummy",
+        trust_code=options.trust_remote_code,
+        target=target,
+    )
+    if speculation.quantization is None and target.device.name == "cpu":
+        with suppress(ModelError):  # It may be quantized already. Any other fault is met again below.
+            return open_as(_CPU_QUANTIZATION)
+    return open_as(speculation.quantization)
+
+
+def _compare_vocabularies(folder: Path, target_folder: Path) -> None:
+    """Special tokens may differ, as fine-tunes rename them, and so may the rows that pad a vocabulary."""
+    paths = folder / "tokenizer.json", target_folder / "tokenizer.json"
+    if all(path.is_file() for path in paths) and paths[0].read_bytes() == paths[1].read_bytes():
+        return
+    own, theirs = load_vocabulary(folder), load_vocabulary(target_folder)
+    special_ids = own.special_ids | theirs.special_ids
+    for token, (piece, wanted) in enumerate(zip(own.pieces, theirs.pieces, strict=False)):
+        if piece != wanted and piece and wanted and token not in special_ids:
+            raise ModelError(
+                f"the draft model has another vocabulary: its token {token} is {piece.decode(errors='replace')!r}, "
+                f"and the model's is {wanted.decode(errors='replace')!r}"
+            )
