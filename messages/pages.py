@@ -4,6 +4,8 @@ from greenroom.messages.base import Message, Value
 from greenroom.messages.model import Pool
 from greenroom.messages.steps import Pages
 
+WARMTH_STEPS = 8
+
 
 class Mark(Value, frozen=True):
     """Keep a prompt's first tokens in the cache until they have gone unused for so long."""
@@ -38,6 +40,27 @@ class Matched(Message, frozen=True):
     admission: int
     pages: Pages
     stops: tuple[int, ...] = ()  # A run should end after so many pages, for others to start from its state there.
+
+
+class Watch(Message, frozen=True):
+    """Scheduler to KV manager, of a sequence that has to wait: tell me its warmth until its Match or Unwatch."""
+
+    id: str
+    tokens: tuple[int, ...]
+    salt: str = ""
+
+
+class Unwatch(Message, frozen=True):
+    """Scheduler to KV manager: this sequence has left the queue with no Match."""
+
+    id: str
+
+
+class Warmth(Message, frozen=True):
+    """KV manager to scheduler, when it changes: how much of a watched prompt is cached. It starts at 0."""
+
+    id: str
+    steps: int  # Out of WARMTH_STEPS, rounded down.
 
 
 class Commit(Message, frozen=True):
@@ -84,7 +107,7 @@ class Holding(Value, frozen=True):
 
 
 class Holdings(Message, frozen=True):
-    """Scheduler to KV manager, when either is new or the generation is: all that I hold. Older grants are void."""
+    """Scheduler to KV manager, when either or the generation is new: all that I hold. It voids grants and watches."""
 
     generation: int
     leased: tuple[tuple[int, ...], ...]  # For each pool.

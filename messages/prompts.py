@@ -24,6 +24,13 @@ class Call(Value, frozen=True):
     arguments: str  # JSON, unless the model wrote it badly.
 
 
+class Breakpoint(Value, frozen=True):
+    """Keep the prompt in the cache up to the end of so many of a turn's texts. One more stands for its calls too."""
+
+    texts: int
+    ttl_s: int
+
+
 class Turn(Value, frozen=True):
     role: str  # system, user, assistant or tool.
     texts: tuple[str, ...] = ()
@@ -31,6 +38,7 @@ class Turn(Value, frozen=True):
     thought: str | None = None
     calls: tuple[Call, ...] = ()
     call_id: str | None = None  # The call that a tool's turn answers.
+    breakpoints: tuple[Breakpoint, ...] = ()
 
 
 class Chat(Value, frozen=True, tag=True):
@@ -72,5 +80,6 @@ class Settings(Value, frozen=True):
     fit_max_tokens: bool = False  # Lower `max_tokens` to what the context leaves, instead of refusing.
     spell_prompt: bool = False  # Send the prompt's text back with its ids.
     cache_salt: str = ""
+    retention_s: int = 0  # Keep the whole prompt in the cache for so long.
     priority: int = 0  # Lower goes first.
     adapter: Adapter | None = None

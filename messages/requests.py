@@ -4,6 +4,8 @@ from typing import Literal
 
 from greenroom.messages.adapters import Adapter
 from greenroom.messages.base import Message, Value
+from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.pages import Mark
 from greenroom.messages.prompts import Prompt, Settings
 from greenroom.messages.sampling import Sampling
 from greenroom.messages.steps import Rules
@@ -56,6 +58,12 @@ class Job(Value, frozen=True):
     prompt_logprobs: int | None = None
     reading: Reading | None = None  # How to find reasoning and tool calls in the answer.
     adapter: Adapter | None = None
+    marks: tuple[Mark, ...] = ()
+
+    def written_tokens(self, cached_tokens: int, least_ttl_s: int = 0) -> int:
+        """How much of the prompt, past what was cached, goes into pages that are marked for at least so long."""
+        marked = max((mark.tokens for mark in self.marks if mark.ttl_s >= least_ttl_s), default=0)
+        return max(0, marked - marked % PAGE_TOKENS - cached_tokens)
 
 
 class Spelling(Value, frozen=True):

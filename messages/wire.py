@@ -35,6 +35,9 @@ CoreMessage = (
     | adapters.Placed
     | pages.Match
     | pages.Matched
+    | pages.Watch
+    | pages.Unwatch
+    | pages.Warmth
     | pages.Commit
     | pages.Release
     | pages.Want

@@ -6,6 +6,7 @@ from typing import Self
 import msgspec
 
 from greenroom.actors.kv_manager.checkpoints import Surveyor, Trail
+from greenroom.actors.kv_manager.lookout import Lookout
 from greenroom.actors.kv_manager.retention import lifetimes
 from greenroom.actors.kv_manager.stock import Stock
 from greenroom.actors.kv_manager.tree import node_key, page_digests, root_digest
@@ -15,7 +16,7 @@ from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import NO_PAGE, Pool
-from greenroom.messages.pages import Commit, Grant, Holdings, Interest, Match, Matched, Release, Want
+from greenroom.messages.pages import Commit, Grant, Holdings, Interest, Match, Matched, Release, Unwatch, Want, Watch
 from greenroom.messages.steps import Pages
 from greenroom.messages.wire import CoreMessage
 
@@ -43,6 +44,7 @@ class KvState(msgspec.Struct):
     stocks: list[Stock]  # For each pool.
     generation: int = 0
     surveyor: Surveyor = msgspec.field(default_factory=Surveyor)
+    lookout: Lookout = msgspec.field(default_factory=Lookout)
     holders: dict[str, Holder] = {}
     parked: dict[str, Parked] = {}
     claimants: dict[bytes, str] = {}
@@ -59,6 +61,8 @@ class KvManager(Core[KvState]):
         super().__init__(plan, board, KvState.empty(plan))
         self._groups = plan.model.cache_groups
         self._has_state = self._groups[-1].pool is Pool.SLOTS
+        # A group that keeps its whole path shows best how much of a prompt is cached.
+        self._telltale = min(range(len(self._groups)), key=lambda number: self._groups[number].first_kept(1 << 30))
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
@@ -72,8 +76,13 @@ class KvManager(Core[KvState]):
                 pages = self.state.stocks[message.pool].grant(message.count)
                 self.send(Actor.SCHEDULER, Grant(self.state.generation, pages, message.pool))
             case Match():
+                self.state.lookout.unwatch(message.id)
                 # The last known token is always computed again, since its logits aren't cached.
                 self._try_match(Parked(message, page_digests(root_digest(message.salt), message.tokens[:-1])))
+            case Watch():
+                self._watch(message)
+            case Unwatch():
+                self.state.lookout.unwatch(message.id)
             case Release():
                 self._release(message.id, spoiled=message.spoiled)
             case Holdings():
@@ -84,6 +93,10 @@ class KvManager(Core[KvState]):
             if parked.awaited not in self.state.claimants:
                 del self.state.parked[parked.match.id]
                 self._try_match(parked)
+        for warmth in self.state.lookout.news(self.state.stocks[self._groups[self._telltale].pool].tree):
+            self.send(Actor.SCHEDULER, warmth)
+        for stock in self.state.stocks:
+            stock.tree.changes.clear()
 
     def queue_depth(self) -> int:
         return len(self.state.holders) + len(self.state.parked)
@@ -102,6 +115,13 @@ class KvManager(Core[KvState]):
             stock.audit(counts)
         state.stocks[Pool.PAGES].tree.audit_order({n for n, group in enumerate(self._groups) if not group.window})
         assert set(state.claimants.values()) <= state.holders.keys()
+
+    def _watch(self, watch: Watch) -> None:
+        digests = page_digests(root_digest(watch.salt), watch.tokens[:-1])
+        keys = [node_key(digest, self._telltale) for digest in digests]
+        tree = self.state.stocks[self._groups[self._telltale].pool].tree
+        for warmth in self.state.lookout.watch(watch.id, keys, self._resumable_depth(digests), tree):
+            self.send(Actor.SCHEDULER, warmth)
 
     def _try_match(self, request: Parked) -> None:
         state, match, digests = self.state, request.match, request.digests
@@ -213,6 +233,7 @@ class KvManager(Core[KvState]):
         if holdings.generation != self.state.generation:
             self.state = KvState.empty(self.plan, holdings.generation)
         state = self.state
+        state.lookout = Lookout()
         for holder_id in [*state.parked, *state.holders]:
             self._release(holder_id)
         for holding in holdings.sequences:

@@ -50,6 +50,7 @@ class PrefixTree(msgspec.Struct):
     idle: dict[bytes, int] = {}  # The nodes that nobody holds, and their pages.
     lineup: Lineup = msgspec.field(default_factory=Lineup)  # The same nodes.
     retention: Retention = msgspec.field(default_factory=Retention)
+    changes: list[bytes] = []  # The keys that have come or gone in this turn.
 
     def first_missing(self, digests: Sequence[bytes], group: int, first: int, stop: int) -> int:
         """The first index in this range whose page isn't cached, or else `stop`."""
@@ -60,7 +61,9 @@ class PrefixTree(msgspec.Struct):
 
     def hold(self, parent: bytes | None, key: bytes, page: int, *, lasting: bool, priority: int = 0) -> list[int]:
         """Hold a page, which may be new to the tree. Returns the idle page, if any, that it makes needless."""
-        node = self.nodes.setdefault(key, Node(parent, {}))
+        if (node := self.nodes.get(key)) is None:
+            node = self.nodes[key] = Node(parent, {})
+            self.changes.append(key)
         node.lasting |= lasting
         node.usage.add(priority)
         self.lineup.discard(key)
@@ -118,5 +121,6 @@ class PrefixTree(msgspec.Struct):
 
     def _remove(self, key: bytes) -> int:
         del self.nodes[key]
+        self.changes.append(key)
         self.lineup.discard(key)
         return self.idle.pop(key)

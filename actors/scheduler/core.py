@@ -22,7 +22,7 @@ from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS, Pool, pages_for
-from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release
+from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Warmth
 from greenroom.messages.requests import Begin, Cancel, Census, DraftCounts, Failed, Load, Sequence
 from greenroom.messages.steps import CacheHit, Collect, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
 from greenroom.messages.wire import CoreMessage
@@ -83,6 +83,8 @@ class Scheduler(Core[SchedulerState]):
                 track.stops = message.stops
                 track.cached_tokens = track.computed = track.pages * PAGE_TOKENS
                 self._make_ready(track)
+            case Warmth() if track := self._tracks.get(message.id):
+                self.state.queue.warm(track, message.steps)
             case Placed():
                 self._finish_load(message)
             case Grant() if message.generation == self.roster.generation:
@@ -97,6 +99,8 @@ class Scheduler(Core[SchedulerState]):
         for place in self._residency.arrange():
             self.send(Actor.EXECUTOR, place)
         self._admit()
+        for errand in self.state.queue.watches.errands(self._tracks):
+            self.send(Actor.KV_MANAGER, errand)
         while len(self.state.in_flight) < _STEPS_IN_FLIGHT and (runs := self._plan_runs()):
             self.state.steps += 1
             self.state.in_flight.append(step := Step(self.state.steps, runs))
@@ -181,7 +185,7 @@ class Scheduler(Core[SchedulerState]):
         self.state.admissions += 1
         track.admission = self.state.admissions
         track.first_admission = track.first_admission or track.admission
-        self.send(Actor.KV_MANAGER, Match(track.id, track.admission, track.matchable, track.salt))
+        self.send(Actor.KV_MANAGER, Match(track.id, track.admission, track.matchable, track.salt, track.interest))
 
     def _make_ready(self, track: Track) -> None:
         track.move(Stage.READY if self._residency.can_run(track) else Stage.LOADING)
@@ -343,9 +347,10 @@ class Scheduler(Core[SchedulerState]):
     def _declare_holdings(self) -> None:
         for account in self.state.accounts:
             account.asked = False
+        self.state.queue.watch_anew()
         matched = [track for track in self.state.running if track.stage is not Stage.MATCHING]
         sequences = tuple(
-            Holding(track.id, tuple(track.tokens), track.salt, track.page_range(0, track.full_pages))
+            Holding(track.id, tuple(track.tokens), track.salt, track.page_range(0, track.full_pages), track.interest)
             for track in matched
         )
         self.send(Actor.KV_MANAGER, Holdings(self.roster.generation, self._allocator.leased(matched), sequences))

@@ -6,6 +6,7 @@ from typing import Self
 import msgspec
 
 from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
+from greenroom.messages.pages import Interest
 from greenroom.messages.requests import Sequence
 from greenroom.messages.steps import Pages, Terms
 
@@ -93,6 +94,11 @@ class Track(msgspec.Struct, eq=False):
     @property
     def salt(self) -> str:
         return f"{self.regime}:{self.digest}:{self.sequence.job.cache_salt}"
+
+    @property
+    def interest(self) -> Interest:
+        sequence = self.sequence
+        return Interest(sequence.tenant, sequence.job.priority, sequence.arrived_ns, sequence.job.marks)
 
     @property
     def matchable(self) -> tuple[int, ...]:

@@ -1,12 +1,16 @@
 """From a Request to a Job: the prompt's ids, every default filled in, and a refusal of what the model can't run."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Protocol, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from greenroom.actors.tokenizer.marks import flagged_offsets, longest_mark, marks_within
 from greenroom.messages.config import Plan
+from greenroom.messages.pages import Mark
 from greenroom.messages.prompts import Chat, Settings, Text, TokenIds
 from greenroom.messages.requests import Encoded, Job, Request, Spelling, Stopping
 from greenroom.messages.sampling import Sampling
@@ -46,6 +50,7 @@ class JobMaker:
     def __init__(self, plan: Plan, encoder: Encoder, vocabulary: Vocabulary, defaults: GenerationDefaults) -> None:
         self._context_tokens = plan.context_tokens
         self._vocab_size = plan.model.vocab_size
+        self._longest_mark = longest_mark(plan)
         self._encoder = encoder
         self._vocabulary = vocabulary
         self._defaults = defaults
@@ -90,6 +95,7 @@ class JobMaker:
             prompt_logprobs=settings.prompt_logprobs,
             reading=reading,
             adapter=settings.adapter,
+            marks=self._marks(request, settings, text or "", ids, len(kept)),
         )
         spelling = self._spell(kept, text if kept == ids else None) if settings.spell_prompt else None
         return Encoded(request.id, job, spelling)
@@ -123,6 +129,18 @@ class JobMaker:
         if len(ids) >= self._context_tokens:
             raise Unrunnable(f"{self._context_limit}, and the prompt is too long: it has {len(ids)} tokens.", param)
         return ids
+
+    def _marks(
+        self, request: Request, settings: Settings, text: str, ids: tuple[int, ...], kept_tokens: int
+    ) -> tuple[Mark, ...]:
+        if settings.prompt_logprobs is not None:  # Such a prompt reads no cache.
+            return ()
+        chat, wishes = request.prompt, [(kept_tokens, settings.retention_s)] if settings.retention_s else []
+        if isinstance(chat, Chat) and any(turn.breakpoints for turn in chat.turns):
+            ends = list(accumulate(map(len, map(self._vocabulary.piece, ids))))
+            offsets = flagged_offsets(chat, lambda it: self._encoder.render(it, request.created_s), len(text.encode()))
+            wishes += [(bisect_right(ends, offset) - (len(ids) - kept_tokens), ttl_s) for offset, ttl_s in offsets]
+        return marks_within(wishes, min(kept_tokens - 1, self._longest_mark))
 
     def _spell(self, ids: tuple[int, ...], text: str | None) -> Spelling:
         pieces = tuple(map(self._vocabulary.piece, ids))

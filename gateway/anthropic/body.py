@@ -4,12 +4,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
-from greenroom.gateway.anthropic.conversation import Content, Message, turns
+from greenroom.gateway.anthropic.conversation import CacheControl, Content, Message, turns
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.order import Order, StopStrings
 from greenroom.gateway.tools import ToolName, toolset
-from greenroom.messages.prompts import Chat, Settings
+from greenroom.messages.prompts import Breakpoint, Chat, Settings, Turn
 from greenroom.messages.structure import Constraint, Tool, Toolset
 
 UNSUPPORTED = ("container", "mcp_servers", "compaction", "thread")
@@ -21,6 +22,7 @@ class ToolSpec(msgspec.Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    cache_control: CacheControl | None = None
 
     def tool(self) -> Tool:
         if self.name is None or self.input_schema is None:
@@ -56,6 +58,7 @@ class CountTokens(Order, kw_only=True):
     tool_choice: ToolChoice = ToolChoice("auto")
     thinking: Thinking = Thinking("disabled")
     output_config: OutputConfig = OutputConfig()
+    cache_control: CacheControl | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def chat(self) -> Chat:
@@ -69,12 +72,19 @@ class CountTokens(Order, kw_only=True):
         if self.output_config.effort:
             arguments["reasoning_effort"] = self.output_config.effort
         return Chat(
-            tuple(said),
+            self._with_tool_marks(said),
             self._toolset(),
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
             template_arguments=arguments | self.chat_template_kwargs,
         )
+
+    def _with_tool_marks(self, said: list[Turn]) -> tuple[Turn, ...]:
+        """Templates write tools somewhere before the first message, so a marked tool keeps all that comes before it."""
+        if ttl_s := max((spec.cache_control.ttl_s for spec in self.tools if spec.cache_control), default=0):
+            at = next((at for at, turn in enumerate(said) if turn.role != "system"), 0)
+            said[at] = replace(said[at], breakpoints=(Breakpoint(0, ttl_s), *said[at].breakpoints))
+        return tuple(said)
 
     def _toolset(self) -> Toolset:
         # Any other type names a tool that only Anthropic's servers run, or whose schema only its models know.
@@ -99,5 +109,6 @@ class CreateMessage(CountTokens, kw_only=True):
             Constraint("json", wanted.schema) if wanted else None,
             self.stop_sequences,
             max_tokens=max(1, self.max_tokens),
+            retention_s=self.cache_control.ttl_s if self.cache_control else 0,
             fit_max_tokens=True,  # The field is required, so clients fill it with what Claude allows.
         )

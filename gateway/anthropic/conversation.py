@@ -6,13 +6,25 @@ from itertools import groupby
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from greenroom.gateway.anthropic.signatures import hidden_thought
 from greenroom.gateway.errors import ApiError
-from greenroom.messages.prompts import Call, Turn
+from greenroom.messages.prompts import Breakpoint, Call, Turn
 
 # Claude Code opens its system prompt with this line. It differs in each request, so no prefix would ever be cached.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+HOUR_S = 3600
+
+
+class CacheControl(msgspec.Struct):
+    type: Literal["ephemeral"]
+    ttl: Literal["5m", "1h"] | None = None
+
+    @property
+    def ttl_s(self) -> int:
+        return HOUR_S if self.ttl == "1h" else 300
 
 
 class Source(msgspec.Struct):
@@ -38,6 +50,13 @@ class Block(msgspec.Struct):
     title: str | None = None
     context: str | None = None
     source: Source | str | None = None
+    cache_control: CacheControl | None = None
+
+    @property
+    def ttl_s(self) -> int:
+        """0 if it isn't marked. A mark on a block within it counts for all of it."""
+        inner = self.source.content if isinstance(self.source, Source) else self.content
+        return max([self.cache_control.ttl_s if self.cache_control else 0, *(block.ttl_s for block in _blocks(inner))])
 
     def texts(self) -> Iterable[str | None]:
         match self:
@@ -60,7 +79,8 @@ class Block(msgspec.Struct):
         texts = _texts(self.content)
         if self.is_error:  # No template has a place for the flag.
             texts = ("Error: " + "\n".join(texts),)
-        return Turn("tool", texts, call_id=self.tool_use_id)
+        marked = (Breakpoint(max(1, len(texts)), self.ttl_s),) if self.ttl_s else ()
+        return Turn("tool", texts, call_id=self.tool_use_id, breakpoints=marked)
 
 
 Content = str | list[Block]
@@ -79,25 +99,41 @@ def turns(system: Content, messages: Sequence[Message]) -> Iterator[Turn]:
             yield _assistant_turn(blocks)
         elif role == "user":
             yield from _user_turns(blocks)
-        elif texts := tuple(filter(None, (_BILLING_HEADER.sub("", text) for text in _texts(blocks)))):
-            yield Turn("system", texts)
+        elif (turn := _turn("system", [_unbilled(block) for block in blocks])).texts:
+            yield turn
+
+
+def _turn(role: str, blocks: list[Block]) -> Turn:
+    texts: list[str] = []
+    marked = []
+    for block in blocks:
+        texts += _texts([block])
+        marked += [Breakpoint(len(texts), block.ttl_s)] if block.ttl_s else []
+    return Turn(role, tuple(texts), breakpoints=tuple(marked))
+
+
+def _unbilled(block: Block) -> Block:
+    return replace(block, text=_BILLING_HEADER.sub("", block.text)) if block.text else block
 
 
 def _assistant_turn(blocks: list[Block]) -> Turn:
     thoughts = [block.thinking or hidden_thought(block.signature or "") for block in blocks if block.type == "thinking"]
-    return Turn(
-        "assistant",
-        _texts([block for block in blocks if block.type not in ("thinking", "redacted_thinking", "tool_use")]),
+    unsaid = ("thinking", "redacted_thinking", "tool_use")
+    turn = _turn("assistant", [block for block in blocks if block.type not in unsaid])
+    uses = [block for block in blocks if block.type == "tool_use"]
+    return replace(
+        turn,
         thought="\n".join(filter(None, thoughts)) or None,
-        calls=tuple(block.call() for block in blocks if block.type == "tool_use"),
+        calls=tuple(use.call() for use in uses),
+        breakpoints=(*turn.breakpoints, *(Breakpoint(len(turn.texts) + 1, use.ttl_s) for use in uses if use.ttl_s)),
     )
 
 
 def _user_turns(blocks: list[Block]) -> list[Turn]:
     """Templates want results straight after their calls."""
     results = [block.result() for block in blocks if block.type == "tool_result"]
-    texts = _texts([block for block in blocks if block.type != "tool_result"])
-    return [*results, Turn("user", texts)] if texts or not results else results
+    said = _turn("user", [block for block in blocks if block.type != "tool_result"])
+    return [*results, said] if said.texts or not results else results
 
 
 def _blocks(content: Content | None) -> list[Block]:

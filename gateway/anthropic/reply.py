@@ -6,21 +6,22 @@ from typing import Any
 import msgspec
 
 from greenroom.gateway.anthropic.body import CreateMessage
+from greenroom.gateway.anthropic.conversation import HOUR_S
 from greenroom.gateway.anthropic.signatures import sign
 from greenroom.gateway.blocks import ToolCall, blocks
 from greenroom.gateway.http.resume import Ticket
-from greenroom.messages.requests import Delta
+from greenroom.messages.requests import Delta, Job
 from greenroom.messages.structure import Content, Thought
 
 Json = dict[str, Any]
 
 
 class Reply:
-    def __init__(self, body: CreateMessage, ticket: Ticket, served_name: str, prompt_tokens: int) -> None:
+    def __init__(self, body: CreateMessage, ticket: Ticket, served_name: str, job: Job) -> None:
         self._body = body
         self._ticket = ticket
         self._served_name = served_name
-        self._prompt_tokens = prompt_tokens
+        self._job = job
         self._hides_thought = body.thinking.display == "omitted"
         self._deltas: list[Delta] = []
         self._opened: list[Content | Thought | ToolCall] = []  # How each of the stream's blocks began.
@@ -124,10 +125,15 @@ class Reply:
     def _usage(self) -> Json:
         """Anthropic's three counts of input add up to the prompt."""
         cached_tokens = self._deltas[0].cached_tokens
+        written_tokens, hour_tokens = (self._job.written_tokens(cached_tokens, ttl_s) for ttl_s in (0, HOUR_S))
         return {
-            "input_tokens": self._prompt_tokens - cached_tokens,
+            "input_tokens": len(self._job.prompt_ids) - cached_tokens - written_tokens,
             "cache_read_input_tokens": cached_tokens,
-            "cache_creation_input_tokens": 0,
+            "cache_creation_input_tokens": written_tokens,
+            "cache_creation": {
+                "ephemeral_5m_input_tokens": written_tokens - hour_tokens,
+                "ephemeral_1h_input_tokens": hour_tokens,
+            },
             "output_tokens": min(len(self._deltas), self._body.max_tokens),
         }
 

@@ -30,7 +30,7 @@ class AnthropicRoutes:
         async with self._desk.answer(
             request, ticket, f"msg_{ticket.nonce}", [body.chat()], body.settings(), timeout_s=body.timeout
         ) as answer:
-            reply = Reply(body, ticket, body.model or self._desk.plan.served_name, len(answer.jobs[0].prompt_ids))
+            reply = Reply(body, ticket, body.model or self._desk.plan.served_name, answer.jobs[0])
             if body.stream:
                 return await _stream(request, EventStream(ticket, lanes=1), answer, reply)
             (deltas,) = await answer.whole()

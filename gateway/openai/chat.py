@@ -6,6 +6,7 @@ from typing import Any, Self
 from greenroom.gateway.blocks import ToolCall, blocks
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import validate
+from greenroom.gateway.openai.caching import CacheOptions, Retention
 from greenroom.gateway.openai.conversation import Conversation
 from greenroom.gateway.openai.generation import Choice, Generation, logprob_entry
 from greenroom.gateway.order import TokenCount, TopLogprobs
@@ -26,6 +27,8 @@ class ChatCompletion(Generation, kw_only=True):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     include_reasoning: bool = True
+    prompt_cache_retention: Retention | None = None
+    prompt_cache_options: CacheOptions = CacheOptions()
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> Self:
@@ -42,6 +45,7 @@ class ChatCompletion(Generation, kw_only=True):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
+            retention_s=self.prompt_cache_options.retention_s(self.prompt_cache_retention),
         )
 
     def writer(self, choice: Choice) -> "ChatWriter":

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.openai.caching import CacheBreakpoint, breakpoints
 from greenroom.gateway.tools import ToolName, toolset
 from greenroom.messages.prompts import Call, Chat, Turn
 from greenroom.messages.structure import Tool, Toolset
@@ -15,6 +16,7 @@ class Part(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    prompt_cache_breakpoint: CacheBreakpoint | None = None
 
     def words(self) -> str:
         text = self.refusal if self.type == "refusal" else self.text
@@ -53,11 +55,14 @@ class Message(msgspec.Struct):
         if self.content is None and self.role not in ("assistant", "function"):
             raise ApiError(f"A {self.role} message needs `content`.", "messages")
         parts = [self.content] if isinstance(self.content, str) else self.content or []
-        texts = tuple(filter(None, (part if isinstance(part, str) else part.words() for part in parts)))
+        said = [
+            (part, None) if isinstance(part, str) else (part.words(), part.prompt_cache_breakpoint) for part in parts
+        ]
+        texts, thought = tuple(text for text, _ in said if text), self.reasoning or self.reasoning_content
         calls = [call.function.call(call.id or "") for call in self.tool_calls or ()]
         calls += [self.function_call.call("")] if self.function_call else []
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)  # The names that templates know.
-        return Turn(role, texts, self.name, self.reasoning or self.reasoning_content, tuple(calls), self.tool_call_id)
+        return Turn(role, texts, self.name, thought, tuple(calls), self.tool_call_id, breakpoints(said))
 
 
 class Function(msgspec.Struct):

@@ -100,11 +100,15 @@ class Reply:
     def _usage(self, choices: Sequence[int], output_tokens: int) -> dict[str, Any]:
         prompt_tokens = sum(len(self._answer.jobs[index].prompt_ids) for index in choices)
         output_tokens *= self._body.generates
+        cached = [(self._answer.jobs[index], self._answer.cached_tokens[index]) for index in choices]
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": output_tokens,
             "total_tokens": prompt_tokens + output_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._answer.cached_tokens[index] for index in choices)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(tokens for _, tokens in cached),
+                "cache_write_tokens": sum(job.written_tokens(tokens) for job, tokens in cached),
+            },
         }
 
 

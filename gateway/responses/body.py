@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import validate
+from greenroom.gateway.openai.caching import CacheOptions, Retention
 from greenroom.gateway.openai.conversation import effort_arguments
 from greenroom.gateway.order import Order, TokenCount, TopLogprobs
 from greenroom.gateway.responses.items import Id, Item, Reference, turns, typed
@@ -45,10 +46,6 @@ class ReasoningOptions(msgspec.Struct, frozen=True):
     effort: str | None = None
 
 
-class CacheOptions(msgspec.Struct, frozen=True):
-    prewarm: bool | None = None
-
-
 class CreateResponse(Order, kw_only=True):
     input: list[Item | Reference] = msgspec.field(default_factory=list)
     instructions: str | None = None
@@ -56,6 +53,7 @@ class CreateResponse(Order, kw_only=True):
     store: bool = True
     generate: bool = True
     prompt_cache_options: CacheOptions = CacheOptions()
+    prompt_cache_retention: Retention | None = None
     tools: list[ToolSpec] = msgspec.field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -96,6 +94,7 @@ class CreateResponse(Order, kw_only=True):
         settings = self.shared_settings(
             self.text.format.constraint() if self.text.format else None,
             max_tokens=self.max_output_tokens,
+            retention_s=self.prompt_cache_options.retention_s(self.prompt_cache_retention),
             top_logprobs=self.top_logprobs if scored else None,
             truncate_prompt_tokens=self.truncate_prompt_tokens or (-1 if self.truncation == "auto" else None),
         )

@@ -8,8 +8,9 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.openai.caching import CacheBreakpoint, breakpoints
 from greenroom.gateway.responses.tools import custom_arguments, flat_name
-from greenroom.messages.prompts import Call, Turn
+from greenroom.messages.prompts import Breakpoint, Call, Turn
 
 Id = Annotated[str, Meta(max_length=512)]
 
@@ -21,6 +22,7 @@ class Part(msgspec.Struct, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     annotations: list[Any] | None = None
+    prompt_cache_breakpoint: CacheBreakpoint | None = None
 
     def words(self) -> str:
         text = self.refusal if self.type == "refusal" else self.text
@@ -40,10 +42,10 @@ class Message(_Item, tag="message"):
 
     def parts(self) -> list[Part]:
         """In the full form, which a client may have shortened."""
-        given = [self.content] if isinstance(self.content, str) else map(Part.words, self.content)
+        given = [Part("text", self.content)] if isinstance(self.content, str) else self.content
         if self.role == "assistant":
-            return [Part("output_text", text, annotations=[]) for text in given]
-        return [Part("input_text", text) for text in given]
+            return [Part("output_text", part.words(), annotations=[]) for part in given]
+        return [Part("input_text", part.words(), None, None, part.prompt_cache_breakpoint) for part in given]
 
 
 class Reasoning(_Item, tag="reasoning", omit_defaults=False):
@@ -120,14 +122,20 @@ def _goes_on(last: Turn, turn: Turn) -> bool:
 def _turn(item: Item) -> Turn:
     match item:
         case Message():
-            return Turn("system" if item.role == "developer" else item.role, _texts(item.content))
+            role = "system" if item.role == "developer" else item.role
+            return Turn(role, _texts(item.content), breakpoints=_breakpoints(item.content))
         case Reasoning():
             return Turn("assistant", thought="\n".join(_texts(item.content or item.summary)) or None)
         case FunctionOutput():
-            return Turn("tool", _texts(item.output), call_id=item.call_id)
+            return Turn("tool", _texts(item.output), call_id=item.call_id, breakpoints=_breakpoints(item.output))
         case FunctionCall() | CustomCall():
             arguments = item.arguments or "{}" if isinstance(item, FunctionCall) else custom_arguments(item.input)
             return Turn("assistant", calls=(Call(item.call_id, flat_name(item.namespace, item.name), arguments),))
+
+
+def _breakpoints(content: str | list[Part]) -> tuple[Breakpoint, ...]:
+    parts = [] if isinstance(content, str) else content
+    return breakpoints((part.words(), part.prompt_cache_breakpoint) for part in parts)
 
 
 def _texts(content: str | list[Part]) -> tuple[str, ...]:

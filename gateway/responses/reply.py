@@ -27,7 +27,7 @@ Status = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"
 
 _ECHOED = (
     *("instructions", "previous_response_id", "store", "tool_choice", "parallel_tool_calls", "text", "reasoning"),
-    *("max_output_tokens", "truncation", "top_logprobs", "metadata"),
+    *("max_output_tokens", "truncation", "top_logprobs", "metadata", "prompt_cache_retention"),
 )
 
 
@@ -112,9 +112,10 @@ class Reply:
 
     def usage(self) -> Json:
         input_tokens = len(self._job.prompt_ids) if self._job else 0
+        written_tokens = self._job.written_tokens(self._cached_tokens) if self._job else 0
         return {
             "input_tokens": input_tokens,
-            "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": written_tokens},
             "output_tokens": self._output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": input_tokens + self._output_tokens,

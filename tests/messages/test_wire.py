@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "674cb6dc7c2f199a"}
+DIGESTS = {1: "b555a6bc5420f2fa"}
 
 
 def without_prose(schema):
