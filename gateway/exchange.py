@@ -16,6 +16,7 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.metrics import Metrics
 from greenroom.messages.cast import Roster
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Load, Request
+from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
@@ -41,6 +42,7 @@ class Exchange:
         self._slots: dict[str, _Slot] = {}
         self._refusal: str | None = None
         self._counted = asyncio.Event()
+        self._tallied = asyncio.Event()
 
     @contextmanager
     def ask(
@@ -86,13 +88,19 @@ class Exchange:
             case Load():
                 self.metrics.load = message
                 self._counted.set()
+            case Tallies():
+                self.metrics.tallies = message
+                self._tallied.set()
 
     async def take_census(self) -> None:
-        """Bring the metrics' load up to date. While the scheduler is being replaced, the last one stands."""
+        """Bring the metrics up to date. While an actor is being replaced, its last answer stands."""
         self._counted.clear()
+        self._tallied.clear()
         self._submit(Census())
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._counted.wait(), _CENSUS_PATIENCE_S)
+            async with asyncio.timeout(_CENSUS_PATIENCE_S):
+                await self._counted.wait()
+                await self._tallied.wait()
 
     def refuse_new(self, reason: str) -> None:
         self._refusal = reason

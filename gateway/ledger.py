@@ -14,6 +14,7 @@ from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.prompts import Settings, Text
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Job, Load, Request, Sequence
+from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
@@ -53,10 +54,11 @@ class Ledger(Core[LedgerState]):
     def receive(self, message: CoreMessage) -> None:
         if isinstance(message, Request):
             self._open(Entry(replace(message, gateway=self.epoch)))
-        elif isinstance(message, Drain | Load):
+        elif isinstance(message, Drain | Load | Tallies):
             self.send(Outside.CLIENT, message)
         elif isinstance(message, Census):
             self.send(Actor.SCHEDULER, Census(self.epoch))
+            self.send(Actor.KV_MANAGER, Census(self.epoch))
         elif entry := self.state.entries.get(getattr(message, "id", "")):
             match message:
                 case Delta() if message.attempt == entry.attempt:

@@ -12,6 +12,7 @@ from greenroom.messages.cast import Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.requests import Load
+from greenroom.messages.tiers import Tallies
 
 _SECONDS = tuple(digits * 10.0**power for power in range(-3, 3) for digits in (1, 2.5, 5))
 
@@ -39,6 +40,7 @@ class Metrics(Collector):
     def __init__(self, plan: Plan) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.load = Load()
+        self.tallies = Tallies()
         self.roster = Roster()
         self._plan = plan
         self._registry = CollectorRegistry()
@@ -69,7 +71,7 @@ class Metrics(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        for family in (*self._registry.collect(), *self._readings()):
+        for family in (*self._registry.collect(), *self._readings(), *self._tier_readings()):
             yield self._labelled(family, family.name)
             if family.name in _VLLM_NAMES:
                 yield self._labelled(family, _VLLM_NAMES[family.name])
@@ -114,6 +116,19 @@ class Metrics(Collector):
         for position, count in zip_longest(range(self._plan.draft_tokens), counts.accepted_tokens, fillvalue=0):
             by_position.add_metric([str(position)], count)
         yield by_position
+
+    def _tier_readings(self) -> Iterator[Metric]:
+        for kind, name, meaning in (
+            (GaugeMetricFamily, "capacity_bytes", "The size of each tier of the prefix cache."),
+            (GaugeMetricFamily, "used_bytes", "What it holds."),
+            (CounterMetricFamily, "written_bytes", "Pages copied down to it."),
+            (CounterMetricFamily, "read_bytes", "Pages that have returned from it to the device."),
+            (CounterMetricFamily, "faults", "Its failed copies, damaged pages and waits that were given up."),
+        ):
+            family = kind(f"greenroom_kv_tier_{name}", meaning, labels=["tier"])
+            for tally in self.tallies.tiers:
+                family.add_metric([tally.tier], getattr(tally, name))
+            yield family
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"greenroom_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)

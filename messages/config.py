@@ -8,6 +8,7 @@ from greenroom.messages.base import Value
 from greenroom.messages.linears import LinearLayer
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 from greenroom.messages.speculation import Speculation
+from greenroom.messages.tiers import Tiering
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # vLLM's names for the formats of checkpoints that are already quantized, which need no flag.
@@ -70,6 +71,17 @@ class Options(Value, frozen=True):
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="The share of a GPU's memory to use. The KV cache gets what is left of it.")
     ] = 0.9
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(ge=0, le=1 << 20)] | None,
+        Meta(description="GiB of host memory that keeps pages after the device has evicted them. Default: none."),
+    ] = None
+    kv_disk_folder: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="A folder that keeps cached pages, for after their eviction or a restart."),
+    ] = None
+    kv_disk_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 60)] | None, Meta(description="The most to keep there. Default: 16G.")
+    ] = None
     cache_eviction_policy: Annotated[
         EvictionPolicy, Meta(description="Which cached pages go first: lru, lfu, or by their requests' priority.")
     ] = "lru"
@@ -166,6 +178,7 @@ class Plan(Value, frozen=True):
     adapter_slots: int = 0
     eviction_policy: EvictionPolicy = "lru"
     retention_share: float = 0.5
+    tiering: Tiering = Tiering()
     linears: tuple[LinearLayer, ...] = ()  # What adapters are checked against, if clients may load them.
     speculation: Speculation = Speculation("none")
 
@@ -192,3 +205,17 @@ class Plan(Value, frozen=True):
     def pool_sizes(self) -> tuple[int, int]:
         """For each `Pool`."""
         return self.kv_pages, self.state_slots
+
+    @property
+    def unit_bytes(self) -> tuple[int, int]:
+        """For each `Pool`."""
+        return self.model.page_bytes, self.model.slot_bytes
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.model.cache_bytes(*self.tiering.frames)
+
+    @property
+    def shares_cache(self) -> bool:
+        """Whether a process with no device can reach the pages."""
+        return self.device == "cpu" and self.lasting_arena

@@ -22,7 +22,8 @@ class Setup(Message, frozen=True):
     folder: str
     plan: Plan | None = None  # None while the first executor has yet to load the weights.
     listener_fd: int = -1
-    arena_fds: tuple[int, ...] = ()  # Filled in for each executor as it is forked.
+    arena_fds: tuple[int, ...] = ()  # Filled in at each fork, for an actor that reaches into the arena.
+    frames_fd: int = -1  # The host memory that pages are copied to.
     run_folder: str = ""  # Private to this server, and removed when it stops.
 
 

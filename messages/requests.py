@@ -169,7 +169,7 @@ class Failed(Message, frozen=True):
 
 
 class Census(Message, frozen=True):
-    """`/metrics` to gateway, to scheduler: how busy are you?"""
+    """`/metrics` to gateway, to scheduler and KV manager: how busy are you?"""
 
     gateway: int = 0
 

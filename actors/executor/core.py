@@ -17,6 +17,7 @@ from greenroom.actors.executor.adapters import Fetch, Slots, SlotsState, from_or
 from greenroom.actors.executor.drafters.drafter import Drafter
 from greenroom.actors.executor.drafters.registry import Surroundings, open_drafter
 from greenroom.actors.executor.lane import Lane
+from greenroom.actors.executor.mover import DeviceMover
 from greenroom.actors.executor.pacer import Pacer
 from greenroom.actors.executor.passes import Model, Pass, Results, launch, report
 from greenroom.actors.executor.speculator import Speculator
@@ -25,6 +26,7 @@ from greenroom.actors.executor.tables import Tabler, with_scratch
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
+from greenroom.actors.runtime.mover import Frames, Mover
 from greenroom.actors.runtime.store import Store
 from greenroom.kernels.devices import preload_device
 from greenroom.kernels.step import NO_SEAT, Chunk
@@ -35,6 +37,7 @@ from greenroom.messages.cast import Actor, Roster, Suspect
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup, Snapshot
 from greenroom.messages.steps import Collect, Grammar, Join, Leave, Resume, Run, Sample, Sampled, Step
+from greenroom.messages.tiers import Copied, Copy
 from greenroom.messages.wire import CoreMessage
 from greenroom.models import registry
 from greenroom.models.grammar import GrammarError, load_grammars
@@ -77,6 +80,7 @@ class Executor(Core[ExecutorState]):
         """With `cold_cache`, as in a replay, pages that are said to be filled are computed before they are used."""
         super().__init__(plan, board, ExecutorState(list(range(plan.seats))))
         self.backstage = Backstage()
+        self.mover: Mover | None = None  # A replay has none, since it computes every page that it reads.
         self._model = model
         self._make_guide = make_guide
         self._fetch = fetch
@@ -96,7 +100,9 @@ class Executor(Core[ExecutorState]):
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
         runner, fetch = arena.open_runner(setup, plan, board), partial(from_store, Store(Path(setup.run_folder)))
         drafter = open_drafter(Surroundings(setup, plan, board, runner))
-        return cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter)
+        executor = cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter)
+        executor.mover = DeviceMover(runner.blueprint.cache.memory, Frames(setup.frames_fd, plan), plan)
+        return executor
 
     @classmethod
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
@@ -118,6 +124,9 @@ class Executor(Core[ExecutorState]):
                 self._join(message)
             case Leave():
                 self._forget(message.id)
+            case Copy():
+                self._wait_for_flight()
+                self.send(Actor.KV_MANAGER, self.mover.copy(message) if self.mover else Copied(message.ticket))
             case Place() if self._slots.holds(message):
                 self.send(Actor.SCHEDULER, Placed(message.slot))
             case Place():

@@ -1,4 +1,4 @@
-"""Who owns which page: the prefix tree, leases and eviction."""
+"""Who owns which page: the prefix tree, leases, eviction and the lower tiers."""
 
 from greenroom.actors.kv_manager.core import KvManager
 

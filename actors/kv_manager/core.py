@@ -4,20 +4,24 @@ from collections import Counter
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from greenroom.actors.kv_manager.checkpoints import Surveyor, Trail
 from greenroom.actors.kv_manager.lookout import Lookout
 from greenroom.actors.kv_manager.retention import lifetimes
 from greenroom.actors.kv_manager.stock import Stock
-from greenroom.actors.kv_manager.tree import node_key, page_digests, root_digest
+from greenroom.actors.kv_manager.tiers import Porter, Tiers, TiersState
+from greenroom.actors.kv_manager.tree import node_key, page_digests, resumable_depth, root_digest
 from greenroom.actors.runtime.board import Board
-from greenroom.actors.runtime.core import Core
-from greenroom.messages.cast import Actor
+from greenroom.actors.runtime.core import Core, Front, Submit
+from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import NO_PAGE, Pool
 from greenroom.messages.pages import Commit, Grant, Holdings, Interest, Match, Matched, Release, Unwatch, Want, Watch
+from greenroom.messages.requests import Census
 from greenroom.messages.steps import Pages
+from greenroom.messages.tiers import Copied, Filed, Overdue, Tallies
 from greenroom.messages.wire import CoreMessage
 
 
@@ -28,30 +32,33 @@ class Holder(msgspec.Struct):
     tables: list[list[int]]  # What it holds at each depth, for each cache group.
     trail: Trail
     claims: list[bytes]  # The places in its known tokens that it is going to make fit to start from.
-    priority: int
+    interest: Interest
     digests: list[bytes] = []
 
 
 class Parked(msgspec.Struct):
-    """A Match that waits for another sequence to compute a prefix that they share."""
+    """A Match that waits for another sequence to compute a prefix that they share, or for pages from a lower tier."""
 
     match: Match
     digests: list[bytes]
     awaited: bytes = b""
+    restored: bool = False  # The lower tiers have had their turn.
 
 
 class KvState(msgspec.Struct):
     stocks: list[Stock]  # For each pool.
+    tiers: TiersState
     generation: int = 0
     surveyor: Surveyor = msgspec.field(default_factory=Surveyor)
     lookout: Lookout = msgspec.field(default_factory=Lookout)
     holders: dict[str, Holder] = {}
     parked: dict[str, Parked] = {}
     claimants: dict[bytes, str] = {}
+    wants: list[Want] = []  # They wait for restores to give up their pages.
 
     @classmethod
     def empty(cls, plan: Plan, generation: int = 0) -> Self:
-        return cls([Stock.empty(plan, capacity) for capacity in plan.pool_sizes], generation)
+        return cls([Stock.empty(plan, capacity) for capacity in plan.pool_sizes], TiersState.empty(plan), generation)
 
 
 class KvManager(Core[KvState]):
@@ -63,18 +70,21 @@ class KvManager(Core[KvState]):
         self._has_state = self._groups[-1].pool is Pool.SLOTS
         # A group that keeps its whole path shows best how much of a prompt is cached.
         self._telltale = min(range(len(self._groups)), key=lambda number: self._groups[number].first_kept(1 << 30))
+        self._open_tiers()
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
         return cls(plan, board)
+
+    def front(self, setup: Setup, submit: Submit) -> Front | None:
+        return Porter.open(setup, self.plan, submit) if self.plan.tiering else None
 
     def receive(self, message: CoreMessage) -> None:
         match message:
             case Commit():
                 self._commit(message)
             case Want():
-                pages = self.state.stocks[message.pool].grant(message.count)
-                self.send(Actor.SCHEDULER, Grant(self.state.generation, pages, message.pool))
+                self._grant(message)
             case Match():
                 self.state.lookout.unwatch(message.id)
                 # The last known token is always computed again, since its logits aren't cached.
@@ -87,19 +97,37 @@ class KvManager(Core[KvState]):
                 self._release(message.id, spoiled=message.spoiled)
             case Holdings():
                 self._adopt(message)
+            case Copied() | Filed() | Overdue():
+                self._tiers.receive(message)
+            case Census():
+                self.send(Actor.GATEWAY, Tallies(tuple(self._tiers.tallies())), message.gateway)
+
+    def recast(self, before: Roster) -> None:
+        self._tiers.recast(before, self.roster)
 
     def settle(self) -> None:
-        for parked in list(self.state.parked.values()):
-            if parked.awaited not in self.state.claimants:
-                del self.state.parked[parked.match.id]
+        state, restorer = self.state, self._tiers.restorer
+        if state.wants:  # Once they are matched, it is for the scheduler to say who keeps their pages.
+            restorer.stop_all()
+        restorer.advance()
+        for match_id, parked in list(state.parked.items()):
+            if parked.awaited not in state.claimants and not restorer.is_restoring(match_id):
+                del state.parked[match_id]
                 self._try_match(parked)
+        wants, state.wants = state.wants, []
+        for want in wants:
+            self._grant(want)
+        self._tiers.saver.advance()
         for warmth in self.state.lookout.news(self.state.stocks[self._groups[self._telltale].pool].tree):
             self.send(Actor.SCHEDULER, warmth)
         for stock in self.state.stocks:
             stock.tree.changes.clear()
 
     def queue_depth(self) -> int:
-        return len(self.state.holders) + len(self.state.parked)
+        return len(self.state.holders) + len(self.state.parked) + self._tiers.saver.is_busy
+
+    def restored(self) -> None:
+        self._open_tiers()
 
     def audit(self) -> None:
         """Check that every page and slot has one owner, and that the trees agree with their holders."""
@@ -111,10 +139,23 @@ class KvManager(Core[KvState]):
                 assert table.count(NO_PAGE) == first and NO_PAGE not in table[first:], "a holder keeps the wrong pages"
                 keys = [node_key(digest, number) for digest in holder.digests[first:]]
                 held[group.pool].update(zip(keys, table[first:], strict=True))
+        for key, page in self._tiers.restorer.held():
+            held[self._groups[key[-1]].pool][key, page] += 1
         for stock, counts in zip(state.stocks, held, strict=True):
             stock.audit(counts)
         state.stocks[Pool.PAGES].tree.audit_order({n for n, group in enumerate(self._groups) if not group.window})
         assert set(state.claimants.values()) <= state.holders.keys()
+        assert state.tiers.restorer.restores.keys() <= state.parked.keys()
+        self._tiers.audit()
+
+    def _open_tiers(self) -> None:
+        self._tiers = Tiers(self.state.tiers, self.plan, self.state.stocks, self.send)
+
+    def _grant(self, want: Want) -> None:
+        if not (pages := self._tiers.lease(want.pool, want.count)) and self._tiers.holds_any(want.pool):
+            self.state.wants.append(want)
+        else:
+            self.send(Actor.SCHEDULER, Grant(self.state.generation, pages, want.pool))
 
     def _watch(self, watch: Watch) -> None:
         digests = page_digests(root_digest(watch.salt), watch.tokens[:-1])
@@ -125,7 +166,14 @@ class KvManager(Core[KvState]):
 
     def _try_match(self, request: Parked) -> None:
         state, match, digests = self.state, request.match, request.digests
-        depth = self._resumable_depth(digests)
+        depth, restorer = self._resumable_depth(digests), self._tiers.restorer
+        if depth < len(digests) and self.plan.tiering and not request.restored:
+            request.restored = True
+            restorer.begin(match.id, digests, depth, match.interest.priority)
+            if restorer.is_restoring(match.id):
+                state.parked[match.id] = request
+                return
+        restorer.end(match.id)
         if awaited := next((digest for digest in reversed(digests[depth:]) if digest in state.claimants), None):
             request.awaited = awaited
             state.parked[match.id] = request
@@ -135,16 +183,8 @@ class KvManager(Core[KvState]):
         self.send(Actor.SCHEDULER, Matched(match.id, match.admission, pages, holder.trail.stops))
 
     def _resumable_depth(self, digests: list[bytes]) -> int:
-        """The longest prefix of which every group has all that it would keep."""
-        depth, settled = len(digests), False
-        while not settled:
-            settled = True
-            for number, group in enumerate(self._groups):
-                tree = self.state.stocks[group.pool].tree
-                # A page that is missing for one depth is missing for every depth down to its own.
-                while (hole := tree.first_missing(digests, number, group.first_kept(depth), depth)) < depth:
-                    depth, settled = hole, False
-        return depth
+        nodes = [self.state.stocks[group.pool].tree.nodes for group in self._groups]
+        return resumable_depth(self._groups, digests, lambda key: key in nodes[key[-1]])
 
     def _cached_table(self, number: int, digests: list[bytes]) -> tuple[int, ...]:
         group = self._groups[number]
@@ -161,7 +201,7 @@ class KvManager(Core[KvState]):
             coming = [digests[stop - 1] for stop in trail.stops]
         claims = [digest for digest in coming if digest not in state.claimants]
         state.claimants.update(dict.fromkeys(claims, holder_id))
-        holder = Holder(root_digest(salt), [[] for _ in self._groups], trail, claims, interest.priority)
+        holder = Holder(root_digest(salt), [[] for _ in self._groups], trail, claims, interest)
         state.holders[holder_id] = holder
         self._retain(interest, digests, depth)
         self._extend(holder, digests[:depth], pages, lasting=True)
@@ -184,8 +224,11 @@ class KvManager(Core[KvState]):
         before = len(holder.digests)
         digests = page_digests(holder.digests[-1] if before else holder.root, commit.tokens)
         depth = before + len(digests)
-        self._extend(holder, digests, commit.pages, lasting=holder.trail.lasts(depth))
+        lasting = holder.trail.lasts(depth)
+        self._extend(holder, digests, commit.pages, lasting=lasting)
         self._withdraw_claims(commit.id, digests)
+        if self.plan.tiering:  # A checkpoint that won't last is saved only if its sequence ends there.
+            self._tiers.saver.filled(self._keys(digests, len(self._groups) - (self._has_state and not lasting)))
         for number, group in enumerate(self._groups):
             self.state.stocks[group.pool].leased.difference_update(commit.pages[number])
             for index in range(group.first_kept(before), group.first_kept(depth)):
@@ -195,13 +238,13 @@ class KvManager(Core[KvState]):
             slots.free += slots.tree.forget(node_key(holder.digests[needless - 1], len(self._groups) - 1))
 
     def _extend(self, holder: Holder, digests: list[bytes], pages: Pages, *, lasting: bool) -> None:
-        parents = [holder.digests[-1] if holder.digests else None, *digests]
+        parents, priority = [holder.digests[-1] if holder.digests else None, *digests], holder.interest.priority
         for number, group in enumerate(self._groups):
             stock = self.state.stocks[group.pool]
             for parent, digest, page in zip(parents, digests, pages[number], strict=False):
                 if page != NO_PAGE:
                     parent_key, key = parent and node_key(parent, number), node_key(digest, number)
-                    stock.free += stock.tree.hold(parent_key, key, page, lasting=lasting, priority=holder.priority)
+                    stock.free += stock.tree.hold(parent_key, key, page, lasting=lasting, priority=priority)
             holder.tables[number] += pages[number]
         holder.digests += digests
 
@@ -211,6 +254,9 @@ class KvManager(Core[KvState]):
             stock.free += stock.tree.let_go(node_key(holder.digests[index], number), table[index])
             table[index] = NO_PAGE
 
+    def _keys(self, digests: list[bytes], groups: int) -> list[bytes]:
+        return [node_key(digest, number) for digest in digests for number in range(groups)]
+
     def _withdraw_claims(self, holder_id: str, digests: list[bytes]) -> None:
         for digest in digests:
             if self.state.claimants.get(digest) == holder_id:
@@ -219,25 +265,39 @@ class KvManager(Core[KvState]):
     def _release(self, holder_id: str, *, spoiled: bool = False) -> None:
         state, numbers = self.state, range(len(self._groups))
         if state.parked.pop(holder_id, None):
+            self._tiers.restorer.end(holder_id)
             return
         holder = state.holders.pop(holder_id)
         self._withdraw_claims(holder_id, holder.claims)
         for index in reversed(range(len(holder.digests))):
             for number in numbers:
                 self._let_go(holder, number, index)
-        for stock in state.stocks if spoiled else ():
-            stock.free += stock.tree.prune(node_key(digest, number) for digest in holder.digests for number in numbers)
+        if spoiled:
+            keys = self._keys(holder.digests, len(numbers))
+            for stock in state.stocks:
+                stock.free += stock.tree.prune(keys)
+            self._tiers.saver.spoil(keys)
+        elif self.plan.tiering:
+            keeps_s = {
+                node_key(holder.digests[index], number): ttl_s
+                for number, group in enumerate(self._groups)
+                for index, ttl_s in lifetimes(holder.interest, group, 0, len(holder.digests)).items()
+            }
+            self._tiers.saver.used(self._keys(holder.digests, len(numbers)), keeps_s)
 
     def _adopt(self, holdings: Holdings) -> None:
         """Start from what the scheduler says that it holds. A predecessor's full pages stay cached."""
-        if holdings.generation != self.state.generation:
-            self.state = KvState.empty(self.plan, holdings.generation)
-        state = self.state
-        state.lookout = Lookout()
-        for holder_id in [*state.parked, *state.holders]:
+        for holder_id in [*self.state.parked, *self.state.holders]:
             self._release(holder_id)
+        if holdings.generation != self.state.generation:
+            self.state = replace(KvState.empty(self.plan, holdings.generation), tiers=self.state.tiers)
+            self._open_tiers()
+        state = self.state
+        state.lookout, state.wants = Lookout(), []
         for holding in holdings.sequences:
             digests = page_digests(root_digest(holding.salt), holding.tokens)
             self._add_holder(holding.id, holding.salt, len(holding.tokens), digests, holding.pages, holding.interest)
-        for stock, leased in zip(state.stocks, holdings.leased, strict=True):
-            stock.adopt(leased)
+        for pool, stock in zip(Pool, state.stocks, strict=True):
+            stock.adopt([*holdings.leased[pool], *self._tiers.restorer.leased(pool)])
+        if self.plan.tiering and holdings.generation == self.roster.generation:
+            self._tiers.fence()

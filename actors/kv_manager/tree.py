@@ -6,14 +6,14 @@ keeps only its latest pages have gaps.
 """
 
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from hashlib import blake2b
 
 import msgspec
 
 from greenroom.actors.kv_manager.eviction import Lineup, Usage
 from greenroom.actors.kv_manager.retention import Retention
-from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.model import PAGE_TOKENS, CacheGroup
 from greenroom.messages.pages import Interest
 
 _DIGEST_BYTES = 16
@@ -36,6 +36,22 @@ def node_key(digest: bytes, group: int) -> bytes:
     return b"%b%c" % (digest, group)
 
 
+def resumable_depth(groups: Sequence[CacheGroup], digests: Sequence[bytes], has: Callable[[bytes], bool]) -> int:
+    """The longest prefix of which every group has all that it would keep."""
+    depth, settled = len(digests), False
+    while not settled:
+        settled = True
+        for number, group in enumerate(groups):
+            # A page that is missing for one depth is missing for every depth down to its own.
+            index = group.first_kept(depth)
+            while index < depth:
+                if has(node_key(digests[index], number)):
+                    index += 1
+                else:
+                    depth, index, settled = index, group.first_kept(index), False
+    return depth
+
+
 class Node(msgspec.Struct, array_like=True):
     parent: bytes | None
     # Each page with this content, and how many sequences hold it. Sequences that computed the same page at the same
@@ -51,10 +67,6 @@ class PrefixTree(msgspec.Struct):
     lineup: Lineup = msgspec.field(default_factory=Lineup)  # The same nodes.
     retention: Retention = msgspec.field(default_factory=Retention)
     changes: list[bytes] = []  # The keys that have come or gone in this turn.
-
-    def first_missing(self, digests: Sequence[bytes], group: int, first: int, stop: int) -> int:
-        """The first index in this range whose page isn't cached, or else `stop`."""
-        return next((index for index in range(first, stop) if node_key(digests[index], group) not in self.nodes), stop)
 
     def page(self, key: bytes) -> int:
         return next(iter(self.nodes[key].copies))

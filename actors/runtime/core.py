@@ -26,6 +26,7 @@ class Outside(StrEnum):
     """Receivers that aren't actors."""
 
     CLIENT = "client"
+    PORTER = "porter"  # The KV manager's threads.
     SUPERVISOR = "supervisor"
 
 
@@ -42,7 +43,7 @@ class Submit(Protocol):
 
 
 class Front(Protocol):
-    """The I/O that a core has with clients. The process ends when `run` returns."""
+    """The I/O that a core has with clients, or with its own threads. The process ends when `run` returns."""
 
     async def run(self) -> None: ...
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from greenroom.actors.runtime import cache_sizes
+from greenroom.actors.runtime import cache_sizes, tier_sizes
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo
@@ -56,6 +56,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         overlaps=on_gpu and not model.fallback,  # The fallback's code needs each token on the host.
         eviction_policy=options.cache_eviction_policy,
         retention_share=options.cache_retention_share,
+        tiering=tier_sizes.plan_tiers(options, model, (kv_pages, state_slots)),
         device=hardware.device,
         lasting_arena=hardware.lasting_arena,
         adapter_slots=min(options.max_loras, options.max_loras if options.lora_folder else len(options.lora_modules)),
@@ -117,8 +118,13 @@ def _way_to_fit(options: Options, model: ModelInfo, spare_bytes: int) -> str:
 
 def _room(options: Options, model: ModelInfo, hardware: Hardware) -> tuple[int, int]:
     """How many bytes the server may use, and how many of those go to neither the weights nor the cache."""
+    if (host_tier_bytes := tier_sizes.host_bytes(options)) > hardware.available_bytes:
+        raise StartError(
+            f"--kv-offloading-size asks for {size(host_tier_bytes)} of memory, but {size(hardware.available_bytes)} "
+            "is available"
+        )
     if not (gpu := hardware.gpu):
-        return hardware.available_bytes, _HEADROOM_BYTES
+        return hardware.available_bytes - host_tier_bytes, _HEADROOM_BYTES
     share = 1.0 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
     executors = 2 if hardware.lasting_arena else 1  # The second is the standby.
     scratch_bytes = model.cache_bytes(1, 1)

@@ -98,10 +98,10 @@ class Shell:
             self._recorder.sent(sends)
         self._mailroom.post(sends)
         for to, message, _ in sends:
-            if to is Outside.CLIENT and self._front:
-                self._front.deliver(message)
-            elif to is Outside.SUPERVISOR:
+            if to is Outside.SUPERVISOR:
                 self._link.send(message)
+            elif isinstance(to, Outside) and self._front:
+                self._front.deliver(message)
         if self._taps:
             self._copy_to_taps(sends)
 

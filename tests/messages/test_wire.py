@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "b555a6bc5420f2fa"}
+DIGESTS = {1: "ea32839081c22b77"}
 
 
 def without_prose(schema):

@@ -117,8 +117,8 @@ WINDOW_RULES = {
 STATE_RULES = {
     "every group must be able to start from a match": (
         KvManager._resumable_depth,
-        "self._groups)",
-        "self._groups[:1])",
+        "(self._groups,",
+        "(self._groups[:1],",
     ),
     "state that a lost step may have changed is computed again": (Recurrent.intact, " - computed % PAGE_TOKENS", ""),
     "state is put back before a chunk is tried again": (Tabler.to_undo, "if self._has_state", "if False"),

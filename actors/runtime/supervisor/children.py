@@ -172,7 +172,7 @@ class Children:
 
     def _spawn(self, setup: Setup, script: Script) -> Child:
         link, theirs = Link.pair()
-        fds = [fd for fd in (theirs.fileno(), setup.listener_fd) if fd >= 0]
+        fds = [fd for fd in (theirs.fileno(), setup.listener_fd, setup.frames_fd) if fd >= 0]
         arguments = [setup.actor, script.implementation, theirs.fileno(), os.getpid(), self._run_folder]
         with theirs:
             pid = os.posix_spawn(

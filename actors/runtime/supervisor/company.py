@@ -1,5 +1,6 @@
 """The supervisor at work: it brings up the cast, tells it of every change, and takes it down."""
 
+import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from greenroom.actors.runtime.supervisor.casting import STARTING, Casting
 from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Children, Script
 from greenroom.actors.runtime.supervisor.listener import start_listening, url_of
 from greenroom.actors.runtime.supervisor.role import Role, first_of
+from greenroom.kernels.memfd import create_memfd
 from greenroom.messages.cast import Actor, Cue, Drain, Progress, Verdict
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.control import Loaded, Loading, Setup, Taps
@@ -31,6 +33,7 @@ IMPLEMENTATIONS = {
 _RETRY_CANARY_LOOKS = 20
 _TRY_OUT_S = 60.0
 _LAST_WORDS_S = 2.0  # For a gateway to tell its clients that their requests are cut.
+_LAST_WRITES_S = 5.0  # For the KV manager to get its pages to the disk.
 
 
 class Company:
@@ -57,6 +60,7 @@ class Company:
         self._run_folder = run_folder
         self._report = report
         self._arena_fds: list[int] = []
+        self._frames_fd = create_memfd("frames")  # It is given its size once there is a plan.
         self._plan: Plan | None = None
         self._verdict = Verdict(0)
         self._news = anyio.Event()
@@ -88,16 +92,21 @@ class Company:
         with anyio.move_on_after(grace_s + _LAST_WORDS_S):
             for gateway in gateways:
                 await gateway.gone.wait()
+        with anyio.move_on_after(_LAST_WRITES_S if self._options.kv_disk_folder else 0):
+            while (writer := self.roles[Actor.KV_MANAGER].player) and writer.board and writer.board.queue_depth:  # noqa: ASYNC110
+                await anyio.sleep(0.01)
 
     async def start_understudy(self, actor: Actor, script: Script) -> Child:
         listener_fd = self._listener.fileno() if actor is Actor.GATEWAY else -1
         setup = Setup(actor, script.implementation, self._options, str(self._folder), self._plan, listener_fd)
-        setup = replace(setup, run_folder=str(self._run_folder))
+        frames_fd = self._frames_fd if actor in (Actor.EXECUTOR, Actor.KV_MANAGER) else -1
+        setup = replace(setup, run_folder=str(self._run_folder), frames_fd=frames_fd)
         return await self.children.start_understudy(setup, script, self._hear_of_loading)
 
     async def fork(self, understudy: Child, actor: Actor) -> Child:
         assert self._plan
-        arena_fds = self._arena_fds if actor is Actor.EXECUTOR else ()
+        moves_pages = actor is Actor.KV_MANAGER and self._plan.tiering and self._plan.shares_cache
+        arena_fds = self._arena_fds if actor is Actor.EXECUTOR or moves_pages else ()
         return await self.children.fork(understudy, f"{actor}_standby", self._plan, arena_fds)
 
     def cue(self, child: Child, actor: Actor) -> None:
@@ -153,6 +162,7 @@ class Company:
     def _hear_of_loading(self, news: Loading | Loaded, fds: list[int]) -> None:
         if isinstance(news, Loaded):
             self._plan, self._arena_fds = news.plan, fds
+            os.ftruncate(self._frames_fd, news.plan.frame_bytes)
             self.casting.lasting_arena = news.plan.lasting_arena
         self._report(news)
 

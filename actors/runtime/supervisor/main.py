@@ -14,6 +14,7 @@ import anyio
 import structlog
 from msgspec.structs import replace
 
+from greenroom.actors.runtime import disk_folder
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.prctl import adopt_orphans
@@ -52,6 +53,9 @@ def supervise(options: Options, announcer: Announcer, private_gateway: str | Non
     with socket.socket(socket.AF_UNIX) if private_gateway else bind(options.host, options.port) as listener:
         if options.record:
             options = replace(options, record=str(_journal_folder(options.record)))
+        if options.kv_disk_folder:
+            disk_folder.prepare(kv_folder := Path(options.kv_disk_folder).expanduser().absolute())
+            options = replace(options, kv_disk_folder=str(kv_folder))
         if options.chat_template is not None:
             options = replace(options, chat_template=read_chat_template(options.chat_template))
         options = with_real_lora_folder(options)

@@ -1,0 +1,43 @@
+"""How large the prefix cache's lower tiers are, and how much moves between them at a time."""
+
+from greenroom.actors.runtime.core import StartError
+from greenroom.messages.config import Options
+from greenroom.messages.model import ModelInfo
+from greenroom.messages.tiers import Tiering
+
+_DISK_BYTES = 16 << 30
+_BATCH_BYTES = 16 << 20  # A millisecond or so of a GPU's time, between two steps.
+_LEAST_BATCHES = 4  # One from the device, one to the disk, one from the disk and one to the device.
+
+
+def host_bytes(options: Options) -> int:
+    return int((options.kv_offloading_size or 0) * (1 << 30))
+
+
+def plan_tiers(options: Options, model: ModelInfo, pool_sizes: tuple[int, int]) -> Tiering:
+    """The host's memory is divided between pages and slots as the device's is."""
+    if options.kv_disk_bytes and not options.kv_disk_folder:
+        raise StartError("--kv-disk-bytes needs --kv-disk-folder")
+    if not (options.kv_offloading_size or options.kv_disk_folder):
+        return Tiering()
+    page_bytes, slot_bytes = model.page_bytes, model.slot_bytes
+    batch_pages, batch_slots = (
+        size and min(size, max(1, _BATCH_BYTES // unit_bytes))
+        for size, unit_bytes in zip(pool_sizes, (page_bytes, slot_bytes), strict=True)
+    )
+    pages, slots = _LEAST_BATCHES * batch_pages, _LEAST_BATCHES * batch_slots
+    if options.kv_offloading_size:
+        least_pages, least_slots = (size and _LEAST_BATCHES for size in pool_sizes)
+        least_bytes = model.cache_bytes(least_pages, least_slots)
+        if (spare_bytes := host_bytes(options) - least_bytes) < 0:
+            raise StartError(
+                f"--kv-offloading-size is in GiB, and this model needs {least_bytes / (1 << 30):.2g} or more"
+            )
+        more_pages, more_slots = (size * spare_bytes // model.cache_bytes(*pool_sizes) for size in pool_sizes)
+        pages, slots = least_pages + more_pages, least_slots + more_slots
+    return Tiering(
+        frames=(pages, slots),
+        batches=(min(batch_pages, pages // _LEAST_BATCHES), min(batch_slots, slots // _LEAST_BATCHES)),
+        host=bool(options.kv_offloading_size),
+        disk_bytes=(options.kv_disk_bytes or _DISK_BYTES) if options.kv_disk_folder else 0,
+    )
