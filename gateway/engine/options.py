@@ -40,10 +40,14 @@ def private_options(model: str | os.PathLike[str], given: Mapping[str, Any]) -> 
             if name.endswith("_bytes") and isinstance(value, str):
                 value = parse_size(value)
             if name == "speculative_config":
-                value = to_speculation(value)
+                value = to_speculation(_without_paths(value) if isinstance(value, Mapping) else value)
             if name == "lora_modules" and isinstance(value, Mapping):
                 value = [msgspec.json.encode(Module(key, os.fspath(path))).decode() for key, path in value.items()]
-            values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-        return msgspec.convert(values, Options)
+            values[name] = value
+        return msgspec.convert(_without_paths(values), Options)
     except (msgspec.ValidationError, CommandError) as error:
         raise EngineError(f"Invalid option: {error}") from None
+
+
+def _without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}

@@ -1,7 +1,9 @@
 import json
+import random
 import re
 import subprocess
 import sys
+from contextlib import suppress
 
 import jsonschema
 import pytest
@@ -209,3 +211,21 @@ def test_guides_of_one_grammar_compile_it_once_and_go_their_own_ways(monkeypatch
     assert allowed(first.mask([ord("a")])) == [ord("1")]
     assert allowed(second.mask([ord("b")])) == [ord("2")]
     assert len(compiles) == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [grammar("json", TREE), grammar("regex", "(ab|é){2,9}x"), 'start: text "!"\ntext[max_tokens=9]: /[a-c]*/'],
+    ids=["json", "regex", "one that can't roll back"],
+)
+def test_a_guide_that_drafts_have_led_astray_gives_the_same_masks(source):
+    for seed in range(4):
+        chance, answer = random.Random(seed), TOY.walk(source, seed)[:40]
+        straight, straying = TOY.grammars.guide(source), TOY.grammars.guide(source)
+        for count in range(len(answer) + 1):
+            path = answer[:count]
+            while len(path) < count + 4 and (options := set(allowed(straying.mask(path))) - {TOY.eos}):
+                path.append(chance.choice(sorted(options)))
+            with suppress(GrammarError):
+                straying.mask([*path, TOY.pad] if count % 5 == 4 else path)
+            assert straying.mask(answer[:count]) == straight.mask(answer[:count])

@@ -12,8 +12,8 @@ from tests.simulation.world import World
 
 
 class Calm:
-    def __init__(self, seed=0, **sizes):
-        self.world = World(random.Random(seed), toys.toy_plan(**sizes))
+    def __init__(self, seed=0, drafter=None, **sizes):
+        self.world = World(random.Random(seed), toys.toy_plan(**sizes), drafter=drafter)
         self.clients = Clients(self.world)
         self.world.run_until_quiet()
         self.scheduler.forecast.least_tokens = 256  # As in a real server.
