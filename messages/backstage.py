@@ -1,6 +1,6 @@
 """From an actor's worker threads to its own core."""
 
-from greenroom.messages.base import Message
+from greenroom.messages.base import Message, Value
 
 
 class Prepared(Message, frozen=True):
@@ -15,3 +15,20 @@ class Slow(Message, frozen=True):
     """Work that the core did itself for this request took long enough to hold up the others."""
 
     id: str
+
+
+class Lap(Value, frozen=True):
+    """One step that only decoded."""
+
+    streams: int
+    drafted: int = 0  # Tokens that it verified, for all of them.
+    stalled: bool = False  # It was launched only once the step before had finished, on a device that could overlap.
+    passes: int = 0  # Of the drafter.
+    drafting_us: int = 0
+    rest_us: int = 1
+
+
+class Timed(Message, frozen=True):
+    """How long the executor's latest steps took."""
+
+    laps: tuple[Lap, ...]

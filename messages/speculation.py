@@ -11,6 +11,7 @@ from greenroom.messages.model import Quantization
 
 Method = Literal["none", "ngram", "draft_model", "eagle3", "mtp"]
 MAX_DRAFT_TOKENS = 32
+MAX_LOOKUP_TOKENS = 64
 
 _USUAL_DRAFT_TOKENS: dict[Method, int] = {"none": 0, "ngram": 15, "draft_model": 7, "eagle3": 5, "mtp": 3}
 _ALIASES = {"[ngram]": "ngram", "ngram_gpu": "ngram"}
@@ -38,8 +39,8 @@ class Speculation(Value, frozen=True):
     model: Annotated[str, Meta(min_length=1)] | None = None  # The draft model's or the head's name or folder.
     revision: str | None = None
     quantization: Quantization | None = None
-    prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
-    prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=MAX_LOOKUP_TOKENS)] | None = None
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=MAX_LOOKUP_TOKENS)] | None = None
 
     @property
     def most_tokens(self) -> int:

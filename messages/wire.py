@@ -53,6 +53,7 @@ CoreMessage = (
     | tiers.Tallies
     | backstage.Prepared
     | backstage.Slow
+    | backstage.Timed
 )
 ControlMessage = (
     control.Hello

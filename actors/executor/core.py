@@ -31,7 +31,7 @@ from greenroom.actors.runtime.store import Store
 from greenroom.kernels.devices import preload_device
 from greenroom.kernels.step import NO_SEAT, Chunk
 from greenroom.messages.adapters import Place, Placed
-from greenroom.messages.backstage import Prepared, Slow
+from greenroom.messages.backstage import Prepared, Slow, Timed
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
 from greenroom.messages.config import Plan
@@ -88,7 +88,7 @@ class Executor(Core[ExecutorState]):
         self._cold_cache = cold_cache
         self._tabler = Tabler(plan)
         self._steerings: dict[str, Steering] = {}
-        self._speculator = Speculator(plan, drafter, self.state.pacer, self.state.lanes, self._steerings)
+        self._speculator = self._new_speculator()
         self._results: Callable[[], Results] = list  # Waits for those of the flight.
 
     @classmethod
@@ -140,6 +140,8 @@ class Executor(Core[ExecutorState]):
                 if lane.paused:
                     lane.paused = False
                     self.send(Actor.SCHEDULER, Resume(message.id))
+            case Timed():
+                self.state.pacer.time(message.laps, self.plan.overlaps)
             case Slow() if (lane := self.state.lanes.get(message.id)) and lane.terms.rules.grammar:
                 lane.backstage_masks = _PROBATION_MASKS
                 self._prepare_mask(message.id, lane)
@@ -175,7 +177,7 @@ class Executor(Core[ExecutorState]):
             for lane_id in self._steerings:
                 self._drafter.forget(lane_id)
         self._steerings = {id_: self._steering(id_, lane) for id_, lane in self.state.lanes.items()}
-        self._speculator = Speculator(self.plan, self._drafter, self.state.pacer, self.state.lanes, self._steerings)
+        self._speculator = self._new_speculator()
         for lane_id, lane in self.state.lanes.items():
             lane.seated = False
             self._recompute(lane_id, lane)
@@ -183,6 +185,10 @@ class Executor(Core[ExecutorState]):
     @property
     def _slots(self) -> Slots:
         return Slots(self.state.adapters, self._model.adapters, self._fetch, self.backstage)
+
+    def _new_speculator(self) -> Speculator:
+        state = self.state
+        return Speculator(self.plan, self._drafter, state.pacer, state.lanes, self._steerings, self.backstage.tell)
 
     def _join(self, join: Join) -> None:
         lane = Lane(list(join.tokens), join.computed, [list(table) for table in join.pages], join.terms)
@@ -227,7 +233,7 @@ class Executor(Core[ExecutorState]):
                 setbacks.append(Sample(run.id, error=str(error), dead_end=True))
         setbacks += [Sample(id_, paused=True) for id_ in chunks if self.state.lanes[id_].paused]
         chunks = {id_: chunk for id_, chunk in chunks.items() if chunk.tokens}
-        self._speculator.add_drafts(chunks)
+        self._speculator.add_drafts(step.number, chunks, device_idle=self.state.flight is None)
         forward = self._launch(chunks)
         earlier = self._wait_for_flight()
         self.state.flight, self._results = Flight(step), lambda: setbacks + forward.wait()
@@ -323,6 +329,7 @@ class Executor(Core[ExecutorState]):
             self.state.lanes[sample.id].take_further(sample.token)
         for sample in samples:
             self._go_on(sample)
+        self._speculator.stopwatch.answered(flight.step.number)
         self.send(Actor.SCHEDULER, Sampled(flight.step.number, samples, scores, further, drafts))
 
     def _go_on(self, sample: Sample) -> None:

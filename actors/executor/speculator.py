@@ -1,7 +1,7 @@
 """Puts drafts at the end of a step's chunks. It trusts nothing that a drafter says or does."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import index
 from typing import TypeVar
 
@@ -9,11 +9,13 @@ import structlog
 
 from greenroom.actors.executor.drafters.drafter import Ask, Computed, Draft, Drafter
 from greenroom.actors.executor.lane import Lane
-from greenroom.actors.executor.pacer import Pacer
+from greenroom.actors.executor.pacer import Load, Pacer
 from greenroom.actors.executor.steering import Steering
+from greenroom.actors.executor.stopwatch import Stopwatch
 from greenroom.actors.runtime.logs import describe
 from greenroom.kernels.device import DeviceError
 from greenroom.kernels.step import PICKED, Chunk
+from greenroom.messages.backstage import Lap, Timed
 from greenroom.messages.config import Plan
 from greenroom.messages.steps import Run, Sample, Sampled
 
@@ -30,7 +32,9 @@ class Speculator:
         pacer: Pacer,
         lanes: Mapping[str, Lane],
         steerings: Mapping[str, Steering],
+        tell: Callable[[Timed], None],
     ) -> None:
+        self.stopwatch = Stopwatch(tell)
         self.follows = drafter is not None and drafter.follows
         self._plan = plan
         self._drafter = drafter
@@ -41,32 +45,40 @@ class Speculator:
 
     def is_worth_a_wait(self, runs: Sequence[Run]) -> bool:
         """Whether to give up overlap for these runs, since no draft can follow a token that is still on the device."""
-        if self._drafter is None:
+        counts = {run.id: run.count for run in runs if run.id in self._lanes}
+        if not (self._drafter and (rooms := self._rooms(counts, sum(counts.values())))):
             return False
-        step_tokens = sum([run.count for run in runs])
-        depths = self._allot([run.id for run in runs if run.id in self._lanes], step_tokens)
-        if self._drafter.serial:
-            return bool(depths)
+        load = self._load(counts)
+        if load.serial:
+            return self._pacer.would_allot(rooms, load)
+        depths = self._pacer.allot(rooms, load)
         awaiting = {id_: depth + 1 for id_, depth in depths.items() if self._lanes[id_].awaited}
         for id_ in awaiting:  # Cheaper than a copy of all the tokens before it.
             self._lanes[id_].tokens.pop()
         drafts = self._propose(awaiting)
         for id_ in awaiting:
             self._lanes[id_].tokens.append(PICKED)
-        return any(len(draft.tokens) > 1 for draft in drafts.values())  # The first stands for the awaited token.
+        return self._pacer.would_verify({id_: draft.after_first() for id_, draft in drafts.items()}, load)
 
-    def add_drafts(self, chunks: dict[str, Chunk]) -> None:
-        if self._drafter is None:
+    def add_drafts(self, step_number: int, chunks: dict[str, Chunk], *, device_idle: bool) -> None:
+        if self._drafter is None or not chunks:
             return
-        step_tokens = sum([len(chunk.tokens) for chunk in chunks.values()])
-        streams = [id_ for id_, chunk in chunks.items() if chunk.sampling and not self._lanes[id_].awaited]
+        counts = {id_: len(chunk.tokens) for id_, chunk in chunks.items()}
+        load, step_tokens = self._load(counts), sum(counts.values())
+        ready = [id_ for id_, chunk in chunks.items() if chunk.sampling and not self._lanes[id_].awaited]
         spare_tokens = self._plan.step_tokens - step_tokens
-        for id_, draft in self._propose(self._allot(streams, step_tokens)).items():
-            lane, chunk = self._lanes[id_], chunks[id_]
-            if steers := self._steerings[id_].along(lane.tokens, draft.tokens[:spare_tokens]):
-                chunks[id_] = chunk._replace(tokens=[*chunk.tokens, *draft.tokens[: len(steers)]], drafts=steers)
-                lane.drafted = len(steers)
-                spare_tokens -= lane.drafted
+        if rooms := self._rooms(ready, step_tokens):
+            drafts = self._propose(self._pacer.allot(rooms, load))
+            for id_, length in self._pacer.trim(drafts, load).items():
+                lane, chunk = self._lanes[id_], chunks[id_]
+                tokens = drafts[id_].tokens[: min(length, spare_tokens)]
+                if steers := self._steerings[id_].along(lane.tokens, tokens):
+                    chunks[id_] = chunk._replace(tokens=[*chunk.tokens, *tokens[: len(steers)]], drafts=steers)
+                    lane.drafted = len(steers)
+                    spare_tokens -= lane.drafted
+        drafted = self._plan.step_tokens - step_tokens - spare_tokens
+        lap = None if load.prompt_tokens else Lap(load.streams, drafted, stalled=load.overlaps and device_idle)
+        self.stopwatch.launched(step_number, lap)
 
     def follow(self, chunks: Mapping[str, Chunk], sampled: Sampled) -> None:
         """The pass of these chunks has just ended, and the lanes have yet to take what it picked."""
@@ -97,11 +109,16 @@ class Speculator:
         self._pacer.forget(lane_id)
         self._guarded(lambda drafter: drafter.forget(lane_id))
 
-    def _allot(self, lane_ids: Sequence[str], step_tokens: int) -> dict[str, int]:
+    def _load(self, counts: Mapping[str, int]) -> Load:
+        """`counts` has how many tokens each lane computes in the step."""
+        assert self._drafter
+        streams, overlaps = sum([self._lanes[id_].streaming for id_ in counts]), self._plan.overlaps
+        stalls = overlaps and not self.follows and not any(self._steerings[id_].reads_tokens for id_ in counts)
+        return Load(streams, sum(counts.values()) - streams, self._drafter.serial, overlaps, stalls)
+
+    def _rooms(self, lane_ids: Iterable[str], step_tokens: int) -> dict[str, int]:
         most_tokens = min(self._plan.draft_tokens, self._plan.step_tokens - step_tokens)
-        rooms = {id_: room for id_ in lane_ids if (room := min(self._lanes[id_].draft_room, most_tokens)) > 0}
-        depths = self._pacer.allot(rooms, step_tokens) if rooms else {}
-        return {id_: min(depth, rooms[id_]) for id_, depth in depths.items() if depth > 0}
+        return {id_: room for id_ in lane_ids if (room := min(self._lanes[id_].draft_room, most_tokens)) > 0}
 
     def _propose(self, depths: Mapping[str, int]) -> dict[str, Draft]:
         lanes = ((id_, depth, self._lanes[id_]) for id_, depth in depths.items())
@@ -110,8 +127,10 @@ class Speculator:
         ]
 
         def propose(drafter: Drafter) -> dict[str, Draft]:
-            drafts = zip(asks, drafter.propose(asks), strict=True)
-            return {ask.id: self._usable(ask, draft) for ask, draft in drafts if draft.tokens}
+            with self.stopwatch.drafting(passes=max(depths.values()) if drafter.serial else 1):
+                drafts = zip(asks, drafter.propose(asks), strict=True)
+                usable = [(ask.id, self._usable(ask, draft)) for ask, draft in drafts if draft.tokens]
+            return {id_: draft for id_, draft in usable if draft.tokens}
 
         return (asks and self._guarded(propose)) or {}
 
@@ -122,7 +141,7 @@ class Speculator:
             if token in ask.terms.stop_ids or not 0 <= token < self._plan.model.vocab_size:
                 break
             tokens.append(token)
-        return Draft(tokens, draft.chances[: len(tokens)])
+        return Draft(tokens, list(map(float, draft.chances[: len(tokens)])))
 
     def _guarded(self, deed: Callable[[Drafter], Result]) -> Result | None:
         try:

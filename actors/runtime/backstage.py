@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any, Self, TypeVar
 
 from greenroom.actors.runtime.core import Submit
-from greenroom.messages.backstage import Prepared, Slow
+from greenroom.messages.backstage import Prepared, Slow, Timed
 from greenroom.messages.cast import Suspect
 from greenroom.messages.wire import CoreMessage
 
@@ -28,7 +28,7 @@ _SLOW_S = 0.005
 class Backstage:
     def __init__(self) -> None:
         self._submit: Submit | None = None
-        self._news: asyncio.Queue[Prepared | Slow] = asyncio.Queue()
+        self._news: asyncio.Queue[Prepared | Slow | Timed] = asyncio.Queue()
         self._threads = ThreadPoolExecutor(_THREADS, "backstage", initializer=_step_back)
         self._started: dict[int, tuple[str, Future[Any]]] = {}
 
@@ -73,9 +73,14 @@ class Backstage:
         """For work that is usually quick. A Slow follows if it wasn't."""
         started_s = time.thread_time()
         result = work()
-        if self._submit and time.thread_time() - started_s > _SLOW_S:
-            self._news.put_nowait(Slow(request_id))
+        if time.thread_time() - started_s > _SLOW_S:
+            self.tell(Slow(request_id))
         return result
+
+    def tell(self, news: Slow | Timed) -> None:
+        """The core gets it in a later turn."""
+        if self._submit:
+            self._news.put_nowait(news)
 
     def suspects(self) -> list[Suspect]:
         """The requests that the threads are working on."""

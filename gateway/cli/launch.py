@@ -11,6 +11,9 @@ from typing import NamedTuple
 from greenroom.actors.runtime.prctl import signal_when_parent_dies
 from greenroom.gateway.cli.errors import CommandError
 
+# For the benchmarks of everything else: a model answers their random prompts with loops, which a lookup would draft.
+NO_SPECULATION = '--speculative-config={"method": "none"}'
+
 _STOP_TIMEOUT_S = 10.0
 
 

@@ -8,12 +8,22 @@ from greenroom.actors.executor.steering import Steering
 from greenroom.kernels.step import Chunk
 from greenroom.messages.steps import Terms
 
+USUAL_CHANCE = 0.7  # Of a token whose drafter gives none.
+
 
 class Draft(NamedTuple):
     tokens: Sequence[int] = ()
     # For each token, if the drafter can tell, how likely it is to be accepted once those before it are. A rough figure
     # will do, since the Pacer corrects it by what is accepted.
     chances: Sequence[float] = ()
+
+    def all_chances(self) -> list[float]:
+        return [*self.chances, *[USUAL_CHANCE] * (len(self.tokens) - len(self.chances))]
+
+    def after_first(self) -> "Draft":
+        """What would be left to verify, were the first token picked without its help."""
+        chances = self.all_chances()
+        return Draft(self.tokens[1:], [chances[0] * chance for chance in chances[1:2]] + chances[2:])
 
 
 class Ask(NamedTuple):
