@@ -85,7 +85,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", meaning, usage)
         for name, meaning, count in (
             ("preemptions", "Sequences that gave up their pages.", load.preemptions),
-            ("computed_tokens", "Tokens run through the model, recomputation included.", load.computed_tokens),
+            ("computed_tokens", "Tokens run through the model, less wrong drafts.", load.computed_tokens),
             ("prompt_tokens", "Tokens in the prompts of answered sequences.", self._prompt_tokens),
             ("output_tokens", "Tokens generated.", self._output_tokens),
             ("prefix_cache_queried_tokens", "Prompt tokens looked for in the cache.", self._prompt_tokens),

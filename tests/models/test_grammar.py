@@ -213,11 +213,7 @@ def test_guides_of_one_grammar_compile_it_once_and_go_their_own_ways(monkeypatch
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize(
-    "source",
-    [grammar("json", TREE), grammar("regex", "(ab|é){2,9}x"), 'start: text "!"\ntext[max_tokens=9]: /[a-c]*/'],
-    ids=["json", "regex", "one that can't roll back"],
-)
+@pytest.mark.parametrize("source", [grammar("json", TREE), grammar("regex", "(ab|é){2,9}x")], ids=["json", "regex"])
 def test_a_guide_that_drafts_have_led_astray_gives_the_same_masks(source):
     for seed in range(4):
         chance, answer = random.Random(seed), TOY.walk(source, seed)[:40]
@@ -229,3 +225,10 @@ def test_a_guide_that_drafts_have_led_astray_gives_the_same_masks(source):
             with suppress(GrammarError):
                 straying.mask([*path, TOY.pad] if count % 5 == 4 else path)
             assert straying.mask(answer[:count]) == straight.mask(answer[:count])
+
+
+def test_a_guide_starts_over_if_its_grammar_cannot_go_back():
+    source = 'start: text "!"\ntext[max_tokens=9]: /a*|ab*/'
+    straying = TOY.grammars.guide(source)
+    straying.mask(TOY.encode("aaa"))
+    assert straying.mask(TOY.encode("ab")) == TOY.grammars.guide(source).mask(TOY.encode("ab"))
