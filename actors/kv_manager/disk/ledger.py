@@ -19,7 +19,8 @@ _SCHEMA = (
     "CREATE TRIGGER gone AFTER DELETE ON pages BEGIN UPDATE total SET size_bytes = size_bytes - old.size_bytes; END",
     "PRAGMA user_version = 1",
 )
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+# These say nothing against the ledger itself.
+_MISHAPS = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY)
 
 Survey = Callable[[], Iterable[tuple[bytes, int, int]]]  # Each file's name, size and time of writing in nanoseconds.
 
@@ -39,7 +40,7 @@ class Ledger:
         return self._number("SELECT sum(size_bytes) FROM pages WHERE rank_ns > ?", rank_ns)
 
     def add(self, name: bytes, parent: bytes | None, size_bytes: int) -> None:
-        self.remove([name])
+        self._db.execute("DELETE FROM pages WHERE name = ?", (name,))
         self._db.execute("INSERT INTO pages VALUES (?, ?, ?, 0)", (name, parent, size_bytes))
         self.promote(name, self._number("SELECT max(rank_ns) + 1 FROM pages WHERE parent = ?", name))
 
@@ -59,19 +60,24 @@ class Ledger:
             name, rank_ns = found[0], rank_ns + 1
 
     def remove(self, names: Iterable[bytes]) -> None:
-        self._db.executemany("DELETE FROM pages WHERE name = ?", [(name,) for name in names])
+        rows = [(name,) for name in names]
+        _require(self._db.executemany("DELETE FROM pages WHERE name = ?", rows).rowcount == len(rows))
 
-    def lowest(self, wanted_bytes: int) -> list[bytes]:
-        """The pages that go first, enough to free so much."""
-        names = []
+    def excess(self, limit_bytes: int) -> list[bytes]:
+        """The pages that must go for the rest to fit."""
+        names, wanted_bytes = [], self.size_bytes - max(0, limit_bytes)
+        _require(self.size_bytes >= 0)
         with closing(self._db.execute("SELECT name, size_bytes FROM pages ORDER BY rank_ns")) as rows:
             while wanted_bytes > 0 and (row := rows.fetchone()):
                 names.append(row[0])
                 wanted_bytes -= row[1]
+        _require(wanted_bytes <= 0)
         return names
 
     def with_descendants(self, name: bytes) -> list[bytes]:
-        below = "VALUES (?) UNION SELECT pages.name FROM pages JOIN below ON parent = below.name"
+        below = (
+            "SELECT name FROM pages WHERE name = ? UNION SELECT pages.name FROM pages JOIN below ON parent = below.name"
+        )
         rows = self._db.execute(f"WITH RECURSIVE below(name) AS ({below}) SELECT name FROM below", (name,))
         return [found for (found,) in rows]
 
@@ -90,10 +96,17 @@ def open_ledger(path: Path, survey: Survey) -> Iterator[Ledger]:
             if not db.execute("PRAGMA user_version").fetchone()[0]:
                 _create(db, survey)
             yield Ledger(db)
-    except sqlite3.DatabaseError as error:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
-            path.unlink()
-        raise
+    except (sqlite3.Error, TypeError, ValueError, AttributeError) as error:  # A flipped bit can change a value's type.
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _MISHAPS:
+            raise
+        path.unlink()
+        raise sqlite3.DatabaseError("the ledger was damaged, and will be made again") from error
+
+
+def _require(consistent: bool) -> None:
+    """SQLite has no checksums."""
+    if not consistent:
+        raise sqlite3.DatabaseError
 
 
 def _create(db: sqlite3.Connection, survey: Survey) -> None:

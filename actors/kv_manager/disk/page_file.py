@@ -45,6 +45,8 @@ def read(path: Path, name: bytes, page: memoryview) -> None:
 
 
 def _read(fd: int, name: bytes, page: memoryview) -> None:
+    if os.fstat(fd).st_uid != os.geteuid():  # The folder may have been deleted, and made again by someone else.
+        raise BadPage("it belongs to another user")
     header, excess = bytearray(HEADER_BYTES), bytearray(1)
     try:
         count_bytes = os.readv(fd, [header, page, excess])

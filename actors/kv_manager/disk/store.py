@@ -109,7 +109,7 @@ class DiskStore:
             ledger.promote(self._name(entry.key), now_ns + int(min(entry.keep_s, longest_s) * 1e9))
 
     def _trim(self, ledger: Ledger, limit_bytes: int) -> list[bytes]:
-        self._remove(ledger, names := ledger.lowest(ledger.size_bytes - limit_bytes))
+        self._remove(ledger, names := ledger.excess(limit_bytes))
         return names
 
     def _remove(self, ledger: Ledger, names: list[bytes]) -> None:

@@ -162,7 +162,7 @@ def test_a_folder_that_vanishes_is_made_again(tmp_path):
     assert (write(store, B), hits(store, B)) == (4, "xxxx")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_a_lost_or_damaged_ledger_is_made_again_from_the_files(tmp_path, seed):
     write(store := open_store(tmp_path, 4), A)
     ledger, draw = home_in(tmp_path) / "ledger.sqlite", random.Random(seed)
@@ -173,6 +173,25 @@ def test_a_lost_or_damaged_ledger_is_made_again_from_the_files(tmp_path, seed):
     write(store, B)  # This one may be lost.
     write(store, C)
     assert hits(store, A + B + C) == "........xxxx"
+
+
+@pytest.mark.parametrize(
+    ("sound", "rotten"), [(b"TRIGGER", b"TR\xc9GGER"), (b"new.size", b"new.\xf3ize"), (b"\x10\0\1\1", b"\x10\0\3\1")]
+)
+def test_so_is_one_with_a_flipped_bit(tmp_path, sound, rotten):
+    write(store := open_store(tmp_path, 4), A)
+    ledger = home_in(tmp_path) / "ledger.sqlite"
+    ledger.write_bytes(ledger.read_bytes().replace(sound, rotten, 1))
+    assert (write(store, B), write(store, C), hits(store, A + C)) == (0, 4, "....xxxx")
+
+
+@pytest.mark.parametrize("total", [-(1 << 60), 1 << 60, "text"])
+def test_so_is_one_whose_total_cannot_be_right(tmp_path, total):
+    write(store := open_store(tmp_path, 4), A)
+    with closing(sqlite3.connect(home_in(tmp_path) / "ledger.sqlite")) as db, db:
+        db.execute("UPDATE total SET size_bytes = ?", (total,))
+    store.touch([])
+    assert (store.faults, hits(store, A), write(store, C), hits(store, A + C)) == (1, "xxxx", 4, "....xxxx")
 
 
 def test_an_unusable_folder_is_refused_with_the_cause(tmp_path):

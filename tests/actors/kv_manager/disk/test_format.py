@@ -95,6 +95,12 @@ def test_a_sound_page_of_a_later_version_is_a_miss(tmp_path):
         assert hit(store, ENTRY) is expected
 
 
+def test_another_users_page_is_a_miss(tmp_path, monkeypatch):
+    write(store := open_store(tmp_path), [ENTRY])
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    assert not hit(store, ENTRY)
+
+
 @pytest.mark.parametrize("page_bytes", [PAGE_BYTES - 1, PAGE_BYTES + 1])
 def test_a_page_of_another_size_is_a_miss(tmp_path, page_bytes):
     write(store := open_store(tmp_path), [ENTRY])
