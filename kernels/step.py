@@ -125,6 +125,7 @@ class StepLimits:
     vocab_size: int = INT32_MAX
     seats: int = 0
     adapters: int = 0  # Slots.
+    guesses: bool = False  # Its picks are a head's: for one position further on, and perhaps not token ids.
     _groups: dict[int, _Group] = field(default_factory=dict)
 
     @property
@@ -165,6 +166,9 @@ class StepLimits:
         if len(chunk.targets) > len(chunk.tokens) or not 0 <= chunk.target_top <= MAX_TOP_LOGPROBS:
             raise ValueError(f"a chunk has at most a target for each token, with at most {MAX_TOP_LOGPROBS} others")
         _check_range("target", chunk.targets, self.vocab_size)
+        biased = chunk.sampling and chunk.sampling.logit_bias
+        if self.guesses and (chunk.targets or chunk.banned or chunk.counts or chunk.drafts or biased):
+            raise ValueError("a head's guesses can't be steered or scored by token id")
         if chunk.sampling is not None:
             self._check_sampling(chunk, chunk.sampling)
         if chunk.drafts:

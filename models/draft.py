@@ -1,13 +1,16 @@
-"""Opening a small model to draft for a large one, and refusing one that can't."""
+"""Opening a small model or a head to draft for a large model, and refusing one that can't."""
 
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from greenroom.messages.config import Options
 from greenroom.messages.speculation import Speculation
 from greenroom.models.errors import ModelError
-from greenroom.models.loading import Checkpoint
+from greenroom.models.heads import eagle3_config, multi_token
+from greenroom.models.loading import AsHead, Checkpoint
 from greenroom.models.vocabulary import load_vocabulary
 
 # A CPU's draft step is as long as reading the weights takes. A GPU's is mostly launches, which codes don't shorten.
@@ -28,7 +31,26 @@ def open_draft_model(target: Checkpoint, target_folder: Path, speculation: Specu
     return draft
 
 
-def _open(folder: Path, target: Checkpoint, speculation: Speculation, options: Options) -> Checkpoint:
+def open_eagle3(target: Checkpoint, target_folder: Path, speculation: Speculation, options: Options) -> Checkpoint:
+    assert speculation.model
+    try:
+        return _open(Path(speculation.model), target, speculation, options, eagle3_config.flattened)
+    except ModelError as error:
+        raise ModelError(f"the head in {speculation.model} can't draft for this model: {error}") from error
+
+
+def open_multi_token(target: Checkpoint, target_folder: Path, speculation: Speculation, options: Options) -> Checkpoint:
+    """It is quantized as the model's other layers are, if they are."""
+    speculation = replace(speculation, quantization=target.info.quantization)
+    try:
+        return _open(target_folder, target, speculation, options, multi_token.marked)
+    except ModelError as error:
+        raise ModelError(f"the model has no multi-token layer to draft with: {error}") from error
+
+
+def _open(
+    folder: Path, target: Checkpoint, speculation: Speculation, options: Options, as_head: AsHead | None = None
+) -> Checkpoint:
     open_as = partial(
         Checkpoint,
         folder,
@@ -38,6 +60,7 @@ def _open(folder: Path, target: Checkpoint, speculation: Speculation, options: O
         dummy=options.load_format == "dummy",
         trust_code=options.trust_remote_code,
         target=target,
+        as_head=as_head,
     )
     if speculation.quantization is None and target.device.name == "cpu":
         with suppress(ModelError):  # It may be quantized already. Any other fault is met again below.

@@ -108,12 +108,14 @@ def _build_head(
     method: str, architecture: str, config_json: bytes, weights: Weights, cache: Cache, model: Model | Guest
 ) -> Mounted:
     if not isinstance(model, Decoder):
-        raise ModelError("a head needs the model's hidden states, which only a built-in kind of decoder gives")
+        raise ModelError(
+            "a head reads hidden states, which the fallback doesn't give, nor any model that isn't a Decoder"
+        )
     if method == "eagle3":
         return Mounted(Eagle3(parse_decoder_config(config_json, Eagle3Config), weights, cache, model), model)
     family = find_family(architecture)
     if family.build_multi_token is None:
-        raise ModelError(f"{architecture} has no multi-token layer that can run here")
+        raise ModelError(f"the family of {architecture} defines none")
     config = parse_decoder_config(config_json, family.config)
     return Mounted(family.build_multi_token(config, weights, cache, model), model)
 

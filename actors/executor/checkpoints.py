@@ -6,13 +6,15 @@ from pathlib import Path
 from greenroom.kernels.device import Device
 from greenroom.messages.config import Options
 from greenroom.messages.speculation import Method, Speculation
-from greenroom.models.draft import open_draft_model
+from greenroom.models.draft import open_draft_model, open_eagle3, open_multi_token
 from greenroom.models.errors import ModelError
 from greenroom.models.loading import Checkpoint
 
 # Each is given the target and its folder. By now the supervisor has made the speculation's `model` a folder too.
 _OPENERS: dict[Method, Callable[[Checkpoint, Path, Speculation, Options], Checkpoint]] = {
     "draft_model": open_draft_model,
+    "eagle3": open_eagle3,
+    "mtp": open_multi_token,
 }
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from greenroom.actors.executor import arena, loader
 from greenroom.actors.executor.adapters import Fetch, Slots, SlotsState, from_originals, from_store
 from greenroom.actors.executor.drafters.drafter import Drafter
-from greenroom.actors.executor.drafters.registry import Surroundings, open_drafter
+from greenroom.actors.executor.drafters.registry import open_drafter
 from greenroom.actors.executor.lane import Lane
 from greenroom.actors.executor.mover import DeviceMover
 from greenroom.actors.executor.pacer import Pacer
@@ -99,8 +99,7 @@ class Executor(Core[ExecutorState]):
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
         runner, fetch = arena.open_runner(setup, plan, board), partial(from_store, Store(Path(setup.run_folder)))
-        drafter = open_drafter(Surroundings(setup, plan, board, runner))
-        executor = cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter)
+        executor = cls(plan, board, runner, partial(_make_guide, plan), fetch, open_drafter(plan, runner))
         executor.mover = DeviceMover(runner.blueprint.cache.memory, Frames(setup.frames_fd, plan), plan)
         return executor
 
@@ -108,7 +107,7 @@ class Executor(Core[ExecutorState]):
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
         board = Board()
         runner = arena.open_runner(replace(setup, arena_fds=()), with_scratch(plan), board)
-        drafter, fetch = open_drafter(Surroundings(setup, plan, board, runner)), partial(from_originals, setup.options)
+        drafter, fetch = open_drafter(plan, runner), partial(from_originals, setup.options)
         return cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter, cold_cache=True)
 
     def front(self, setup: Setup, submit: Submit) -> Front:

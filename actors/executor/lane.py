@@ -7,6 +7,12 @@ from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.steps import Terms
 
 
+class Bookmark(msgspec.Struct):
+    """All that a drafter may keep of a sequence through a snapshot."""
+
+    read_tokens: int = 0
+
+
 class Lane(msgspec.Struct):
     tokens: list[int]  # The last `awaited` of them are PICKED.
     computed: int  # Tokens whose KV is written, once the steps launched are done. Drafts count once accepted.
@@ -20,6 +26,7 @@ class Lane(msgspec.Struct):
     paused: bool = False
     streaming: bool = False  # It has had a pick launched since it joined.
     drafted: int = 0  # Tokens in the draft that is being verified.
+    bookmark: Bookmark = msgspec.field(default_factory=Bookmark)
 
     @property
     def adapter(self) -> int:

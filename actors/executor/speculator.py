@@ -123,7 +123,8 @@ class Speculator:
     def _propose(self, depths: Mapping[str, int]) -> dict[str, Draft]:
         lanes = ((id_, depth, self._lanes[id_]) for id_, depth in depths.items())
         asks = [
-            Ask(id_, lane.tokens, depth, lane.tables, lane.terms, self._steerings[id_]) for id_, depth, lane in lanes
+            Ask(id_, lane.tokens, depth, lane.tables, lane.terms, self._steerings[id_], lane.bookmark)
+            for id_, depth, lane in lanes
         ]
 
         def propose(drafter: Drafter) -> dict[str, Draft]:

@@ -154,14 +154,23 @@ class Program(Operations):
     def sample(self, x: Tensor, head: PackedMatrix, bias: Tensor | None = None, softcap: float | None = None) -> None:
         require(softcap is None or softcap > 0, "a softcap must be positive")
         self._limits.vocab_size = min(self._limits.vocab_size, head.outputs)
-        logits = self._recorder.buffers.take(_native.SLICE_ROWS, head.outputs)
         self._native.sample(
             self._recorder.activations(x, Rows.SAMPLES, head.inputs),
             self._recorder.matrix(head),
             self._recorder.vector(bias, head.outputs),
             softcap or 0,
-            _native.Activations(logits.data_ptr(), head.outputs, head.outputs),
+            self._logits(head),
         )
+
+    def guess(self, x: Tensor, head: PackedMatrix, token_ids: Tensor | None = None) -> None:
+        recorder = self._recorder
+        rows, ids = recorder.activations(x, Rows.SAMPLES, head.inputs), recorder.vector(token_ids, head.outputs)
+        self._limits.guesses = True
+        self._native.guess(rows, recorder.matrix(head), ids, self._logits(head))
+
+    def _logits(self, head: PackedMatrix) -> _native.Activations:
+        logits = self._recorder.buffers.take(_native.SLICE_ROWS, head.outputs)
+        return _native.Activations(logits.data_ptr(), head.outputs, head.outputs)
 
     def _embed(self, table: PackedMatrix, scale: float, *, by_position: bool) -> Tensor:
         out = self._recorder.new(Rows.TOKENS, table.inputs)

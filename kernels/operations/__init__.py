@@ -92,3 +92,9 @@ class Operations(Protocol):
 
     def sample(self, x: Tensor, head: PackedMatrix, bias: Tensor | None = None, softcap: float | None = None) -> None:
         """Makes the step's picks from the logits `x @ head.T + bias`, which exist for only a few rows at a time."""
+
+    def guess(self, x: Tensor, head: PackedMatrix, token_ids: Tensor | None = None) -> None:
+        """`sample` for a drafting head, with the noise that the model will have one position further on.
+
+        A pick is one of the head's outputs. Each has the noise of the model's token that `token_ids` gives for it.
+        """

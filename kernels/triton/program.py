@@ -146,4 +146,9 @@ class Program(devices.Program):
         return rowwise.gather(self.recorder, source, self.recorder.inputs.sampled_rows, Rows.SAMPLES)
 
     def sample(self, x: Tensor, head: PackedMatrix, bias: Tensor | None = None, softcap: float | None = None) -> None:
+        self._limits.vocab_size = min(self._limits.vocab_size, head.outputs)
         self.sampler.record(x, head, bias, softcap)
+
+    def guess(self, x: Tensor, head: PackedMatrix, token_ids: Tensor | None = None) -> None:
+        self._limits.guesses = True
+        self.sampler.record(x, head, None, None, token_ids)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from greenroom.kernels.checks import require
 from greenroom.kernels.device import Picks
+from greenroom.kernels.noise import noise_key
 from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import NO_SEAT, NOT_FINITE, Chunk, Pick, Steer
 from greenroom.kernels.triton import sampling as kernels
@@ -50,17 +51,19 @@ class Sampler:
         kinds = (torch.float64 if kind is float else torch.int64 for kind in Settings.__annotations__.values())
         self._columns = Settings._make(words.view(kind)[index:] for index, kind in enumerate(kinds))
 
-    def record(self, x: Tensor, head: PackedMatrix, bias: Tensor | None, softcap: float | None) -> None:
+    def record(
+        self, x: Tensor, head: PackedMatrix, bias: Tensor | None, softcap: float | None, token_ids: Tensor | None = None
+    ) -> None:
         require(softcap is None or softcap > 0, "a softcap must be positive")
         require(head.outputs <= kernels.MAX_VOCAB, f"a vocabulary has at most {kernels.MAX_VOCAB} tokens")
         recorder, count, vocab = self._recorder, self._recorder.inputs.count(Rows.SAMPLES), head.outputs
         self._vocab = vocab
-        recorder.limits.vocab_size = min(recorder.limits.vocab_size, vocab)
         slice_rows, stride = min(SLICE_ROWS, recorder.limits.tokens), vocab + -vocab % 16
         logits = Activations(recorder.scratch((2, slice_rows, stride), torch.float32), stride, count)
         edited_offset = slice_rows * stride
         weight = recorder.matrix(head)
         operands = ordered_for(recorder, x, Rows.SAMPLES, weight), weight, recorder.vector(bias, vocab)
+        token_ids = recorder.vector(token_ids, vocab)
         patcher, softcap = Patcher(self._adapters, x, head), softcap and float(softcap)
         block = min(8192, max(512, triton.next_power_of_2(vocab)))  # Sums follow it, so it can't depend on the step.
         options = {"BLOCK": block, "num_warps": max(4, block // 512)}
@@ -72,8 +75,8 @@ class Sampler:
                     patcher.add_in(size, rows, logits, softcap)
                 shared = logits, first, vocab, self._columns
                 recorder.launch_in(size, kernels.edit, (len(rows),), *shared, edited_offset, **options)
-                results = self._picks, recorder.inputs.seat_picks
-                recorder.launch_in(size, kernels.pick, (len(rows),), *shared, edited_offset, *results, **options)
+                picking = edited_offset, token_ids, self._picks, recorder.inputs.seat_picks
+                recorder.launch_in(size, kernels.pick, (len(rows),), *shared, *picking, **options)
                 recorder.launch_in(size, kernels.score, (len(rows), 2), *shared, self._picks, self._scores, **options)
 
     def fetch(self, layout: Layout) -> Callable[[], Picks]:
@@ -97,7 +100,7 @@ class Sampler:
             rows += [Settings(target=target, target_top=chunk.target_top) for target in chunk.targets]
             if chunk.sampling is not None:
                 scored = rows.pop() if len(chunk.targets) == len(chunk.tokens) else Settings()
-                first = chunk.start + len(chunk.tokens) - len(chunk.drafts)
+                first = chunk.start + len(chunk.tokens) - len(chunk.drafts) + self._recorder.limits.guesses
                 for position, steer in enumerate(chunk.steers(), first):
                     if steer.changes_logits(chunk.sampling):
                         edits[len(rows)] = _edits(steer, chunk.sampling, self._vocab)
@@ -161,7 +164,7 @@ def _with_sampling(scored: Settings, chunk: Chunk, sampling: Sampling, position:
         token_top=-1 if sampling.top_logprobs is None else sampling.top_logprobs,
         picks=1,
         seat=NO_SEAT if chunk.drafts else chunk.seat,
-        noise_key=0 if greedy else _noise_key(sampling.seed, sampling.choice, position),
+        noise_key=0 if greedy else _signed(noise_key(sampling.seed, sampling.choice, position)),
         gain=0.0 if greedy else max(math.log2(math.e) / sampling.temperature, 1e-30),
         top_k=sampling.top_k if sampling.top_k < vocab else 0,
         top_p=sampling.top_p,
@@ -169,15 +172,8 @@ def _with_sampling(scored: Settings, chunk: Chunk, sampling: Sampling, position:
     )
 
 
-def _noise_key(*counters: int) -> int:
-    """The same mixer as `sampling._exponential_noise`, which goes on with the token. The result is a signed word."""
-    key, mask = 0, 2**64 - 1
-    for counter in counters:
-        key = (key + (counter + 1) * kernels.GOLDEN.value) & mask
-        key = (key ^ key >> 30) * kernels.FIRST_MIXER.value & mask
-        key = (key ^ key >> 27) * kernels.SECOND_MIXER.value & mask
-        key ^= key >> 31
-    return key - (key >> 63 << 64)
+def _signed(word: int) -> int:
+    return word - (word >> 63 << 64)
 
 
 def _edits(steer: Steer, sampling: Sampling, vocab: int) -> bytes:

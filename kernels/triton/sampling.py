@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from greenroom.kernels import noise
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE
 from greenroom.kernels.triton.functions import LOG2_E, log1p
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS
@@ -32,10 +33,9 @@ class Settings(NamedTuple):
 
 MAX_VOCAB = 1 << 22
 
-# SplitMix64's constants.
-GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
-FIRST_MIXER = tl.constexpr(0xBF58476D1CE4E5B9)
-SECOND_MIXER = tl.constexpr(0x94D049BB133111EB)
+GOLDEN = tl.constexpr(noise.GOLDEN)
+FIRST_MIXER = tl.constexpr(noise.FIRST_MIXER)
+SECOND_MIXER = tl.constexpr(noise.SECOND_MIXER)
 
 _FIELDS = tl.constexpr(len(Settings._fields))
 _IDS = tl.constexpr(MAX_VOCAB)
@@ -89,7 +89,7 @@ def edit(logits, first, vocab, settings, edited_offset, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["first"])
-def pick(logits, first, vocab, settings, edited_offset, picks, seat_picks, BLOCK: tl.constexpr):
+def pick(logits, first, vocab, settings, edited_offset, token_ids, picks, seat_picks, BLOCK: tl.constexpr):
     sample = first + tl.program_id(0)
     if sample < tl.load(logits.rows):
         field = sample * _FIELDS
@@ -114,7 +114,7 @@ def pick(logits, first, vocab, settings, edited_offset, picks, seat_picks, BLOCK
             picked = tl.full((), _ALL_RULED_OUT, tl.int32)
         elif gain > 0:
             weighing = peak, gain, tl.load(settings.min_p + field).to(tl.float32)
-            picked = _draw(row, vocab, weighing, settings, field, BLOCK)
+            picked = _draw(row, vocab, weighing, settings, field, token_ids, BLOCK)
         tl.store(picks + sample, picked)
         seat = tl.load(settings.seat + field)
         tl.store(seat_picks + seat, tl.maximum(picked, 0), seat >= 0)
@@ -150,7 +150,7 @@ def score(logits, first, vocab, settings, picks, scores, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _draw(row, vocab, weighing, settings, field, BLOCK: tl.constexpr):
+def _draw(row, vocab, weighing, settings, field, token_ids, BLOCK: tl.constexpr):
     """If a race's winner lies outside the nucleus, so do all the less likely, and the likelier race again.
 
     A token's noise is the same in each race, so the end is that of one race among the nucleus alone.
@@ -165,7 +165,7 @@ def _draw(row, vocab, weighing, settings, field, BLOCK: tl.constexpr):
         wanted = top_p * _weight_from(row, vocab, weighing, cut, BLOCK)
     winner = tl.full((), -1, tl.int32)
     while winner < 0:
-        winner = _race(row, vocab, weighing, cut, noise_key, BLOCK)
+        winner = _race(row, vocab, weighing, cut, noise_key, token_ids, BLOCK)
         if top_p < 1:
             cut = _order(tl.load(row + winner), winner) + 1
             ahead = _weight_from(row, vocab, weighing, cut, BLOCK)
@@ -191,12 +191,13 @@ def _cut_for(row, vocab, top_k, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _race(row, vocab, weighing, cut, noise_key, BLOCK: tl.constexpr):
+def _race(row, vocab, weighing, cut, noise_key, token_ids, BLOCK: tl.constexpr):
     """Gumbel-max without the outer logarithm: the greatest weight over exponential noise wins."""
     bests, leaders = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.int32)
     for start in range(0, vocab, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        pace = _weights(row, token, vocab, weighing, cut) / _exponential_noise(noise_key, token)
+        token_id = token if token_ids is None else tl.load(token_ids + token, token < vocab, 0.0).to(tl.int32)
+        pace = _weights(row, token, vocab, weighing, cut) / _exponential_noise(noise_key, token_id)
         leaders = tl.where(pace > bests, token, leaders)
         bests = tl.maximum(pace, bests)
     return tl.min(tl.where(bests == tl.max(bests, 0), leaders, vocab), 0)

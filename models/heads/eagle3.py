@@ -65,7 +65,7 @@ class Eagle3:
         hidden = self.attention.output(ops, mixed, add_to=hidden)
         hidden = self.mlp(ops, self.mlp_norm(ops, hidden), add_to=hidden)
         normed = self.norm(ops, hidden)
-        ops.sample(normed, self.head.packed, ahead=1, token_ids=self.token_ids.data if self.token_ids else None)
+        ops.guess(normed, self.head.packed, self.token_ids.data if self.token_ids else None)
         return normed if self.config.norm_output else hidden
 
 

@@ -1,12 +1,16 @@
 """A multi-token-prediction layer: one more block of a model's own kind, which shares its embedding and its head."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from torch import Tensor
 
 from greenroom.kernels.operations import Operations
+from greenroom.models.config import parse_config
+from greenroom.models.heads.head import METHOD_KEY
 from greenroom.models.layers.decoder import Decoder, Layer
 from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.protocols import Norm
@@ -35,5 +39,10 @@ class MultiTokenLayer:
     def __call__(self, ops: Operations, embedded: Tensor, states: Tensor) -> Tensor:
         both = ops.concatenate([self.token_norm(ops, embedded), self.state_norm(ops, states)])
         hidden = self.norm(ops, self.block(ops, self.merge(ops, both), cache(lambda source: source(ops)), last=True))
-        ops.sample(hidden, self.model.head.packed, ahead=1)
+        ops.guess(hidden, self.model.head.packed)
         return hidden
+
+
+def marked(config_json: bytes, tensors: Container[str]) -> bytes:
+    """A model's config, as that of its multi-token layer."""
+    return json.dumps(parse_config(config_json, dict[str, Any]) | {METHOD_KEY: "mtp"}).encode()

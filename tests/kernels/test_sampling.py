@@ -180,3 +180,14 @@ def test_a_target_scores_as_if_it_had_been_picked(path):
 def test_bad_settings_never_reach_the_kernels(bad, complaint):
     with pytest.raises(ValueError, match=complaint):
         picks("portable", [1, 2, 3], [bad])
+
+
+def test_a_guess_draws_the_noise_of_the_next_position_and_of_the_models_token(path):
+    logits, token_ids = torch.randn(VOCAB), torch.arange(1, VOCAB, 3)
+    chunks, ops = [chunk(Sampling(seed=seed), start=seed) for seed in range(40)], program(path, 40)
+    ops.guess(ops.keep_sampled(torch.ones(40, 1)), packed(logits[token_ids, None]), token_ids.float())
+    others = sorted(set(range(VOCAB)) - set(token_ids.tolist()))
+    expected = picks(path, logits, [x._replace(start=x.start + 1, banned=others) for x in chunks])
+    assert [token_ids[guess.token] for guess in ops.run(chunks)] == [pick.token for pick in expected]
+    with pytest.raises(ValueError, match="can't be steered"):
+        ops.run([chunk(GREEDY, banned=[VOCAB - 1])])

@@ -24,10 +24,13 @@ class Arena:
         kv_coding: str | None = None,
         dummy: bool = False,
         trust_code: bool = False,
+        open_draft=None,
     ) -> None:
         checkpoint = Checkpoint(
             folder, dtype, quantization, find_device(device), kv_coding=kv_coding, dummy=dummy, trust_code=trust_code
         )
+        if open_draft:
+            checkpoint.add_draft(open_draft(checkpoint))
         self.info, self.pages, self.slots = checkpoint.info, pages, slots
         self.progress = memoryview(bytearray(8))
         self._manifest, store, size_bytes = checkpoint.manifest, checkpoint.device.store, self.info.weight_bytes

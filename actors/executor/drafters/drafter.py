@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from greenroom.actors.executor.lane import Bookmark
 from greenroom.actors.executor.steering import Steering
 from greenroom.kernels.step import Chunk
 from greenroom.messages.steps import Terms
@@ -27,7 +28,7 @@ class Draft(NamedTuple):
 
 
 class Ask(NamedTuple):
-    """One sequence that could use a draft. Nothing in it may be changed."""
+    """One sequence that could use a draft. Only its bookmark may be changed."""
 
     id: str
     tokens: Sequence[int]  # The prompt and the output so far. The target has yet to compute the last of them.
@@ -35,6 +36,7 @@ class Ask(NamedTuple):
     tables: Sequence[Sequence[int]]  # For each cache group, an entry for each page of tokens.
     terms: Terms
     steering: Steering
+    bookmark: Bookmark
 
 
 class Computed(NamedTuple):

@@ -7,6 +7,7 @@ from greenroom.actors.runtime.board import Board
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.requests import Delta, Failed
+from greenroom.messages.speculation import Speculation
 from tests.simulation.storm import check_nothing_is_left
 from tests.simulation.world import World
 from tests.toys import ToyGuide, fetch_toy_adapter
@@ -15,8 +16,9 @@ CONTEXT_TOKENS = 160
 
 
 class Cast(World):
-    def __init__(self, arena, *, step_tokens, threads=1, pages=None, seats=4):
-        self._arena, self.deltas = arena, {}
+    def __init__(self, arena, *, step_tokens, threads=1, pages=None, seats=4, drafter=None):
+        """`drafter` makes one from each executor's runner."""
+        self._arena, self._drafter, self.deltas = arena, drafter, {}
         arena.fill_kv_with_nan()
         plan = Plan(
             served_name="tiny",
@@ -29,6 +31,7 @@ class Cast(World):
             step_sequences=seats,
             threads=threads,
             fingerprint="",
+            speculation=Speculation(num_speculative_tokens=4) if drafter else Speculation("none"),
         )
         super().__init__(random.Random(0), plan, self._hear_delta)
         self.run_until_quiet()
@@ -61,4 +64,4 @@ class Cast(World):
         runner = self._arena.runner(
             max_model_len=CONTEXT_TOKENS, max_step_tokens=plan.step_tokens, threads=plan.threads
         )
-        return Executor(plan, Board(), runner, ToyGuide, fetch_toy_adapter)
+        return Executor(plan, Board(), runner, ToyGuide, fetch_toy_adapter, self._drafter and self._drafter(runner))

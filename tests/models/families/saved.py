@@ -25,7 +25,7 @@ class Saved:
         config = kind.config_class(**SPECIAL_IDS | deepcopy(case.options))
         torch.manual_seed(0)
         self.model = kind._from_config(config, **eager).eval()
-        _randomize(self.model)
+        randomize(self.model)
 
     @cached_property
     def folder(self):
@@ -49,7 +49,7 @@ class Saved:
             return self.model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].double().log_softmax(-1)
 
 
-def _randomize(model):
+def randomize(model):
     """Every parameter and saved buffer, to values that bfloat16 holds exactly."""
     for tensor in {x.data_ptr(): x for x in model.state_dict().values() if x.is_floating_point()}.values():
         noise = torch.randn(tensor.shape)

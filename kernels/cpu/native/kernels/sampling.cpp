@@ -5,6 +5,7 @@
 
 #include "functions.h"
 #include "kernels.h"
+#include "operations/guess.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
@@ -24,10 +25,14 @@ struct Candidate {
 // Counter-based noise: a function of (seed, choice, position, token) with no state, built on SplitMix64's mixer.
 class Noise {
  public:
-  Noise(const Sampling& sampling, int position) : key_(mix(mix(mix(0, sampling.seed), sampling.choice), position)) {}
+  Noise(const Sampling& sampling, int position, const float* token_ids)
+      : key_(mix(mix(mix(0, sampling.seed), sampling.choice), position)), token_ids_(token_ids) {}
 
   // Strictly between 0 and 1.
-  double uniform(int token) const { return (static_cast<int64_t>(mix(key_, token) >> 12) + 0.5) * 0x1p-52; }
+  double uniform(int output) const {
+    const int token = token_ids_ ? static_cast<int>(token_ids_[output]) : output;
+    return (static_cast<int64_t>(mix(key_, token) >> 12) + 0.5) * 0x1p-52;
+  }
 
  private:
   static uint64_t mix(uint64_t key, uint64_t counter) {
@@ -38,6 +43,13 @@ class Noise {
   }
 
   uint64_t key_;
+  const float* token_ids_;
+};
+
+// Which noise a row's pick draws.
+struct Aim {
+  int ahead;               // Of the row's own position.
+  const float* token_ids;  // As a Guess's.
 };
 
 // Keeps an edited logit finite, so that only a token that is ruled out has -infinity, and no difference is NaN.
@@ -88,10 +100,10 @@ class Distribution {
 
   bool finite() const { return finite_; }
 
-  int pick(const Sampling& sampling, int position) {
+  int pick(const Sampling& sampling, Noise noise) {
     if (peak_ == -kInfinity) return Outcome::kAllRuledOut;
     const bool greedy = sampling.temperature < kGreedyBelowTemperature;
-    return greedy ? std::find(logits_, logits_ + vocab_, peak_) - logits_ : draw(sampling, position);
+    return greedy ? std::find(logits_, logits_ + vocab_, peak_) - logits_ : draw(sampling, noise);
   }
 
   Logprobs logprobs(int chosen, int top) {
@@ -121,7 +133,7 @@ class Distribution {
     return total;
   }
 
-  int draw(const Sampling& sampling, int position) {
+  int draw(const Sampling& sampling, Noise noise) {
     double total = weigh(sampling.temperature);
     std::span<Candidate> kept;
     if (sampling.top_k > 0 && sampling.top_k < vocab_) {
@@ -137,7 +149,7 @@ class Distribution {
       kept = at_least((1 - sampling.top_p) * total / vocab_ / 2);
     }
     if (sampling.top_p < 1) kept = nucleus(kept, sampling.top_p * total);
-    return race(kept, Noise(sampling, position));
+    return race(kept, noise);
   }
 
   std::span<Candidate> at_least(double weight) {
@@ -212,7 +224,7 @@ class Distribution {
 };
 
 // `scratch` has room for a Distribution's, and then for a row of edited logits.
-Outcome decide(const Step::Token& token, const float* logits, int vocab, float* scratch) {
+Outcome decide(const Step::Token& token, Aim aim, const float* logits, int vocab, float* scratch) {
   Distribution model(logits, vocab, scratch);
   if (!model.finite()) return {Outcome::kNotFinite, {}, {}};
   const Chunk& chunk = *token.chunk;
@@ -221,13 +233,14 @@ Outcome decide(const Step::Token& token, const float* logits, int vocab, float* 
   if (!token.is_sampled()) return outcome;
 
   const Sampling& sampling = token.sampling();
+  const Noise noise(sampling, token.position + aim.ahead, aim.token_ids);
   if (sampling.edits) {
     float* edited = scratch + Distribution::scratch_floats(vocab);
     std::copy_n(logits, vocab, edited);
     apply(*sampling.edits, edited, vocab);
-    outcome.token = Distribution(edited, vocab, scratch).pick(sampling, token.position + 1);
+    outcome.token = Distribution(edited, vocab, scratch).pick(sampling, noise);
   } else {
-    outcome.token = model.pick(sampling, token.position + 1);
+    outcome.token = model.pick(sampling, noise);
   }
   if (outcome.token >= 0 && sampling.top_logprobs >= 0) {
     outcome.of_token = model.logprobs(outcome.token, sampling.top_logprobs);
@@ -235,10 +248,7 @@ Outcome decide(const Step::Token& token, const float* logits, int vocab, float* 
   return outcome;
 }
 
-}  // namespace
-
-template <>
-void run(const Sample& op, Step& step, Pool& pool) {
+void sample_rows(const Sample& op, Aim aim, Step& step, Pool& pool) {
   const int vocab = op.head.outputs;
   const int64_t floats = Distribution::scratch_floats(vocab) + round_up(vocab, kLanes);
   // Rows that are known to follow a wrong draft. Nobody reads their outcomes, so it doesn't matter who learns it when.
@@ -254,13 +264,25 @@ void run(const Sample& op, Step& step, Pool& pool) {
       if (dropped[sample]) return;
       if (op.softcap > 0) cap(op.logits[row], vocab, op.softcap);
       const Step::Token& token = step.tokens[step.sampled_rows[sample]];
-      step.outcomes[sample] = decide(token, op.logits[row], vocab, scratch + thread * floats);
+      step.outcomes[sample] = decide(token, aim, op.logits[row], vocab, scratch + thread * floats);
       const int drafts = token.is_sampled() ? token.rows_after() : 0;
       if (drafts && step.outcomes[sample].token != token.chunk->tokens[token.offset() + 1]) {
         std::fill_n(dropped.begin() + sample + 1, drafts, true);
       }
     });
   }
+}
+
+}  // namespace
+
+template <>
+void run(const Sample& op, Step& step, Pool& pool) {
+  sample_rows(op, {1, nullptr}, step, pool);
+}
+
+template <>
+void run(const Guess& op, Step& step, Pool& pool) {
+  sample_rows({op.x, op.head, nullptr, 0, op.logits}, {2, op.token_ids}, step, pool);
 }
 
 }  // namespace greenroom::KERNEL_PATH

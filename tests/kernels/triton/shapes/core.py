@@ -43,3 +43,8 @@ def record_odd_sizes(ops):
     for kind in ("gelu", "relu", "relu2", "sigmoid"):
         hidden = ops.activate(hidden, kind)
     ops.sample(ops.keep_sampled(ops.multiply(hidden, 2.0)), matrix(ops, 1001, 1001), untouched(1001), 30.0)
+
+
+def record_eagle3(ops):
+    both = ops.concatenate([activations(ops, 4096), activations(ops, 4096)])
+    ops.guess(ops.keep_sampled(ops.matmul(both, matrix(ops, 4096, 8192))), matrix(ops, 32_000, 4096), untouched(32_000))
