@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from greenroom.models.loading import AsHead, Checkpoint
 from greenroom.models.vocabulary import load_vocabulary
 
 # A CPU's draft step is as long as reading the weights takes. A GPU's is mostly launches, which codes don't shorten.
-_CPU_QUANTIZATION = "int8"
+_CPU_QUANTIZATION: Final = "int8"
 
 
 def open_draft_model(target: Checkpoint, target_folder: Path, speculation: Speculation, options: Options) -> Checkpoint:

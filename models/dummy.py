@@ -61,7 +61,7 @@ class DummyShards:
         names = {str(dtype): name for name, dtype in DTYPES.items()}
         self._dtype = names.get(f"torch.{stated.dtype or stated.torch_dtype}", "BF16")
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return True
 
     def find(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = ()) -> DummyTensor:

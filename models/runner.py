@@ -71,19 +71,21 @@ class Runner:
         blueprint.weights.memory = weights.tensor
         blueprint.cache.memory, blueprint.cache.slots = cache.tensor[:cache_bytes], state_slots
         self.limits = StepLimits(tokens=max_step_tokens, positions=max_model_len, seats=seats, adapters=adapter_slots)
-        self.draft: Runner | None = manifest.draft and Runner(
-            manifest.draft,
-            device,
-            weights,
-            cache,
-            kv_pages=kv_pages,
-            max_model_len=max_model_len,
-            max_step_tokens=max_step_tokens,
-            seats=seats,
-            threads=threads,
-            progress=progress,
-            target=blueprint,
-        )
+        self.draft: Runner | None = None
+        if manifest.draft:
+            self.draft = Runner(
+                manifest.draft,
+                device,
+                weights,
+                cache,
+                kv_pages=kv_pages,
+                max_model_len=max_model_len,
+                max_step_tokens=max_step_tokens,
+                seats=seats,
+                threads=threads,
+                progress=progress,
+                target=blueprint,
+            )
         self._program: Launcher
         if isinstance(blueprint.model, Guest):
             routines = device.routines(self.limits, info.dtype, threads, progress)

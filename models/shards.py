@@ -73,8 +73,8 @@ class Shards:
         except OSError as error:
             raise ModelError(f"can't read {error.filename or folder}: {error.strerror}") from None
 
-    def __contains__(self, name: str) -> bool:
-        return self.look_up(name) is not None
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.look_up(name) is not None
 
     @property
     def largest_bytes(self) -> int:

@@ -1,11 +1,13 @@
 """The first promise, through HTTP: an answer and its logprobs are the same to the bit, whatever else is going on."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import pytest
 
+from greenroom.gateway.cli.launch import NO_SPECULATION
 from tests.calls import call, metric
 from tests.servers import serve
 
@@ -76,7 +78,7 @@ def bodies():
 
 @pytest.fixture(scope="module")
 def expected(tiny_model, tiny_adapters, bodies):
-    with serve(tiny_model, *CONTEXT, *tiny_adapters, "--threads", 2) as server:
+    with serve(tiny_model, *CONTEXT, *tiny_adapters, "--threads", 2, NO_SPECULATION) as server:
         return alone_and_cold(server, bodies)
 
 
@@ -96,6 +98,20 @@ def test_among_31_others_cold_and_cached(tiny_model, tiny_adapters, bodies, expe
         assert metric(server, "greenroom_prefix_cache_hit_tokens_total") > 2 * cold_hits
 
 
+def test_with_a_draft_model(tiny_model, tiny_adapters, bodies, expected):
+    config = json.dumps({"model": str(tiny_model), "num_speculative_tokens": 4})
+    with serve(tiny_model, *CONTEXT, *tiny_adapters, "--threads", 1, "--speculative-config", config) as server:
+        assert together(server, bodies) == expected
+        assert metric(server, "greenroom_accepted_tokens_total") > 0
+
+
+def test_when_pages_return_from_the_lower_tiers(tiny_model, tiny_adapters, bodies, expected, tmp_path):
+    tiers = "--kv-cache-memory-bytes", "600K", "--kv-offloading-size", 0.001, "--kv-disk-folder", tmp_path
+    with serve(tiny_model, *CONTEXT, *tiny_adapters, "--threads", 1, *tiers) as server:
+        assert together(server, bodies) == together(server, bodies) == expected
+        assert metric(server, "greenroom_kv_tier_read_bytes_total") > 0
+
+
 def test_when_preempted(tiny_model):
     """Admission expects answers of 256 tokens. These take 480, so that two which were let in together don't fit."""
     long = {"messages": [{"role": "user", "content": "Hi"}], "min_tokens": 480, "logprobs": True, "prompt_logprobs": 1}
@@ -106,6 +122,23 @@ def test_when_preempted(tiny_model):
     with serve(tiny_model, *CONTEXT, "--kv-cache-memory-bytes", "200K") as server:
         assert together(server, bodies) == expected
         assert metric(server, "greenroom_preemptions_total") > 0
+
+
+def test_drafts_are_accepted_on_real_weights_and_change_nothing(real_server, real_model):
+    text = "The ferry leaves the north pier at nine, calls at both islands, and is back before the market closes."
+    ask = {"messages": [{"role": "user", "content": f"Repeat this word for word: {text}"}], "max_tokens": 24}
+    keyed = {"type": "object", "properties": {"time_of_departure": {"type": "integer"}}}
+    features = [
+        {"temperature": 0},
+        {"temperature": 0.3, "frequency_penalty": 0.1, "stop": ["islands"]},
+        {"temperature": 0, "structured_outputs": {"json": keyed | {"required": ["time_of_departure"]}}},
+    ]
+    with serve(real_model, NO_SPECULATION) as plain:
+        for body in (ask | {"seed": 0, "logprobs": True, "top_logprobs": 2} | own for own in features):
+            before = metric(real_server, "greenroom_accepted_tokens_total")
+            assert answer(real_server, body, "") == answer(plain, body, "")
+            assert metric(real_server, "greenroom_accepted_tokens_total") > before
+        assert metric(plain, "greenroom_drafted_tokens_total") == 0
 
 
 def test_on_real_weights(real_server, real_model):

@@ -9,6 +9,7 @@ from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, SLOTS_PER_SEAT, CacheGroup, ModelInfo, pages_for
 from greenroom.messages.sampling import Logprobs
 from greenroom.messages.speculation import Speculation
+from greenroom.messages.tiers import Tiering
 from greenroom.models.dialects import Dialect
 from greenroom.models.grammar import GrammarError
 from greenroom.models.runner import Pick
@@ -46,6 +47,8 @@ def toy_plan(
     short_rope=None,
     adapter_slots=0,
     draft_tokens=0,
+    tiers="",
+    frames=8,
 ):
     groups, seats = toy_groups(kinds), min(seats, step_tokens)
     model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, groups, 1 << 20, 1 << 10, "toy", "", "")
@@ -53,6 +56,10 @@ def toy_plan(
         "toy", "", replace(model, short_rope_tokens=short_rope), context_tokens, pages, step_tokens, seats, 1, "toy"
     )
     plan = replace(plan, adapter_slots=adapter_slots)
+    if tiers:
+        sizes = frames, frames * ("recurrent" in kinds)
+        batches = tuple(size // 4 for size in sizes)
+        plan = replace(plan, tiering=Tiering(sizes, batches, host="host" in tiers, disk_bytes=int("disk" in tiers)))
     plan = replace(plan, speculation=Speculation(num_speculative_tokens=draft_tokens)) if draft_tokens else plan
     return replace(plan, state_slots=seats * SLOTS_PER_SEAT + cached_slots) if "recurrent" in kinds else plan
 

@@ -104,6 +104,8 @@ class KvManager(Core[KvState]):
 
     def recast(self, before: Roster) -> None:
         self._tiers.recast(before, self.roster)
+        if self.roster.replaced(before, Actor.SCHEDULER):  # It would take the answers for those to its own questions.
+            self._drop_questions()
 
     def settle(self) -> None:
         state, restorer = self.state, self._tiers.restorer
@@ -285,15 +287,20 @@ class KvManager(Core[KvState]):
             }
             self._tiers.saver.used(self._keys(holder.digests, len(numbers)), keeps_s)
 
+    def _drop_questions(self) -> None:
+        for match_id in list(self.state.parked):
+            self._release(match_id)
+        self.state.lookout, self.state.wants = Lookout(), []
+
     def _adopt(self, holdings: Holdings) -> None:
         """Start from what the scheduler says that it holds. A predecessor's full pages stay cached."""
-        for holder_id in [*self.state.parked, *self.state.holders]:
+        self._drop_questions()
+        for holder_id in list(self.state.holders):
             self._release(holder_id)
         if holdings.generation != self.state.generation:
             self.state = replace(KvState.empty(self.plan, holdings.generation), tiers=self.state.tiers)
             self._open_tiers()
         state = self.state
-        state.lookout, state.wants = Lookout(), []
         for holding in holdings.sequences:
             digests = page_digests(root_digest(holding.salt), holding.tokens)
             self._add_holder(holding.id, holding.salt, len(holding.tokens), digests, holding.pages, holding.interest)

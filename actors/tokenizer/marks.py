@@ -26,7 +26,8 @@ def flagged_offsets(chat: Chat, render: Callable[[Chat], str], text_bytes: int) 
     for number, turn in enumerate(chat.turns):
         for point in turn.breakpoints:
             by_ttl.setdefault(point.ttl_s, []).append((number, point))
-    turns, ttls_s = list(chat.turns), []
+    turns = list(chat.turns)
+    ttls_s: list[int] = []
     for number, point in (place for places in by_ttl.values() for place in places[-_MOST_FOR_A_TTL:]):
         if planted := _plant(replace(chat, turns=tuple(turns)), number, point, _FLAG.format(len(ttls_s))):
             turns[planted[0]] = replace(turns[planted[0]], texts=planted[1])

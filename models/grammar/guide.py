@@ -31,6 +31,12 @@ class Guide:
         self._mask_bytes = mask_bytes
         self._start_over()
 
+    def _start_over(self) -> None:
+        self._matcher = self._start()
+        self._consumed: list[int] = []
+        self._mask: bytes | None = None
+        self._strayed = False
+
     def mask(self, output_ids: Sequence[int]) -> bytes:
         """Bit t%8 of byte t//8 says whether token t may follow. The ids may take back some of the last call's."""
         ids = list(output_ids)
@@ -46,12 +52,6 @@ class Guide:
             raise GrammarError(_explain(self._matcher.get_error()))
         self._mask = mask[: self._mask_bytes]
         return self._mask
-
-    def _start_over(self) -> None:
-        self._matcher = self._start()
-        self._consumed: list[int] = []
-        self._mask: bytes | None = None
-        self._strayed = False
 
     def _move_to(self, ids: list[int]) -> bytes:
         shared = min(len(ids), len(self._consumed))

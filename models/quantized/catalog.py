@@ -14,8 +14,8 @@ class Catalog:
         self._format, self._shards = format, shards
         self._found: dict[tuple[str, int | None], CodedMatrix | None] = {}  # Finding one reads some of its tensors.
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._shards or self.codes_name(name) in self._shards
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and (name in self._shards or self.codes_name(name) in self._shards)
 
     def codes_name(self, name: str) -> str:
         return self._format.codes_name(name)

@@ -35,6 +35,7 @@ BODIES = {
     "prompt logprobs": {"prompt": _PREAMBLE[:150], "seed": 11, "echo": True, "logprobs": 1, "max_tokens": 8},
     "grammar": {"prompt": "Codes:", "seed": 12, "structured_outputs": {"regex": "( [a-f]{2}-[0-9]){5}"}, "logprobs": 1},
     "tool call": {**_chat("Paint it."), "seed": 13, "tools": [_TOOL], "tool_choice": "required", "max_tokens": 70},
+    "drafts": {"prompt": [50, 51, 52] * 8, "seed": 15, "allowed_token_ids": [50], "logprobs": 1, **_LONG},
     # A server needs `adapter_flags` for these.
     "adapter": {"model": "red", "prompt": _PREAMBLE + "On Monday", "seed": 3, "logprobs": 0, **_LONG},
     "another adapter": {"model": "green", "prompt": "The price is", "temperature": 0, "logprobs": 1, "max_tokens": 12},

@@ -65,7 +65,7 @@ class Clients:
         self.all = {}
         world.on_client = self._hear
         rng = world.rng
-        self._prefixes = [[rng.randrange(1, len(toys.PIECES)) for _ in range(64)] for _ in range(2)]
+        self.prefixes = [[rng.randrange(1, len(toys.PIECES)) for _ in range(64)] for _ in range(2)]
 
     @property
     def open(self):
@@ -73,7 +73,7 @@ class Clients:
 
     def random_request(self, poison_odds=0.0):
         rng, room = self.world.rng, self.world.plan.context_tokens
-        prefix = rng.choice(self._prefixes)[: rng.choice((0, 15, 16, 32, 33, 48))]
+        prefix = rng.choice(self.prefixes)[: rng.choice((0, 15, 16, 32, 33, 48))]
         ids = prefix + [rng.randrange(1, 4) for _ in range(rng.choice((0, 1, 1, 5, 17)))] or [1]
         if rng.random() < poison_odds:
             ids.insert(rng.randrange(len(ids) + 1), rng.choice(POISONS))
@@ -86,6 +86,7 @@ class Clients:
             frequency_penalty=rng.choice((0, 0, 1)),
             prompt_logprobs=rng.choice((None, None, None, 0)),
             priority=rng.choice((0, 0, 1)),
+            retention_s=300 * (len(ids) % 3 == 0),
         )
         if self.world.plan.adapter_slots:  # One name, as if it were replaced again and again.
             digest = toys.UNREADABLE if rng.random() < poison_odds else rng.choice(("", "1", "1", "2", "3"))

@@ -5,8 +5,11 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from greenroom.actors.kv_manager.eviction import POLICIES
 from greenroom.messages.cast import Actor
 from greenroom.messages.model import Pool
+from greenroom.messages.prompts import Settings, TokenIds
+from greenroom.messages.requests import Request
 from tests import toys
 from tests.simulation.clients import Clients
 from tests.simulation.world import World
@@ -15,6 +18,7 @@ from tests.toy_drafters import Bad, Erratic, Follower, Good
 CONTEXT_TOKENS = 96
 ADAPTER_SLOTS = (0, 0, 1, 0, 0, 2, 0)
 DRAFTERS = (None, Good, Erratic, None, Follower, Bad, None, Erratic, Good, None, Erratic, None, Follower)
+TIERS = ("", "host disk", "", "disk", "", "", "host", "", "host disk", "", "", "disk", "", "", "host", "", "")
 # Windows are shorter than a page, as long as one, and longer but no multiple of it.
 KINDS = (
     "full",
@@ -54,22 +58,29 @@ class Storm:
             short_rope=rng.choice((None, None, 50)),
             adapter_slots=ADAPTER_SLOTS[seed % len(ADAPTER_SLOTS)],
             draft_tokens=rng.choice((1, 4, 20)) if drafter else 0,
+            tiers=TIERS[seed % len(TIERS)],
+            frames=(4, 8, 12, 64)[seed % 4],
         )
-        self.world = World(rng, replace(plan, overlaps=seed % 3 == 1, lasting_arena=seed % 11 != 4), drafter=drafter)
+        plan = replace(plan, overlaps=True, device="cuda") if seed % 3 == 1 else plan
+        plan = replace(plan, lasting_arena=seed % 11 != 4, eviction_policy=list(POLICIES)[seed // 3 % len(POLICIES)])
+        self.world = World(rng, plan, drafter=drafter)
         self.clients = Clients(self.world)
         self.poison_odds = rng.choice((0, 0, 0.2))
         self.world.use_wire = seed % 8 == 0
         # Each seed has its own mix, since a rare bug often needs some kinds of fault to be absent.
         faults = (self.crash, self.crash, self.lose_a_step, self.swap, self.stall, self.cancel, self.snapshot)
-        faults += (self.world.tick,)
+        faults += (self.world.tick, *((self.hang_the_disk, self.crash_in_mid_copy) if plan.tiering else ()))
         self.faults = [fault for fault in faults if rng.random() < 0.7] or [self.crash]
 
     def run(self):
         world, rng = self.world, self.rng
         world.run_until_quiet()
         assert world.casting.problem is None, "the cast never became healthy"
+        if world.plan.tiering:
+            self.stock_the_cellar()
         world.loss = rng.choice((0, 0, 0.02, 0.15))
         deeds = [self.ask] * rng.randint(2, 8) + rng.choices(self.faults, k=rng.randint(1, 12))
+        deeds += [self.ask_again] * 3 * bool(world.plan.tiering)
         for deed in rng.sample(deeds, len(deeds)):
             deed()
             for _ in range(rng.choice((0, 1, 3, 10, 30, 80))):
@@ -86,6 +97,36 @@ class Storm:
 
     def ask(self):
         self.clients.ask(self.clients.random_request(self.poison_odds))
+
+    def stock_the_cellar(self):
+        """With the shared prefixes, which the device then loses."""
+        world = self.world
+        for prefix in self.clients.prefixes:
+            self.clients.ask(Request("", TokenIds(tuple(prefix[:49])), Settings(max_tokens=1)))
+        world.run_until_quiet()
+        world.kill(world.player(Actor.EXECUTOR), own_fault=True)
+        world.run_until_quiet()
+        world.cellar.fault_odds = self.rng.choice((0, 0, 0.1))
+
+    def ask_again(self):
+        self.clients.ask(self.rng.choice(list(self.clients.all.values())).request)
+
+    def hang_the_disk(self):
+        if self.world.cellar.hung:
+            self.world.cellar.recover()
+        else:
+            self.world.cellar.hung = True
+
+    def crash_in_mid_copy(self):
+        world = self.world
+        for _ in range(100):
+            manager = world.player(Actor.KV_MANAGER)
+            if manager and (manager.core.state.tiers.saver.outgoing or manager.core.state.tiers.restorer.trips):
+                world.events["crashes in mid-copy"] += 1
+                self.crash()
+                return
+            if not world.advance():
+                return
 
     def crash(self):
         rng = self.rng
@@ -151,6 +192,8 @@ class Storm:
         self.world.run_until_quiet()
         assert not self.clients.open, f"{[client.request.id for client in self.clients.open]} never ended"
         assert self.world.casting.problem is None, "the cast never became healthy again"
+        self.world.cellar.recover()  # Only now, since no request may have waited for it.
+        self.world.run_until_quiet()
 
 
 def check_nothing_is_left(world):

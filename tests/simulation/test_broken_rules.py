@@ -13,6 +13,9 @@ from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Steering
 from greenroom.actors.executor.tables import Tabler
 from greenroom.actors.kv_manager import KvManager
+from greenroom.actors.kv_manager.tiers import Tiers
+from greenroom.actors.kv_manager.tiers.restorer import Restorer
+from greenroom.actors.kv_manager.tiers.saver import Saver
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler
@@ -153,10 +156,21 @@ DRAFT_RULES = {
         "further",
     ),
 }
+TIER_RULES = {
+    "a page that is granted in mid-copy voids its copy": (Tiers.lease, "self.saver.reused(pool, pages)", "pass"),
+    "a copy counts only once the executor has outlived it": (Saver.copied, "depot.plan.shares_cache", "False"),
+    "a crash voids the copy under way": (Tiers.recast, "self.saver.distrust()", "pass"),
+    "a failed copy is not kept": (Saver.copied, "{} if copied.failed else outgoing.labels", "outgoing.labels"),
+    "a new executor gets the orders again": (Tiers.recast, "self._depot.order_again()", "pass"),
+    "a restore's pages stay its own through holdings": (KvManager._adopt, ", *self._tiers.restorer.leased(pool)", ""),
+    "a read that stops short restores no more": (Restorer.filed, "else len(found))", "else len(trip.labels))"),
+    "nobody waits for a hung disk": (Tiers.receive, "self.restorer.overdue(message.ticket)", "pass"),
+    "a new scheduler gets no answer that was the last one's": (KvManager.recast, "self._drop_questions()", "pass"),
+}
 # These need one kind of model, and are found sooner if every seed has it.
 KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")
-KINDS |= dict.fromkeys(DRAFT_RULES, "full")
-RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES
+KINDS |= dict.fromkeys(DRAFT_RULES | TIER_RULES, "full")
+RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES | TIER_RULES
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -167,6 +181,7 @@ def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
         monkeypatch.setattr(storm, "KINDS", [KINDS[rule]])
     monkeypatch.setattr(storm, "ADAPTER_SLOTS", [int(rule in ADAPTER_RULES)])
     monkeypatch.setattr(storm, "DRAFTERS", [Erratic if rule in DRAFT_RULES else None])
+    monkeypatch.setattr(storm, "TIERS", ["host disk", "disk", "host"] if rule in TIER_RULES else [""])
     method = getattr(method, "fget", method)
     module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))

@@ -22,6 +22,7 @@ from greenroom.messages.cast import Actor, Cue, Roster
 from greenroom.messages.steps import Sampled, Step
 from greenroom.messages.wire import Envelope, decode_envelope, encode
 from greenroom.models.generation import GenerationDefaults
+from tests.simulation.cellar import Cellar
 from tests.toy_gpu import ToyGpu
 from tests.toys import (
     VOCABULARY,
@@ -76,6 +77,7 @@ class World:
         self.plan = plan
         self.on_client = on_client
         self.model = ToyModel(plan)
+        self.cellar = Cellar(self)
         self.casting = Casting()
         self.casting.lasting_arena = plan.lasting_arena
         self.processes = {}
@@ -86,7 +88,7 @@ class World:
         self.blamed_alone = Counter()
         self.events = Counter()
         self._ready = {}  # The inboxes that hold something, in a repeatable order.
-        self._chores = []  # What the supervisor has yet to get round to.
+        self._chores = []  # What the supervisor and the actors' threads have yet to get round to.
         for actor in rng.sample(list(Actor), len(Actor)):
             self.start(actor)
 
@@ -126,6 +128,9 @@ class World:
         self.processes[process.name] = process
         self._enqueue(SUPERVISOR, process, Cue(process.member.epoch))
         self.announce()
+
+    def later(self, chore):
+        self._chores.append(chore)
 
     def tell_later(self, process, message):
         """From a process's own thread, which takes any time."""
@@ -209,6 +214,8 @@ class World:
                 self.events.update({"drafted tokens accepted": accepted, "drafts turned down": accepted < drafted})
             if to is Outside.CLIENT:
                 self.on_client(process, message)
+            elif to is Outside.PORTER:
+                self.cellar.deliver(process, message)
             elif to is Outside.SUPERVISOR:
                 self._chores.append(lambda news=message: self._hear(news))
 
@@ -236,7 +243,9 @@ class World:
             case Actor.KV_MANAGER:
                 return KvManager(self.plan, board)
             case Actor.EXECUTOR:
-                return Executor(self.plan, board, self._device(), ToyGuide, fetch_toy_adapter, self._make_drafter())
+                core = Executor(self.plan, board, self._device(), ToyGuide, fetch_toy_adapter, self._make_drafter())
+                core.mover = self.cellar
+                return core
         return Detokenizer(self.plan, board, VOCABULARY)
 
     def _device(self):
