@@ -25,6 +25,7 @@ _PASS = 0.1
 
 _NOISE = 0.15  # Of the ratio of two steps' times.
 _DRIFT = 0.3  # How far a price may move on the word of one pair of steps, as a share of it.
+_LOW_PRICE = 0.1  # A lower one moves as far as this would, or it would take too long to rise.
 _LEAST_PRICE = 0.002
 _FORGETTING = 0.01  # A price that is wrongly high would otherwise never be paid, and so never measured again.
 
@@ -84,7 +85,7 @@ class Costs(msgspec.Struct):
         seen, expected = later.rest_us * cost_before, earlier.rest_us * cost_after
         error = max(-2 * _NOISE, min(2 * (seen - expected) / (seen + expected), 2 * _NOISE))
         slopes = [new / cost_after - old / cost_before for old, new in zip(before, after, strict=True)]
-        spreads = [_DRIFT * max(price, assumed) for price, assumed in self._beside(self.assumed)]
+        spreads = [_DRIFT * max(price, assumed, _LOW_PRICE) for price, assumed in self._beside(self.assumed)]
         moves = [slope * spread for slope, spread in zip(slopes, spreads, strict=True)]
         gain = error / (fsum(move * move for move in moves) + _NOISE * _NOISE)
         changes = [gain * move * spread for move, spread in zip(moves, spreads, strict=True)]

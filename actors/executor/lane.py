@@ -26,6 +26,7 @@ class Lane(msgspec.Struct):
     paused: bool = False
     streaming: bool = False  # It has had a pick launched since it joined.
     drafted: int = 0  # Tokens in the draft that is being verified.
+    next_guess: int | None = None  # The draft's token after those. The last pick judges it at no cost.
     bookmark: Bookmark = msgspec.field(default_factory=Bookmark)
 
     @property

@@ -19,9 +19,10 @@ _CAUTION = 0.95  # Gains count for less than costs, since both are guesses, and 
 _OWN_DRIFT, _USUAL_DRIFT = 0.005, 0.0005
 _OWN_RATE, _USUAL_RATE = 0.05, 0.01
 _MOST_DOUBT = 0.5
-_MOST_TRUST = 32.0
+_MOST_TRUST = 256.0
 _ALLOWANCE = 0.005  # What each step sets aside for drafting that isn't expected to pay, to find out whether it does.
 _MOST_SAVINGS = 2.0
+_SHORT_EVERY = 8  # A price shows only between unlike steps, so one in so many has its drafts a token short.
 
 
 class Load(NamedTuple):
@@ -68,8 +69,9 @@ class Pacer(msgspec.Struct):
     usual: Record = msgspec.field(default_factory=Record)
     costs: dict[int, Costs] = {}  # By the number of bits in the number of streams.
     savings: float = 0.0  # What may be spent on drafting that isn't expected to pay.
-    trials: dict[str, list[float]] = {}  # The chances of the tokens that are being verified.
-    probes: dict[str, float] = {}  # Those of them that savings paid for, and what comes back if each is accepted.
+    steps: int = 0
+    trials: dict[str, list[float]] = {}  # The chances of the drafts that are under way.
+    probes: dict[str, float] = {}  # Those that savings paid for, and what comes back if each is accepted.
 
     def allot(self, rooms: Mapping[str, int], load: Load) -> Mapping[str, int]:
         """How many tokens to ask the drafter for. `rooms` has the longest draft that each sequence can take."""
@@ -89,6 +91,9 @@ class Pacer(msgspec.Struct):
         """How many tokens of each draft to verify."""
         chances = {id_: _chances(draft) for id_, draft in drafts.items()}
         lengths, profit = self._choose(chances, load)
+        self.steps += 1
+        if self.steps % _SHORT_EVERY == 0:
+            lengths = {id_: length - 1 for id_, length in lengths.items() if length > 1}
         if load.serial:
             lengths |= {id_: 1 for id_ in self.probes if id_ in drafts}
             for id_, own in chances.items():
@@ -96,15 +101,15 @@ class Pacer(msgspec.Struct):
                 self.usual.hear(own, _USUAL_RATE)
         else:
             self.savings += profit
-        self.trials = {id_: chances[id_][:length] for id_, length in lengths.items()}
+        self.trials |= chances
         return lengths
 
-    def observe(self, sequence_id: str, drafted: int, accepted: int) -> None:
-        """A draft has been verified. Its sequence's rules may have cut it shorter than `trim` did."""
-        chances = self.trials.pop(sequence_id, [])[:drafted]
-        self._own_record(sequence_id).learn(chances, accepted, _OWN_DRIFT)
-        self.usual.learn(chances, accepted, _USUAL_DRIFT)
-        self.savings += self.probes.pop(sequence_id, 0.0) * accepted
+    def observe(self, sequence_id: str, judged: int, right: int) -> None:
+        """So many tokens of a draft have been set beside the target's picks."""
+        chances = self.trials.pop(sequence_id, [])[:judged]
+        self._own_record(sequence_id).learn(chances, right, _OWN_DRIFT)
+        self.usual.learn(chances, right, _USUAL_DRIFT)
+        self.savings += self.probes.pop(sequence_id, 0.0) * min(right, 1)
 
     def would_allot(self, rooms: Mapping[str, int], load: Load) -> bool:
         """For a serial drafter. If not, the step counts as one in which it was allotted nothing."""

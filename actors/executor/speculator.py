@@ -69,13 +69,15 @@ class Speculator:
         spare_tokens = self._plan.step_tokens - step_tokens
         if rooms := self._rooms(ready, step_tokens):
             drafts = self._propose(self._pacer.allot(rooms, load))
-            for id_, length in self._pacer.trim(drafts, load).items():
+            lengths = self._pacer.trim(drafts, load)
+            for id_, draft in drafts.items():
                 lane, chunk = self._lanes[id_], chunks[id_]
-                tokens = drafts[id_].tokens[: min(length, spare_tokens)]
-                if steers := self._steerings[id_].along(lane.tokens, tokens):
+                tokens = draft.tokens[: min(lengths.get(id_, 0), spare_tokens)]
+                if tokens and (steers := self._steerings[id_].along(lane.tokens, tokens)):
                     chunks[id_] = chunk._replace(tokens=[*chunk.tokens, *tokens[: len(steers)]], drafts=steers)
                     lane.drafted = len(steers)
                     spare_tokens -= lane.drafted
+                lane.next_guess = next(iter(draft.tokens[lane.drafted :]), None)
         drafted = self._plan.step_tokens - step_tokens - spare_tokens
         lap = None if load.prompt_tokens else Lap(load.streams, drafted, stalled=load.overlaps and device_idle)
         self.stopwatch.launched(step_number, lap)
@@ -97,12 +99,14 @@ class Speculator:
     def count_accepted(self, samples: Sequence[Sample], further: Sequence[Sample]) -> tuple[tuple[int, int], ...]:
         """Closes the drafts of the step that gave these samples, and returns them as a Sampled has them."""
         accepted, drafts = Counter([sample.id for sample in further]), []
-        for sample in samples if self._drafter else ():
-            lane = self._lanes[sample.id]
+        last_picks = {sample.id: sample.token for sample in (*samples, *further)} if self._drafter else {}
+        for id_, last_pick in last_picks.items():
+            lane, count = self._lanes[id_], accepted[id_]
+            if judged := lane.drafted + (lane.next_guess is not None):
+                self._pacer.observe(id_, judged, count + (count == lane.drafted and last_pick == lane.next_guess))
             if lane.drafted:
-                self._pacer.observe(sample.id, lane.drafted, accepted[sample.id])
-                drafts.append((lane.drafted, accepted[sample.id]))
-                lane.drafted = 0
+                drafts.append((lane.drafted, count))
+            lane.drafted, lane.next_guess = 0, None
         return tuple(drafts)
 
     def forget(self, lane_id: str) -> None:

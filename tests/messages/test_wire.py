@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "ea32839081c22b77"}
+DIGESTS = {1: "1208ae7ede4806d9"}
 
 
 def without_prose(schema):

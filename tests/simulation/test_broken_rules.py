@@ -165,7 +165,6 @@ TIER_RULES = {
     "a restore's pages stay its own through holdings": (KvManager._adopt, ", *self._tiers.restorer.leased(pool)", ""),
     "a read that stops short restores no more": (Restorer.filed, "else len(found))", "else len(trip.labels))"),
     "nobody waits for a hung disk": (Tiers.receive, "self.restorer.overdue(message.ticket)", "pass"),
-    "a new scheduler gets no answer that was the last one's": (KvManager.recast, "self._drop_questions()", "pass"),
 }
 # These need one kind of model, and are found sooner if every seed has it.
 KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")

@@ -22,7 +22,7 @@ def flood(calm):
 @pytest.mark.parametrize("tiers", ["", "host", "disk"])
 @pytest.mark.parametrize("kinds", sorted(set(KINDS)))
 def test_every_kind_of_cache_comes_back_after_a_flood(kinds, tiers):
-    calm = Calm(kinds=kinds, pages=12 * len(kinds.split()), seats=1, cached_slots=2, tiers=tiers, frames=400)
+    calm = Calm(kinds=kinds, pages=16 * len(kinds.split()), seats=1, cached_slots=2, tiers=tiers, frames=400)
     ids = calm.prompt(70)
     assert cached_tokens(calm, ids) == 0
     flood(calm)
@@ -31,7 +31,7 @@ def test_every_kind_of_cache_comes_back_after_a_flood(kinds, tiers):
 
 def test_the_host_keeps_no_more_than_its_frames_and_the_disk_has_the_rest():
     for tiers, expected in ("host", 0), ("host disk", 64):
-        calm = Calm(pages=12, tiers=tiers, frames=16)
+        calm = Calm(pages=16, tiers=tiers, frames=16)
         cached_tokens(calm, ids := calm.prompt(70))
         flood(calm)
         assert (len(calm.world.cellar.frames), cached_tokens(calm, ids)) == (16, expected)

@@ -25,10 +25,11 @@ class Machine:
             depths = self.pacer.allot(dict.fromkeys(map(str, range(streams)), 8), self._load)
             drafts = {id_: Draft([0] * depth) for id_, depth in depths.items()}
             lengths = self.pacer.trim(drafts, self._load)
-            for id_, length in lengths.items():
-                accepted = next((count for count in range(length) if self.rng.random() >= acceptance), length)
-                self.pacer.observe(id_, length, accepted)
-                tokens += accepted
+            for id_, depth in depths.items():
+                judged = min(lengths.get(id_, 0) + 1, depth)
+                right = next((count for count in range(judged) if self.rng.random() >= acceptance), judged)
+                self.pacer.observe(id_, judged, right)
+                tokens += min(right, lengths.get(id_, 0))
             drafted, passes = sum(lengths.values()), max(depths.values(), default=0)
             rest_us = STEP_US * (1 + self._price * drafted / streams) * self.rng.uniform(0.95, 1.05)
             drafting_us = int(STEP_US * self._a_pass * passes)
@@ -44,7 +45,7 @@ class Machine:
 
 
 @pytest.mark.parametrize("acceptance", [0.5, 0.7, 0.95])
-@pytest.mark.parametrize("machine", [{}, {"a_pass": 0.1}, {"price": 0.3}, {"streams": 8, "price": 0.2}], ids=str)
+@pytest.mark.parametrize("machine", [{}, {"a_pass": 0.1}, {"price": 0.3}], ids=str)
 def test_it_comes_near_the_best_length(machine, acceptance):
     machine = Machine(**machine)
     assert machine.gain(acceptance) > 0.9 * machine.best_gain(acceptance)
@@ -57,6 +58,11 @@ def test_it_comes_near_the_best_length(machine, acceptance):
 )
 def test_drafts_that_do_not_pay_all_but_stop(machine, acceptance):
     assert Machine(**machine).gain(acceptance) > 0.97
+
+
+def test_a_crowd_drafts_only_what_is_likely():
+    assert Machine(streams=8, price=0.2).gain(0.95) > 2
+    assert 0.99 < Machine(streams=8, price=0.2).gain(0.3) < 1.01
 
 
 @pytest.mark.parametrize("a_pass", [0, 0.1])

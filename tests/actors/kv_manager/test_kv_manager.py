@@ -2,8 +2,10 @@ import pytest
 
 from greenroom.actors.kv_manager import KvManager
 from greenroom.actors.runtime.board import Board
+from greenroom.messages.cast import Actor, Member, Roster
 from greenroom.messages.model import Pool
-from greenroom.messages.pages import Commit, Holding, Holdings, Match, Release, Want
+from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Release, Want
+from greenroom.messages.tiers import Copied, Filed
 from tests.toys import toy_plan
 
 A, B, C = (1,) * 16, (2,) * 16, (3,) * 16
@@ -11,8 +13,8 @@ LAST = (9,)
 
 
 class Bench:
-    def __init__(self, pages=8, kinds="full"):
-        self.manager = KvManager(toy_plan(pages=pages, kinds=kinds), Board())
+    def __init__(self, pages=8, kinds="full", tiers=""):
+        self.manager = KvManager(toy_plan(pages=pages, kinds=kinds, tiers=tiers), Board())
 
     def tell(self, message):
         sends = self.manager.handle(message)
@@ -137,3 +139,17 @@ def test_the_audit_notices_a_slot_with_two_owners():
     bench.manager.state.stocks[Pool.SLOTS].free += bench.tell(Want(1, Pool.SLOTS))[0].pages
     with pytest.raises(AssertionError, match="one owner"):
         bench.manager.audit()
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_what_waited_for_a_restore_is_answered_only_to_the_scheduler_that_asked(replaced):
+    bench = Bench(pages=2, tiers="disk")
+    bench.tell(Roster(1, (Member(Actor.SCHEDULER, 1, ""),)))
+    (fence,) = bench.tell(Holdings(0, ((), ()), ()))
+    bench.tell(Copied(fence.ticket))
+    (seek,) = bench.tell(Match("a", 1, A + B + LAST, ""))
+    (read,) = bench.tell(Filed(seek.ticket, seek.keys))
+    (copy,) = bench.tell(Filed(read.ticket, read.keys))
+    assert not [message for message in bench.tell(Want(2)) if isinstance(message, Grant)]
+    bench.tell(Roster(2, (Member(Actor.SCHEDULER, 1 + replaced, ""),)))
+    assert any(isinstance(message, Grant) for message in bench.tell(Copied(copy.ticket))) != replaced

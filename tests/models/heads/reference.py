@@ -24,7 +24,7 @@ class Eagle3(nn.Module):
         super().__init__()
         self.layer, self.taps, self.options, self.token_ids = layer, taps, options, token_ids
         qwen = layer.get("model_type") == "qwen3"
-        config = (Qwen3Config if qwen else LlamaConfig)(**deepcopy(layer), attn_implementation="eager")
+        config = (Qwen3Config if qwen else LlamaConfig)(**deepcopy(layer), mlp_bias=False, attn_implementation="eager")
         width, model_width, count = config.hidden_size, model.config.hidden_size, len(taps) if taps else 3
 
         def norm(width=width):
@@ -36,7 +36,8 @@ class Eagle3(nn.Module):
         )
         self.fc = nn.Linear(count * model_width, width, bias=False)
         self.embed_tokens = nn.Embedding(config.vocab_size, width) if own_embedding else None
-        self.embed = (self.embed_tokens or model.get_input_embeddings()).forward
+        # A head shares the model's table, and not the factor that a Gemma puts on it.
+        self.embed = lambda tokens: (self.embed_tokens or model.get_input_embeddings()).weight[tokens]
         self.midlayer = block = nn.Module()
         block.input_layernorm, block.hidden_norm, block.post_attention_layernorm = norm(), norm(), norm()
         block.self_attn, block.mlp = (Qwen3Attention if qwen else LlamaAttention)(config, 0), LlamaMLP(config)
