@@ -66,6 +66,7 @@ class Step(Message, frozen=True):
 
     number: int
     runs: tuple[Run, ...]
+    solo: bool = False  # It tries a suspect of a crash, so the executor may work on nothing else meanwhile.
 
 
 class Collect(Message, frozen=True):

@@ -158,8 +158,7 @@ class Executor(Core[ExecutorState]):
     def suspects(self, message: Message) -> Sequence[Suspect]:
         if isinstance(message, Step):
             runs = (Suspect(run.id, run.start, self._start_of(run) + run.count - 1) for run in message.runs)
-            # Not those whose adapters are loading, as after every crash: a poison request would never be alone.
-            masks = (suspect for suspect in self.backstage.suspects() if suspect.id in self.state.lanes)
+            masks = () if message.solo else self._mask_suspects()
             return list({suspect.id: suspect for suspect in (*masks, *runs)}.values())
         return super().suspects(message)
 
@@ -217,7 +216,15 @@ class Executor(Core[ExecutorState]):
             lane.ticket = self.state.tickets
             self.backstage.start(lane_id, lane.ticket, partial(self._steerings[lane_id].allowed, tuple(lane.tokens)))
 
+    def _mask_suspects(self) -> list[Suspect]:
+        """Not those whose adapters are loading, as after every crash: a poison request would never be alone."""
+        return [suspect for suspect in self.backstage.suspects() if suspect.id in self.state.lanes]
+
     def _step(self, step: Step) -> None:
+        if step.solo and (masks := self._mask_suspects()):
+            self.board.work_on(masks)
+            self.backstage.wait_for(self.state.lanes[suspect.id].ticket for suspect in masks)
+            self.board.work_on(self.suspects(step))
         if self.state.flight and (
             any(map(self._needs_its_last_token, step.runs)) or self._speculator.is_worth_a_wait(step.runs)
         ):

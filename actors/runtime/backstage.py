@@ -8,8 +8,8 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -64,6 +64,9 @@ class Backstage:
         """Returns or raises what the work did."""
         started = self._started.pop(ticket, None)
         return started[1].result() if started else work()
+
+    def wait_for(self, tickets: Iterable[int]) -> None:
+        wait([self._started[ticket][1] for ticket in tickets if ticket in self._started])
 
     def drop(self, ticket: int) -> None:
         if started := self._started.pop(ticket, None):

@@ -103,7 +103,7 @@ class Scheduler(Core[SchedulerState]):
             self.send(Actor.KV_MANAGER, errand)
         while len(self.state.in_flight) < _STEPS_IN_FLIGHT and (runs := self._plan_runs()):
             self.state.steps += 1
-            self.state.in_flight.append(step := Step(self.state.steps, runs))
+            self.state.in_flight.append(step := Step(self.state.steps, runs, self._tracks[runs[0].id].solo))
             self.send(Actor.EXECUTOR, step)
         if self.plan.overlaps and len(self.state.in_flight) == 1 and self.state.collected_step < self.state.steps:
             self.state.collected_step = self.state.steps

@@ -14,9 +14,9 @@ from greenroom.models.quantized.matrices import MIDDLES, CodedMatrix
 from greenroom.models.shards import StoredTensor
 from greenroom.models.weights import Matrix
 
-CODES_AT_ONCE = 1 << 19  # Few enough to be still in cache when they are packed.
+CODES_AT_ONCE = 1 << 18  # Few enough to be still in cache when they are packed.
 VALUES_AT_ONCE = 1 << 17
-WORKING_BYTES = 8 * CODES_AT_ONCE  # What either number needs on its way.
+WORKING_BYTES = 16 * CODES_AT_ONCE  # What either number needs on its way.
 
 
 class CodedSource(NamedTuple):

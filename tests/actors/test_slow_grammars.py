@@ -94,6 +94,17 @@ async def test_the_executor_steps_on_while_a_grammar_compiles_or_a_mask_is_slow(
     gate.open.set()
 
 
+async def test_a_suspect_is_tried_only_once_no_mask_can_share_the_blame(news):
+    gate, model, seen = Gate(), ToyModel(PLAN), []
+    executor = Executor(PLAN, Board(), model, lambda grammar: gate, fetch_toy_adapter)
+    news(executor)
+    said(executor, join("slow", 0, Grammar("", (0,))), join("suspect", 1))
+    model.check = lambda chunks: seen.append((gate.open.is_set(), [suspect.id for suspect in executor.board.suspects]))
+    threading.Timer(0.05, gate.open.set).start()
+    said(executor, Step(1, (Run("suspect", 0, 2),), solo=True))
+    assert seen == [(True, ["suspect"])]
+
+
 async def test_choices_that_share_a_grammar_take_one_thread_and_leave_the_rest_to_others(news):
     gate, tried = Gate(), []
 

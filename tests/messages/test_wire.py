@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "1208ae7ede4806d9"}
+DIGESTS = {1: "5a1358b229bc186a"}
 
 
 def without_prose(schema):
