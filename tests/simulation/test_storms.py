@@ -28,6 +28,11 @@ def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
         "tokens fed on the device": 1000,
         "drafted tokens accepted": 1000,
         "drafts turned down": 500,
+        "pages restored": 300,
+        "pages read from the disk": 200,
+        "faults of a tier": 50,
+        "crashes in mid-copy": 30,
+        "waits for a disk given up": 20,
     }
     assert not {name: events[name] for name, count in least.items() if events[name] < count}
 
