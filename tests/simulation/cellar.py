@@ -44,7 +44,7 @@ class Cellar:
         thread = self._threads[process, name]
         if not (thread and process.running):
             return
-        order, work = thread[0]
+        _, work = thread[0]
         if self.hung and name != "copy":
             for waiting, _ in list(thread) if name == "read" else ():
                 self._give_up(process, waiting)

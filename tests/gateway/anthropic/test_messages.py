@@ -38,10 +38,9 @@ def assert_same_prompt(server, fields, **chat):
         model=server.model, max_tokens=20, messages=chat.pop("messages"), extra_body=SAMPLED | chat
     )
     assert message.content[0].text == completion.choices[0].message.content
-    assert (
-        message.usage.input_tokens + usage.cache_creation_input_tokens + message.usage.cache_read_input_tokens
-        == completion.usage.prompt_tokens
-    )
+    usage = message.usage
+    prompt_tokens = usage.input_tokens + usage.cache_creation_input_tokens + usage.cache_read_input_tokens
+    assert prompt_tokens == completion.usage.prompt_tokens
 
 
 both_ways = pytest.mark.parametrize("ask", [create, streamed])
