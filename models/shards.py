@@ -36,8 +36,12 @@ class StoredTensor(Entry):
     _seen: set[tuple[int, bytes]] = field(default_factory=set, compare=False, repr=False)
 
     @property
+    def torch_dtype(self) -> torch.dtype:
+        return _ALL_DTYPES[self.dtype]
+
+    @property
     def element_bytes(self) -> int:
-        return _ALL_DTYPES[self.dtype].itemsize
+        return self.torch_dtype.itemsize
 
     def read(self, first_element: int, elements: int, buffer: mmap.mmap | None = None) -> Tensor:
         size_bytes = elements * self.element_bytes
@@ -45,7 +49,7 @@ class StoredTensor(Entry):
         self.read_into({first_element * self.element_bytes: view})
         (checksum := xxh3_128()).update(view)  # This form lets other threads run.
         self._seen.add((first_element, checksum.digest()))
-        return torch.frombuffer(view, dtype=_ALL_DTYPES[self.dtype])
+        return torch.frombuffer(view, dtype=self.torch_dtype)
 
     def digest(self) -> bytes:
         """Of every byte that `read` has given."""

@@ -2,15 +2,17 @@
 
 import math
 import mmap
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from greenroom.models.parts import transposed
 from greenroom.models.shards import StoredTensor
 
 WORD_BITS = 32
+BAND_BYTES = 1 << 17
+LEAST_BAND_ROWS = 16  # As many words fill a cache line of the transposed table.
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,27 @@ class Table:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.tensor.element_bytes
 
-    def read_stored(self, buffer: mmap.mmap | None = None) -> Tensor:
-        elements = math.prod(self.shape)
-        return self.tensor.read(self.index * elements, elements, buffer).view(self.shape)
-
     def read(self, buffer: mmap.mmap | None = None) -> Tensor:
-        stored = self.read_stored(buffer)
-        return transposed(stored) if self.transposed else stored
+        rows, columns = self.shape
+        if not self.transposed:
+            return self._read_rows(0, rows, buffer)
+        room = bytearray(self.size_bytes) if buffer is None else buffer
+        out = torch.frombuffer(room, dtype=self.tensor.torch_dtype, count=rows * columns).view(columns, rows)
+        first = 0
+        for band in self.bands():
+            out[:, first : first + len(band)] = band.T
+            first += len(band)
+        return out
+
+    def bands(self) -> Iterator[Tensor]:
+        """The stored rows, a few at a time, so that a rearranged table is never held twice."""
+        rows = self.shape[0]
+        step = max(LEAST_BAND_ROWS, BAND_BYTES * rows // self.size_bytes)
+        return (self._read_rows(first, min(step, rows - first)) for first in range(0, rows, step))
+
+    def _read_rows(self, first: int, count: int, buffer: mmap.mmap | None = None) -> Tensor:
+        rows, columns = self.shape
+        return self.tensor.read((self.index * rows + first) * columns, count * columns, buffer).view(count, columns)
 
     def rows(self, entries: Tensor, outputs: Tensor) -> Tensor:
         """A copy of the row that serves each output. `entries` is what `read` gave."""
@@ -69,8 +85,8 @@ class Codes:
         return codes.bitwise_and_(0xF) if self.bits == 4 else codes
 
     def are_all(self, value: int) -> bool:
-        lowest, highest = self.table.read_stored().view(torch.uint8).aminmax()
-        return int(lowest) == int(highest) == (value - self.offset) * (0x11 if self.bits == 4 else 1)
+        byte = (value - self.offset) * (0x11 if self.bits == 4 else 1)
+        return all(int(bound) == byte for band in self.table.bands() for bound in band.view(torch.uint8).aminmax())
 
 
 def in_order(bits: int) -> tuple[int, ...]:

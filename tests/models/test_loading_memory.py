@@ -20,6 +20,18 @@ def resident_bytes():
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", status))) << 10
 
 
+def peak_growth_bytes(action):
+    """By the kernel's own high-water mark, which no brief copy escapes."""
+
+    def peak_bytes():
+        return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before_bytes = peak_bytes()
+    action()
+    return peak_bytes() - before_bytes
+
+
 def as_bfloat16(name, shape):
     return {name: torch.ones(shape, dtype=torch.bfloat16)}
 
@@ -62,3 +74,5 @@ def test_many_threads_load_within_the_weights_and_one_shard(tmp_path, write):
     before_bytes, samples = resident_bytes(), []
     checkpoint.load_privately(16, lambda _: samples.append(resident_bytes()))
     assert weight_bytes / 2 < max(samples) - before_bytes < weight_bytes + shard_bytes
+    gc.collect()  # By now the libraries' code is in, so the mark counts only data.
+    assert weight_bytes / 2 < peak_growth_bytes(lambda: checkpoint.load_privately(16)) < weight_bytes + shard_bytes
