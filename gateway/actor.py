@@ -13,15 +13,19 @@ from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import load_access
 from greenroom.gateway.http.desk import Desk
+from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.server import HttpFront
 from greenroom.gateway.ledger import Ledger
+from greenroom.gateway.media.intake import Intake
 from greenroom.gateway.metrics import Metrics
 from greenroom.gateway.openai.adapters import AdapterRoutes
 from greenroom.gateway.openai.routes import OpenAiRoutes
 from greenroom.gateway.openai.tokens import TokenRoutes
+from greenroom.gateway.pooling.routes import PoolingRoutes
 from greenroom.gateway.responses.responder import Responder
 from greenroom.gateway.responses.routes import ResponsesRoutes
 from greenroom.gateway.responses.store import Store
+from greenroom.gateway.speech.routes import SpeechRoutes
 from greenroom.messages.control import Setup
 
 
@@ -36,9 +40,12 @@ class Gateway(Ledger):
         access = load_access(setup.options)
         exchange = Exchange(submit, Admission(setup.options, access.tenants), Metrics(self.plan))
         catalog = Catalog(self.plan, setup.options, ContentStore(Path(setup.run_folder)))
-        desk = Desk(self.plan, catalog, exchange, setup.options.request_timeout)
+        intake = Intake(self.plan, setup.options, ContentStore(Path(setup.run_folder)))
+        desk = Desk(self.plan, catalog, intake, exchange, setup.options.request_timeout)
         front = HttpFront(setup.listener_fd, exchange, access)
         front.add(OpenAiRoutes(desk).routes())
+        front.add(PoolingRoutes(Reception(desk)).routes())
+        front.add(SpeechRoutes(Reception(desk)).routes())
         front.add(TokenRoutes(desk).routes())
         front.add(AdapterRoutes(catalog).routes())
         front.add(AnthropicRoutes(desk).routes(), error_event)

@@ -12,7 +12,7 @@ from greenroom.gateway.poison import Standing, Strike, judge
 from greenroom.messages.cast import Actor, Drain, Progress, Roster, Verdict
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.prompts import Settings, Text
+from greenroom.messages.prompts import Canary, Settings
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Job, Load, Request, Sequence
 from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
@@ -169,7 +169,7 @@ class Ledger(Core[LedgerState]):
     def _send_canary(self) -> None:
         version = self.roster.version
         settings = Settings(max_tokens=1, temperature=0.0)
-        request = Request(f"canary-{self.epoch}-{version}", Text("Hi"), settings, gateway=self.epoch)
+        request = Request(f"canary-{self.epoch}-{version}", Canary(), settings, gateway=self.epoch)
         self.state.entries[request.id] = canary = Entry(request, canary_roster=version)
         self.state.canary_out = True
         self._dispatch(canary)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from greenroom.messages.media import Span
 from greenroom.messages.model import PAGE_TOKENS, CacheKind, first_visible, pages_for
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS, Logprobs, Sampling
 
@@ -59,6 +60,26 @@ class Chunk(NamedTuple):
     regime: int = 0  # Which row of RoPE frequencies it uses, where there are several.
     adapter: int = NO_ADAPTER  # The slot of its adapter.
     drafts: Sequence[Draft] = ()  # One for each drafted token at the end of `tokens`. They add themselves to `counts`.
+    spans: Sequence[Span] = ()  # All of its sequence's, in order. It can't end inside a whole one.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def own_spans(self) -> list[Span]:
+        """Those that it has tokens of."""
+        return [span for span in self.spans if self.start < span.end and span.start < self.end]
+
+    @property
+    def horizons(self) -> list[int]:
+        """The last position that each token sees, or nothing if that is always its own."""
+        wholes = [span for span in self.own_spans if span.whole] if self.spans else ()
+        horizons = list(range(self.start, self.end)) if wholes else []
+        for span in wholes:
+            first = max(span.start, self.start)
+            horizons[first - self.start : span.end - self.start] = [span.end - 1] * (span.end - first)
+        return horizons
 
     @property
     def drafted(self) -> Sequence[int]:
@@ -87,6 +108,7 @@ class Pick(NamedTuple):
     logprobs: Logprobs | None
     scores: tuple[Logprobs, ...] = ()  # One for each target, unless the token is NOT_FINITE.
     further: tuple["Pick", ...] = ()  # The pick after each draft that was right. The last may be one that failed.
+    vector: bytes | None = None  # A model that pools gives these float32s, with the token 0.
 
     def verify(self, drafted: Sequence[int], later: Iterable["Pick"]) -> "Pick":
         """Adds the picks that follow the drafts, up to the first wrong one. No more of `later` is read."""
@@ -153,6 +175,8 @@ class StepLimits:
         end = chunk.start + len(chunk.tokens)
         if not 0 <= chunk.start < end <= self.positions:
             raise ValueError(f"positions {chunk.start} to {end} are empty or outside 0 to {self.positions}")
+        if any(span.whole and span.start < end < span.end for span in chunk.spans):
+            raise ValueError(f"a chunk can't end at {end}, inside a span whose tokens all see each other")
         if not (NO_SEAT + chunk.continues <= chunk.seat < self.seats):
             raise ValueError(f"seat {chunk.seat} is outside 0 to {self.seats - 1}")
         if not NO_ADAPTER <= chunk.adapter < self.adapters:

@@ -64,6 +64,16 @@ class Options(Value, frozen=True):
         Annotated[int, Meta(ge=1, le=1 << 17)] | None,
         Meta(description="Tokens in one step. Default: 64 a thread, from 128 to 2048, or 4096 on a GPU."),
     ] = None
+    max_num_encoder_input_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 20)] | None,
+        Meta(description="Patches of images or audio that one step encodes. Default: as many as its tokens."),
+    ] = None
+    encoder_cache_bytes: Annotated[
+        int, Meta(ge=0, le=1 << 60, description="Size of the cache of encoded images and audio.")
+    ] = 128 << 20
+    allowed_media_domains: Annotated[
+        tuple[str, ...], Meta(description="A host that media URLs may name. Repeat it for more. Default: none.")
+    ] = ()
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 60)] | None,
         Meta(description="Size of the KV cache, such as 512M or 4G. Default on a CPU: half of what the weights leave."),
@@ -181,6 +191,13 @@ class Plan(Value, frozen=True):
     tiering: Tiering = Tiering()
     linears: tuple[LinearLayer, ...] = ()  # What adapters are checked against, if clients may load them.
     speculation: Speculation = Speculation("none")
+    step_patches: int = 0  # What the tower may encode for one step, unless a single piece is larger.
+    encoded_tokens: int = 0  # The size of the cache of what it has encoded.
+
+    @property
+    def most_step_tokens(self) -> int:
+        """A step may overdraw its budget to finish a span that can't be split."""
+        return self.step_tokens + max(0, min(self.model.whole_tokens, self.context_tokens) - 1)
 
     @property
     def scratch(self) -> int:

@@ -4,6 +4,8 @@ from enum import IntEnum
 from typing import Literal
 
 from greenroom.messages.base import Value
+from greenroom.messages.media import Senses
+from greenroom.messages.pooling import Pooler
 
 PAGE_TOKENS = 16
 NO_PAGE = -1  # In a page table, where no query will look again.
@@ -13,6 +15,7 @@ DeviceName = Literal["cpu", "cuda"]  # As in torch, "cuda" is ROCm too.
 Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["lossless", "int8", "int4"]
 KVCoding = Literal["fp8", "int8", "nvfp4"]
+Task = Literal["generate", "embed", "classify", "transcribe"]
 AttentionKind = Literal["full", "sliding", "chunked"]
 CacheKind = AttentionKind | Literal["latent", "recurrent"]
 
@@ -87,6 +90,10 @@ class ModelInfo(Value, frozen=True):
     slot_bytes: int = 0  # One sequence's recurrent state.
     short_rope_tokens: int | None = None  # A request that may compute more tokens than this is in RoPE regime 1.
     fallback: str | None = None  # The software that runs it, if it has no family.
+    task: Task = "generate"
+    whole_tokens: int = 0  # The longest span whose tokens all see each other.
+    senses: Senses | None = None
+    pooler: Pooler | None = None
     # A second model in the same weights and pages, which guesses tokens. The sizes of either are those of both.
     draft: "ModelInfo | None" = None
 

@@ -1,9 +1,16 @@
 """What a client asks for, in the one form that every protocol translates to."""
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
+
+from msgspec.structs import replace
 
 from greenroom.messages.adapters import Adapter
 from greenroom.messages.base import Value
+from greenroom.messages.media import Medium
+from greenroom.messages.pooling import Passage
+from greenroom.messages.speech import Speech
 from greenroom.messages.structure import Constraint, Toolset
 
 
@@ -39,6 +46,7 @@ class Turn(Value, frozen=True):
     calls: tuple[Call, ...] = ()
     call_id: str | None = None  # The call that a tool's turn answers.
     breakpoints: tuple[Breakpoint, ...] = ()
+    media: tuple[Medium, ...] = ()
 
 
 class Chat(Value, frozen=True, tag=True):
@@ -50,7 +58,11 @@ class Chat(Value, frozen=True, tag=True):
     template_arguments: dict[str, Any] | None = None
 
 
-Prompt = Text | TokenIds | Chat
+class Canary(Value, frozen=True, tag=True):
+    """The gateway's test of a cast. The tokenizer makes it the least prompt that the model can run."""
+
+
+Prompt = Text | TokenIds | Chat | Passage | Speech | Canary
 
 
 class Settings(Value, frozen=True):
@@ -83,3 +95,17 @@ class Settings(Value, frozen=True):
     retention_s: int = 0  # Keep the whole prompt in the cache for so long.
     priority: int = 0  # Lower goes first.
     adapter: Adapter | None = None
+
+
+def media_of(prompt: Prompt) -> list[Medium]:
+    if isinstance(prompt, Chat):
+        return [medium for turn in prompt.turns for medium in turn.media]
+    return [prompt.audio] if isinstance(prompt, Speech) else []
+
+
+def with_media(prompt: Prompt, media: Sequence[Medium]) -> Prompt:
+    """The same prompt, with these in place of `media_of` it."""
+    if isinstance(prompt, Chat) and media:
+        rest = iter(media)
+        return replace(prompt, turns=tuple(replace(x, media=tuple(islice(rest, len(x.media)))) for x in prompt.turns))
+    return replace(prompt, audio=media[0]) if isinstance(prompt, Speech) else prompt

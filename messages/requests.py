@@ -4,6 +4,7 @@ from typing import Literal
 
 from greenroom.messages.adapters import Adapter
 from greenroom.messages.base import Message, Value
+from greenroom.messages.media import Span
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.pages import Mark
 from greenroom.messages.prompts import Prompt, Settings
@@ -59,6 +60,8 @@ class Job(Value, frozen=True):
     reading: Reading | None = None  # How to find reasoning and tool calls in the answer.
     adapter: Adapter | None = None
     marks: tuple[Mark, ...] = ()
+    spans: tuple[Span, ...] = ()  # In order.
+    reads_cache: bool = True
 
     def written_tokens(self, cached_tokens: int, least_ttl_s: int = 0) -> int:
         """How much of the prompt, past what was cached, goes into pages that are marked for at least so long."""
@@ -149,6 +152,7 @@ class Delta(Message, frozen=True):
     scoring: Scoring | None = None
     prompt_scorings: tuple[Scoring, ...] = ()  # On the first token only, for each token of the prompt but its first.
     cached_tokens: int = 0
+    vector: bytes | None = None  # As in a Sample.
 
     @property
     def pieces(self) -> tuple[Piece, ...]:

@@ -1,6 +1,7 @@
 """Between the scheduler and the executor, and on to the detokenizer. Only changes travel."""
 
 from greenroom.messages.base import Message, Value
+from greenroom.messages.media import Span
 from greenroom.messages.sampling import Logprobs, Sampling
 
 Pages = tuple[tuple[int, ...], ...]  # Entries of a table, for each cache group.
@@ -31,6 +32,7 @@ class Terms(Value, frozen=True):
     regime: int = 0  # Which of the model's RoPE frequencies it runs with.
     adapter: int | None = None  # The slot that holds it.
     limit: int = 0  # The most tokens that it can ever compute.
+    spans: tuple[Span, ...] = ()
 
 
 class Join(Message, frozen=True):
@@ -80,6 +82,7 @@ class Sample(Value, frozen=True):
     error: str | None = None
     dead_end: bool = False  # The error is the request's own: its rules leave no token.
     paused: bool = False  # Its grammar isn't ready, so the run's last token was left out. A Resume will follow.
+    vector: bytes | None = None  # A model that pools gives these float32s, with the token 0.
 
 
 class Scores(Message, frozen=True):

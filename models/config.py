@@ -116,10 +116,11 @@ def convert_config(options: object, kind: type[T], within: str = "") -> T:
 
 
 def parse_decoder_config(text: bytes, kind: type[C]) -> C:
-    """Of a multimodal model, the text part."""
+    """Of a multimodal model, the text part. A family that wants the rest has a field named `outer`."""
     options = parse_config(text, dict[str, Any])
     if inner := parse_config(text, Config).text_config:
-        options = inner | {name: options[name] for name in ["tie_word_embeddings"] if options.get(name) is not None}
+        tied = {name: options[name] for name in ["tie_word_embeddings"] if options.get(name) is not None}
+        options = inner | tied | {"outer": options}
     for name in sorted(kind.refused_options()):
         if options.get(name):
             raise ModelError(f"config.json sets {name}, which is not supported")

@@ -18,6 +18,11 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 )
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json", *_TOKENIZER_FILES]

@@ -21,7 +21,7 @@ from greenroom.models import registry
 from greenroom.models.config import Config, decode_options, parse_config, read_config, untied
 from greenroom.models.dummy import DummyShards
 from greenroom.models.errors import ModelError
-from greenroom.models.family import Guest
+from greenroom.models.family import Guest, Traits
 from greenroom.models.manifest import Manifest
 from greenroom.models.quantized.catalog import Catalog
 from greenroom.models.quantized.codings import Codings
@@ -105,6 +105,7 @@ class Checkpoint:
             slot_bytes=cache.slot_bytes,
             short_rope_tokens=model.short_rope_tokens,
             fallback=model.software if isinstance(model, Guest) else None,
+            **getattr(model, "traits", Traits())._asdict(),
         )
 
     @property

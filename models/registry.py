@@ -17,7 +17,7 @@ from greenroom.models import families
 from greenroom.models.cache import Cache
 from greenroom.models.config import Config, parse_config, parse_decoder_config, read_config
 from greenroom.models.errors import ModelError
-from greenroom.models.family import Family, Guest, Model
+from greenroom.models.family import Family, Model, Stager
 from greenroom.models.heads.eagle3 import Eagle3
 from greenroom.models.heads.eagle3_config import Eagle3Config
 from greenroom.models.heads.head import METHOD_KEY, Mounted
@@ -31,7 +31,7 @@ ENTRY_POINT_GROUP = "greenroom.families"
 class Blueprint(NamedTuple):
     """A model that has declared its weights and its cache, but has memory for neither."""
 
-    model: Model | Guest
+    model: Model | Stager
     weights: Weights
     cache: Cache
 
@@ -105,7 +105,7 @@ def build(
 
 
 def _build_head(
-    method: str, architecture: str, config_json: bytes, weights: Weights, cache: Cache, model: Model | Guest
+    method: str, architecture: str, config_json: bytes, weights: Weights, cache: Cache, model: Model | Stager
 ) -> Mounted:
     if not isinstance(model, Decoder):
         raise ModelError(

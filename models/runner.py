@@ -10,9 +10,12 @@ from greenroom.messages.model import pages_for
 from greenroom.models import registry
 from greenroom.models.adapters.resident import Resident
 from greenroom.models.errors import ModelError
-from greenroom.models.family import Guest
+from greenroom.models.family import Stager
 from greenroom.models.heads.head import Mounted
 from greenroom.models.manifest import Manifest
+from greenroom.models.towers.gallery import Gallery, Supply
+from greenroom.models.towers.studio import Studio
+from greenroom.models.towers.tower import Perceiver
 
 __all__ = ["ALL_RULED_OUT", "NOT_FINITE", "NO_ADAPTER", "Chunk", "PackedAdapter", "Pick", "Runner"]
 
@@ -40,6 +43,7 @@ class Runner:
         threads: int,
         progress: memoryview,
         target: registry.Blueprint | None = None,
+        supply: Supply = Supply(),  # noqa: B008
     ) -> None:
         self.info = info = manifest.info
         if (info.kernel_build, info.kernel_path) != (device.build, device.path):
@@ -87,7 +91,7 @@ class Runner:
                 target=blueprint,
             )
         self._program: Launcher
-        if isinstance(blueprint.model, Guest):
+        if isinstance(blueprint.model, Stager):
             routines = device.routines(self.limits, info.dtype, threads, progress)
             self._program, slots = blueprint.model.stage(routines), routines.adapters
         else:
@@ -97,12 +101,21 @@ class Runner:
             issue(program)
             self._program, slots = program, program.adapters
         self.adapters = Resident(blueprint.weights, slots)
+        self._feed: Callable[[Sequence[Chunk]], None] = lambda chunks: None
+        self._studio: Studio | None = None
+        if info.senses and isinstance(model := blueprint.model, Perceiver):
+            rows, scratch = max(info.senses.piece_patches, supply.step_patches), model.tower.scratch
+            self._studio = Studio(device, info.dtype, scratch, rows=rows, threads=threads, progress=progress)
+            gallery = Gallery(model.tower.stage(self._studio), supply)
+            self._feed = lambda chunks: model.feed(chunks, gallery.encodings_for(chunks))
         self._announces = device.name == "cpu"  # Only the host's memory has pages to ready.
 
     def warm_up(self) -> None:
         """Spares the first step all page faults on the weights, and any compiling."""
         self._weights.warm_up()
         self._program.prepare()
+        if self._studio:
+            self._studio.prepare()
         if self.draft:
             self.draft._program.prepare()
 
@@ -111,6 +124,7 @@ class Runner:
         self.adapters.check(chunks)
         for chunk in chunks if self._announces else ():
             self._announce_pages(chunk)
+        self._feed(chunks)
         return self._program.launch(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> Picks:

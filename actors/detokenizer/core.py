@@ -111,6 +111,7 @@ class Detokenizer(Core[DetokenizerState]):
             scoring=self._scoring(sample.token, sample.logprobs) if sample.logprobs else None,
             prompt_scorings=tuple(stream.prompt_scorings),
             cached_tokens=0 if index else cached_tokens,
+            vector=sample.vector,
         )
         stream.prompt_scorings.clear()
         self.send(Actor.GATEWAY, delta, stream.begin.gateway)

@@ -10,6 +10,8 @@ from greenroom.actors.executor.checkpoints import open_checkpoint
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.media import MediaStore
+from greenroom.actors.runtime.store import Store
 from greenroom.kernels.device import Device, Memory
 from greenroom.kernels.step import Chunk
 from greenroom.messages.config import Plan
@@ -18,6 +20,7 @@ from greenroom.messages.sampling import Sampling
 from greenroom.models.manifest import Manifest
 from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
+from greenroom.models.towers.gallery import Supply
 
 
 def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
@@ -31,6 +34,7 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
             cache = device.store.map(arena.kv_fd, plan.cache_bytes, writable=True)
         else:
             manifest, weights = _load_again(setup, plan, device, board)
+        media = MediaStore(Store(Path(setup.run_folder)), plan.fingerprint)
         runner = Runner(
             manifest,
             device,
@@ -39,11 +43,12 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
             kv_pages=plan.kv_pages + plan.scratch,
             state_slots=plan.state_slots + plan.scratch,
             max_model_len=plan.context_tokens,
-            max_step_tokens=plan.step_tokens,
+            max_step_tokens=plan.most_step_tokens,
             seats=plan.seats,
             adapter_slots=plan.adapter_slots,
             threads=plan.threads,
             progress=board.progress_counter,
+            supply=Supply(media.fetch, plan.step_patches, plan.encoded_tokens),
         )
         runner.warm_up()
         if plan.scratch:  # A real step, for all that torch and the driver set up on first use.

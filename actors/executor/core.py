@@ -291,6 +291,7 @@ class Executor(Core[ExecutorState]):
             continues=lane.seated,
             regime=lane.terms.regime,
             adapter=lane.adapter,
+            spans=lane.terms.spans,
         )
         if (top := lane.terms.prompt_logprobs) is not None and start < lane.terms.prompt_tokens:
             chunk = chunk._replace(targets=lane.tokens[start + 1 : end + 1], target_top=top)

@@ -109,7 +109,7 @@ def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) 
         kv_pages=pages,
         state_slots=same_bits.SLOTS,
         max_model_len=context_tokens,
-        max_step_tokens=plan.step_tokens,
+        max_step_tokens=plan.most_step_tokens,
         seats=plan.seats,
         adapter_slots=plan.adapter_slots,
         threads=plan.threads,

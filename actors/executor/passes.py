@@ -75,7 +75,7 @@ def _results(lane_id: str, chunk: Chunk, pick: Pick) -> Iterator[Sample | Scores
         if pick.scores:
             yield Scores(lane_id, chunk.start, tuple(chunk.targets), pick.scores)
         if chunk.sampling:
-            yield Sample(lane_id, pick.token, pick.logprobs)
+            yield Sample(lane_id, pick.token, pick.logprobs, vector=pick.vector)
         for further in pick.further:
             if further.token >= 0:  # One that failed will fail again, as the first of the next step.
                 yield Sample(lane_id, further.token, further.logprobs)

@@ -48,25 +48,34 @@ class Tabler:
         whole = []
         for group, table in zip(self._groups, lane.tables, strict=True):
             ring, first = islice(scratch[group.pool], _scratch_for(group, plan)), group.first_kept(full_pages)
-            whole.append([*islice(cycle(list(ring)), first), *table[first:]])
-        yield from self._chunks(lane, whole, 0, full_pages * PAGE_TOKENS)
-        yield from self._chunks(lane, whole, full_pages * PAGE_TOKENS, lane.computed)
+            beyond = islice(scratch[group.pool], pages_for(plan.model.whole_tokens))  # A match may end inside a span.
+            whole.append([*islice(cycle(list(ring)), first), *table[first:], *beyond])
+        checkpoint = _unsplit(lane, full_pages * PAGE_TOKENS)
+        yield from self._chunks(lane, whole, 0, checkpoint)
+        yield from self._chunks(lane, whole, checkpoint, lane.computed)
 
-    def _chunks(self, lane: Lane, tables: Tables, first: int, stop: int) -> Iterator[Chunk]:
-        for start in range(first, stop, self._plan.step_tokens):
-            end = min(start + self._plan.step_tokens, stop)
+    def _chunks(self, lane: Lane, tables: Tables, start: int, stop: int) -> Iterator[Chunk]:
+        while start < stop:
+            end = _unsplit(lane, min(start + self._plan.step_tokens, stop))
             tokens, own = lane.tokens[start:end], self.for_chunk(tables, start, end)
-            yield Chunk(tokens, start, own, None, regime=lane.terms.regime, adapter=lane.adapter)
+            yield Chunk(
+                tokens, start, own, None, regime=lane.terms.regime, adapter=lane.adapter, spans=lane.terms.spans
+            )
+            start = end
+
+
+def _unsplit(lane: Lane, end: int) -> int:
+    return next((span.end for span in lane.terms.spans if span.whole and span.start < end < span.end), end)
 
 
 def with_scratch(plan: Plan) -> Plan:
     """The sizes of an arena with room past the plan's, to stand in for what its sequences have given back."""
-    groups = plan.model.cache_groups
-    pages, slots = (sum(_scratch_for(group, plan) for group in groups if group.pool is pool) for pool in Pool)
+    groups, beyond = plan.model.cache_groups, pages_for(plan.model.whole_tokens)
+    pages, slots = (sum(_scratch_for(group, plan) + beyond for group in groups if group.pool is pool) for pool in Pool)
     return replace(plan, kv_pages=plan.kv_pages + pages, state_slots=plan.state_slots + slots)
 
 
 def _scratch_for(group: CacheGroup, plan: Plan) -> int:
     if group.window:
-        return min(pages_for(group.window + plan.step_tokens) + 1, pages_for(plan.context_tokens))
+        return min(pages_for(group.window + plan.most_step_tokens) + 1, pages_for(plan.context_tokens))
     return int(group.pool is Pool.SLOTS)

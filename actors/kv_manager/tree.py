@@ -27,7 +27,7 @@ def page_digests(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
     """The digests of the full pages that these tokens make below `parent`."""
     digests = []
     for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
-        edge = array("I", tokens[stop - PAGE_TOKENS : stop]).tobytes()
+        edge = array("Q", tokens[stop - PAGE_TOKENS : stop]).tobytes()
         digests.append(parent := blake2b(parent + edge, digest_size=_DIGEST_BYTES).digest())
     return digests
 

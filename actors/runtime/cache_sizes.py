@@ -11,7 +11,8 @@ _CACHED_SLOTS = 64
 
 def context_pages(model: ModelInfo, context_tokens: int) -> int:
     """The most pages that a sequence of this length can't do without."""
-    return sum(group.most_pages(context_tokens) for group in model.cache_groups if group.pool is Pool.PAGES)
+    paged = (group for group in model.cache_groups if group.pool is Pool.PAGES)
+    return sum(group.most_pages(context_tokens, model.whole_tokens) for group in paged)
 
 
 def least_bytes(model: ModelInfo, context_tokens: int) -> int:

@@ -33,7 +33,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
     if context_tokens > model.context_tokens:
         raise StartError(f"--max-model-len {context_tokens} is past the model's context of {model.context_tokens}")
     threads, on_gpu = options.threads or hardware.cores, hardware.device != "cpu"
-    step_tokens = options.max_num_batched_tokens or (4096 if on_gpu else min(max(64 * threads, 128), 2048))
+    step_tokens = options.max_num_batched_tokens or (4096 if on_gpu else _cpu_step_tokens(model, threads))
     sequences = options.max_num_seqs or (256 if on_gpu else 64)
     shapers = (version("greenroom"), model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
     formats = (options.chat_template, options.tool_call_parser, options.reasoning_parser)
@@ -53,7 +53,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         step_sequences=min(seats, step_tokens),  # Every stream gets a token in every step.
         threads=threads,
         fingerprint="-".join(filter(None, ["gr", model.kernel_path, *number_types, digest])),
-        overlaps=on_gpu and not model.fallback,  # The fallback's code needs each token on the host.
+        overlaps=on_gpu and not model.fallback and model.task == "generate",  # The others need the host within a step.
         eviction_policy=options.cache_eviction_policy,
         retention_share=options.cache_retention_share,
         tiering=tier_sizes.plan_tiers(options, model, (kv_pages, state_slots)),
@@ -61,12 +61,29 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         lasting_arena=hardware.lasting_arena,
         adapter_slots=min(options.max_loras, options.max_loras if options.lora_folder else len(options.lora_modules)),
         speculation=_speculation(options, model),
+        step_patches=options.max_num_encoder_input_tokens or step_tokens,
+        encoded_tokens=_encoded_tokens(options, model),
     )
+
+
+def _cpu_step_tokens(model: ModelInfo, threads: int) -> int:
+    """A step is short where streams wait on it, and otherwise long enough to hide the cost of its messages."""
+    return min(max(64 * threads, 128 if model.task == "generate" else 1024), 2048)
+
+
+def _encoded_tokens(options: Options, model: ModelInfo) -> int:
+    """Two prompts may each be part of the way through a piece, and neither should have to encode it again."""
+    senses = model.senses
+    return max(options.encoder_cache_bytes // senses.token_bytes, 2 * senses.piece_tokens) if senses else 0
 
 
 def _speculation(options: Options, model: ModelInfo) -> Speculation:
     """The default gives way to a model that can't verify drafts. What was asked for doesn't."""
     asked = options.speculative_config
+    if model.task != "generate":
+        if asked and asked.method != "none":
+            raise StartError(f"--speculative-config: {model.architecture} is served to {model.task}, with no drafts")
+        return Speculation("none")
     if all(group.kind != "recurrent" for group in model.cache_groups):
         return asked or Speculation()
     if asked and asked.method != "none":
@@ -80,6 +97,7 @@ def _speculation(options: Options, model: ModelInfo) -> Speculation:
 def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequences: int, hardware: Hardware) -> int:
     context_bytes = cache_sizes.least_bytes(model, context_tokens)
     available_bytes, overhead_bytes = _room(options, model, hardware)
+    overhead_bytes += _encoded_tokens(options, model) * model.senses.token_bytes if model.senses else 0
     spare_bytes = available_bytes - model.weight_bytes - overhead_bytes
     # The host's memory is shared with all else that runs there. A GPU's share is the server's own.
     usual_bytes = (

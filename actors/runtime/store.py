@@ -49,11 +49,21 @@ class Store:
     @contextmanager
     def put(self, files: Files) -> Iterator[str]:
         """Copies the files in, which is slow, and holds them. Gives their digest."""
-        with self.copy(files) as (keep, fds), closing(call_supervisor(self._run_folder)) as link:
+        with self.copy(files) as (keep, fds), self._kept(keep, fds):
+            yield keep.digest
+
+    def add(self, digest: str, files: Files) -> None:
+        """Puts files that were derived from a content beside its own, to go when it does. Hold it meanwhile."""
+        with self.copy(files) as (keep, fds), self._kept(Keep(digest, keep.names), fds):
+            pass
+
+    @contextmanager
+    def _kept(self, keep: Keep, fds: list[int]) -> Iterator[None]:
+        with closing(call_supervisor(self._run_folder)) as link:
             link.send(keep, fds)
             if not isinstance(link.wait()[0], Done):
                 raise OSError("the supervisor has no room for more open files")
-            yield keep.digest  # The supervisor holds it until the link closes.
+            yield  # The supervisor holds it until the link closes.
 
     @contextmanager
     def copy(self, files: Files) -> Iterator[tuple[Keep, list[int]]]:

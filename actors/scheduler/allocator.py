@@ -28,10 +28,9 @@ class Allocator:
         sharing = Counter(group.pool for group in groups)
         self._pools = [(policy, accounts[pool], sharing[pool]) for pool, policy in pools.items()]
 
-    @property
-    def is_spent(self) -> bool:
-        """Whether no sequence could start another page, however much were leased."""
-        return any(account.unused < groups for _, account, groups in self._pools)
+    def lacks(self, entries: int) -> bool:
+        """Whether no sequence could add so many to its tables, however much were leased."""
+        return any(account.unused < groups * entries for _, account, groups in self._pools)
 
     def can_hold(self, tracks: list[Track], final_tokens: Callable[[Track], int]) -> bool:
         lengths = list(map(final_tokens, tracks))
@@ -76,11 +75,15 @@ class Allocator:
             account.use(added)
         track.count_pages_due()
 
-    def grow(self, track: Track, entries: int, reserve: int) -> Pages:
-        """Add up to so many entries to each of a sequence's tables. While more can be leased, leave a reserve."""
+    def afford(self, entries: int, reserve: int = 0) -> int:
+        """How many of these entries each table can get now. While more can be leased, a reserve is left."""
         for policy, account, groups in self._pools:
             entries = policy.afford(entries, len(account.free) // groups - (reserve if account.can_lease else 0))
-        if entries <= 0:
+        return max(0, entries)
+
+    def grow(self, track: Track, entries: int) -> Pages:
+        """Add up to so many entries to each of a sequence's tables."""
+        if not (entries := self.afford(entries)):
             return ()
         pages = tuple([policy.take(entries, account.free) for policy, account in self._groups])
         self.append(track, pages)

@@ -16,13 +16,14 @@ from greenroom.actors.scheduler.forecast import Forecast
 from greenroom.actors.scheduler.headroom import add_headroom
 from greenroom.actors.scheduler.queue import Queue
 from greenroom.actors.scheduler.residency import Residency, ResidencyState, Slot
+from greenroom.actors.scheduler.spans import Purse
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.adapters import Placed
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS, Pool, pages_for
-from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Warmth
+from greenroom.messages.pages import Commit, Grant, Holdings, Match, Matched, Release, Warmth
 from greenroom.messages.requests import Begin, Cancel, Census, DraftCounts, Failed, Load, Sequence
 from greenroom.messages.steps import CacheHit, Collect, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
 from greenroom.messages.wire import CoreMessage
@@ -39,6 +40,7 @@ class SchedulerState(msgspec.Struct):
     residency: ResidencyState = msgspec.field(default_factory=ResidencyState)
     running: list[Track] = []  # In order of seniority.
     in_flight: list[Step] = []
+    encoded: dict[str, int] = {}  # The pieces of media that the executor has, and their tokens.
     solos_first: bool = True  # They get every other step.
     steps: int = 0
     collected_step: int = 0
@@ -116,6 +118,7 @@ class Scheduler(Core[SchedulerState]):
         gateways = self.roster.epochs(Actor.GATEWAY)
         if self.roster.replaced(before, Actor.EXECUTOR):
             self._residency.lose_all()
+            self.state.encoded.clear()
         if distrusted or self.roster.replaced(before, Actor.EXECUTOR):
             self._rewind()
         if distrusted:  # The gateways send everything again.
@@ -141,7 +144,7 @@ class Scheduler(Core[SchedulerState]):
 
     def _open_accounts(self, accounts: list[Account] | None = None) -> None:
         self.state.accounts = accounts or [Account(capacity) for capacity in self.plan.pool_sizes]
-        ahead_tokens = _STEPS_IN_FLIGHT * self.plan.step_tokens
+        ahead_tokens = _STEPS_IN_FLIGHT * self.plan.most_step_tokens
         self._allocator = Allocator(self.plan.model.cache_groups, self.state.accounts, ahead_tokens)
 
     def _open_residency(self) -> None:
@@ -203,7 +206,9 @@ class Scheduler(Core[SchedulerState]):
         behind = [track for track in self.state.running if track.gap]
         for tracks in line_ups(behind, solos_first=self.state.solos_first):
             shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens, self.state.queue.turn)
-            if runs := {track: run for track, count in shares.items() if (run := self._plan_run(track, count))}:
+            purse = Purse(self.plan, self.state.encoded)
+            if runs := {track: run for track, share in shares.items() if (run := self._plan_run(track, share, purse))}:
+                purse.close()
                 self.state.solos_first = not tracks[0].solo
                 if self._headroom_tokens and not self._is_short_of_pages:
                     add_headroom(runs, self.state.running, self._allocator, self._headroom_tokens)
@@ -214,14 +219,15 @@ class Scheduler(Core[SchedulerState]):
     def _is_short_of_pages(self) -> bool:
         return len(self.state.running) < self.plan.step_sequences and self.state.queue.head() is not None
 
-    def _plan_run(self, track: Track, count: int) -> Run | None:
-        start = track.planned
+    def _plan_run(self, track: Track, share: int, purse: Purse) -> Run | None:
+        start, count = track.planned, purse.fit(track, share)
         new_pages: Pages = ()
-        if not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS:
+        if count and (not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS):
             count, new_pages = self._provide_for(track, count)
-            if not count:
-                return None
+        if not count:
+            return None
         track.planned += count
+        purse.pay(track, start, share)
         track.gap = track.gap - count or int(track.planned < track.limit)  # The token that this run will sample.
         return Run(track.id, start, count, new_pages)
 
@@ -230,24 +236,24 @@ class Scheduler(Core[SchedulerState]):
         if not track.gap:  # Preempted a moment ago, for a run earlier in this step.
             return 0, ()
         start, old_pages, count = track.planned, track.pages, self._allocator.cut(track, count)
-        if start == old_pages * PAGE_TOKENS:
-            self._make_room_for(track)
+        self._make_room_for(track, pages_for(track.unsplit(start + 1)[1]) - old_pages)
         # A prompt can wait for the next lease. A stream would miss a step.
         reserve = sum(other.is_at_page_end for other in self.state.running) if count > 1 else 0
-        new_pages = self._allocator.grow(track, pages_for(start + count) - old_pages, reserve)
-        count = min(count, track.pages * PAGE_TOKENS - start)
+        pages = old_pages + self._allocator.afford(pages_for(start + count) - old_pages, reserve)
+        count = track.unsplit(min(start + count, pages * PAGE_TOKENS))[0] - start
+        new_pages = self._allocator.grow(track, pages_for(start + count) - old_pages)
         if count and not track.first_step:
-            pages = track.page_range(0, old_pages)
-            self.send(Actor.EXECUTOR, Join(track.id, tuple(track.tokens), start, pages, track.terms))
+            join = Join(track.id, tuple(track.tokens), start, track.page_range(0, old_pages), track.terms)
+            self.send(Actor.EXECUTOR, join)
             track.move(Stage.JOINED, first_step=self.state.steps + 1)
         return count, new_pages
 
-    def _make_room_for(self, track: Track) -> None:
+    def _make_room_for(self, track: Track, entries: int) -> None:
         """Preempt from the back, but never a sequence ahead of this one: so the first always advances."""
-        if not self._allocator.is_spent:
+        if not self._allocator.lacks(entries):
             return
         for victim in reversed(self.state.running[self.state.running.index(track) + 1 :]):
-            if victim.pages and self._allocator.is_spent:
+            if victim.pages and self._allocator.lacks(entries):
                 log.info("preempted", request_id=victim.id, tokens=victim.computed)
                 self.state.preemptions += 1
                 self._vacate(victim)
@@ -310,7 +316,7 @@ class Scheduler(Core[SchedulerState]):
         track.computed += count
         if track.computed % PAGE_TOKENS < count:
             first, stop = (track.computed - count) // PAGE_TOKENS, track.full_pages
-            tokens = tuple(track.tokens[first * PAGE_TOKENS : stop * PAGE_TOKENS])
+            tokens = track.keys(first * PAGE_TOKENS, stop * PAGE_TOKENS)
             self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(first, stop)))
             self._allocator.move_on(track, first)
             self.state.queue.charge(track, len(tokens))
@@ -349,10 +355,7 @@ class Scheduler(Core[SchedulerState]):
             account.asked = False
         self.state.queue.watch_anew()
         matched = [track for track in self.state.running if track.stage is not Stage.MATCHING]
-        sequences = tuple(
-            Holding(track.id, tuple(track.tokens), track.salt, track.page_range(0, track.full_pages), track.interest)
-            for track in matched
-        )
+        sequences = tuple(track.holding for track in matched)
         self.send(Actor.KV_MANAGER, Holdings(self.roster.generation, self._allocator.leased(matched), sequences))
         for track in self.state.running:
             if track.stage is Stage.MATCHING:

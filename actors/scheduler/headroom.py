@@ -18,7 +18,7 @@ def add_headroom(runs: dict[Track, Run], running: list[Track], allocator: Alloca
     spare = allocator.spare_entries(running, pages_for(ahead_tokens)) if short else 0
     for track in short:
         entries = min(spare, pages_for(min(track.planned + ahead_tokens, track.limit)) - track.pages)
-        if added := allocator.grow(track, entries, reserve=0):
+        if added := allocator.grow(track, entries):
             run = runs[track]
             earlier = run.new_pages or ((),) * len(added)
             runs[track] = replace(run, new_pages=tuple(old + new for old, new in zip(earlier, added, strict=True)))

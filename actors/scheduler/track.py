@@ -1,12 +1,14 @@
 """What the scheduler knows of one sequence."""
 
 from enum import StrEnum
+from hashlib import blake2b
 from typing import Self
 
 import msgspec
 
+from greenroom.messages.media import Span
 from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
-from greenroom.messages.pages import Interest
+from greenroom.messages.pages import Holding, Interest
 from greenroom.messages.requests import Sequence
 from greenroom.messages.steps import Pages, Terms
 
@@ -87,9 +89,8 @@ class Track(msgspec.Struct, eq=False):
         job = self.sequence.job
         prompt_logprobs = None if self.produced else job.prompt_logprobs  # They go out with the first token.
         slot = self.slot if self.digest else None
-        return Terms(
-            job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs, self.regime, slot, self.limit
-        )
+        picking = job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs
+        return Terms(*picking, self.regime, slot, self.limit, job.spans)
 
     @property
     def salt(self) -> str:
@@ -103,7 +104,13 @@ class Track(msgspec.Struct, eq=False):
     @property
     def matchable(self) -> tuple[int, ...]:
         """The tokens that may come from the cache, which holds no logprobs."""
-        return tuple(self.tokens) if self.terms.prompt_logprobs is None else ()
+        reads_cache = self.sequence.job.reads_cache and self.terms.prompt_logprobs is None
+        return self.keys(0, len(self.tokens)) if reads_cache else ()
+
+    @property
+    def holding(self) -> Holding:
+        keys, pages = self.keys(0, len(self.tokens)), self.page_range(0, self.full_pages)
+        return Holding(self.id, keys, self.salt, pages, self.interest)
 
     @property
     def produced(self) -> int:
@@ -122,6 +129,25 @@ class Track(msgspec.Struct, eq=False):
     def is_at_page_end(self) -> bool:
         """Whether it is a stream that will need a page in this step or the next."""
         return self.gap == 1 and self.pages_due > 0 and self.planned + 2 > self.pages * PAGE_TOKENS
+
+    def keys(self, start: int, stop: int) -> tuple[int, ...]:
+        """Its tokens as the prefix cache knows them: those that stand for a medium are its content's hash."""
+        keys = self.tokens[start:stop]
+        for span in self.spans_within(start, stop):
+            key = int.from_bytes(blake2b(span.content.encode(), digest_size=8).digest()) | 1 << 63
+            first, last = max(span.start, start) - start, min(span.end, stop) - start
+            keys[first:last] = [key] * (last - first) if span.digest else keys[first:last]
+        return tuple(keys)
+
+    def spans_within(self, start: int, stop: int) -> list[Span]:
+        return [span for span in self.sequence.job.spans if start < span.end and span.start < stop]
+
+    def unsplit(self, end: int) -> tuple[int, int]:
+        """The nearest places on either side of this one where a run may end."""
+        for span in self.spans_within(end, end):
+            if span.whole:
+                return max(span.start, self.planned), span.end
+        return end, end
 
     def page_range(self, start: int, stop: int) -> Pages:
         return tuple([tuple(table[start:stop]) for table in self.tables])

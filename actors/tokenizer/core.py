@@ -13,7 +13,8 @@ from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
 from greenroom.actors.runtime.imports import let_torch_in
 from greenroom.actors.runtime.logs import describe
-from greenroom.actors.tokenizer.jobs import Encoder, JobMaker, Unrunnable
+from greenroom.actors.tokenizer.jobs import Encoder, Unrunnable
+from greenroom.actors.tokenizer.makers import Maker, find_maker
 from greenroom.actors.tokenizer.vetting import vet
 from greenroom.messages.backstage import Prepared
 from greenroom.messages.cast import Actor
@@ -47,7 +48,7 @@ class TokenizerState(msgspec.Struct):
 class Tokenizer(Core[TokenizerState]):
     actor = Actor.TOKENIZER
 
-    def __init__(self, plan: Plan, board: Board, jobs: JobMaker, check_grammar: Callable[[Grammar], None]) -> None:
+    def __init__(self, plan: Plan, board: Board, jobs: Maker, check_grammar: Callable[[Grammar], None]) -> None:
         super().__init__(plan, board, TokenizerState())
         self.backstage = Backstage()
         self._jobs = jobs
@@ -61,7 +62,7 @@ class Tokenizer(Core[TokenizerState]):
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        return cls(plan, board, JobMaker(plan, *_load(setup)), partial(vet, plan))
+        return cls(plan, board, find_maker(plan, *_load(setup)), partial(vet, plan))
 
     def front(self, setup: Setup, submit: Submit) -> Front:
         return self.backstage.attach(submit)

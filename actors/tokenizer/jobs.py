@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from greenroom.actors.tokenizer.marks import flagged_offsets, longest_mark, marks_within
 from greenroom.messages.config import Plan
 from greenroom.messages.pages import Mark
-from greenroom.messages.prompts import Chat, Settings, Text, TokenIds
+from greenroom.messages.prompts import Canary, Chat, Settings, Text, TokenIds
 from greenroom.messages.requests import Encoded, Job, Request, Spelling, Stopping
 from greenroom.messages.sampling import Sampling
 from greenroom.messages.steps import Grammar, Rules
@@ -19,6 +19,7 @@ from greenroom.messages.structure import Reading
 from greenroom.models.dialects import Dialect
 from greenroom.models.generation import GenerationDefaults
 from greenroom.models.grammar import GrammarError, grammar_for
+from greenroom.models.processors.processor import Prepared
 from greenroom.models.tokenizer import ChatError
 from greenroom.models.vocabulary import Vocabulary
 
@@ -60,7 +61,7 @@ class JobMaker:
         self._context_limit = f"This model's maximum context length is {plan.context_tokens} tokens"
         self._last: tuple[bytes, Encoded | Exception] | None = None
 
-    def encode(self, request: Request) -> Encoded:
+    def encode(self, request: Request, media: Sequence[Prepared] = ()) -> Encoded:
         """The choices of one prompt come in a row, and the first does the work for all."""
         asked = msgspec.msgpack.encode((request.prompt, request.settings, request.created_s))  # == ignores key order.
         if self._last is None or self._last[0] != asked:
@@ -101,7 +102,9 @@ class JobMaker:
         return Encoded(request.id, job, spelling)
 
     def _tokenize(self, request: Request, param: str) -> tuple[str | None, tuple[int, ...]]:
-        prompt = request.prompt
+        prompt = Text("Hi") if isinstance(request.prompt, Canary) else request.prompt
+        if not isinstance(prompt, Text | TokenIds | Chat):
+            raise Unrunnable("This model only generates text.", "model")
         if isinstance(prompt, TokenIds):
             self._check_length(len(prompt.ids), "tokens", MAX_PROMPT_BYTES, param)
             self._check_ids(prompt.ids, param)

@@ -15,6 +15,7 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http import resume
 from greenroom.gateway.http.access import TENANT
+from greenroom.gateway.media.intake import Intake
 from greenroom.gateway.order import Order
 from greenroom.messages.config import Plan
 from greenroom.messages.prompts import Prompt, Settings
@@ -24,9 +25,12 @@ MAX_COPIED_BYTES = 16 << 20
 
 
 class Desk:
-    def __init__(self, plan: Plan, catalog: Catalog, exchange: Exchange, timeout_s: float | None) -> None:
+    def __init__(
+        self, plan: Plan, catalog: Catalog, intake: Intake, exchange: Exchange, timeout_s: float | None
+    ) -> None:
         self.plan = plan
         self.catalog = catalog
+        self.intake = intake
         self._exchange = exchange
         self._timeout_s = timeout_s
 
@@ -51,20 +55,21 @@ class Desk:
         counted: bool = True,
     ) -> AsyncIterator[Answer]:
         """The block is entered once the model has accepted every prompt. Each request's id starts with the reply's."""
-        _check_copies(prompts, settings, n)
         settings = settings and msgspec.structs.replace(settings, adapter=ticket.adapter)
         stem = reply_id + (f"-r{secrets.token_hex(4)}" if ticket.seen else "")  # The first connection may be open.
-        shared = Request(
-            "", prompts[0], settings, ticket.seed, 0, ticket.created_s, time.time_ns(), tenant=http[TENANT]
-        )
-        requests = [
-            msgspec.structs.replace(shared, id=f"{stem}-{index}" if index else stem, prompt=prompt, choice=choice)
-            for index, (prompt, choice) in enumerate(product(prompts, range(n)))
-        ]
         timeout_s = min(filter(None, (timeout_s, self._timeout_s)), default=None)
-        with self.catalog.hold(ticket.adapter), self._exchange.ask(requests, timeout_s, counted=counted) as answer:
-            await answer.accepted()
-            yield answer
+        async with self.intake.prompts(prompts) as prompts:
+            _check_copies(prompts, settings, n)
+            shared = Request(
+                "", prompts[0], settings, ticket.seed, 0, ticket.created_s, time.time_ns(), 0, http[TENANT]
+            )
+            requests = [
+                msgspec.structs.replace(shared, id=f"{stem}-{index}" if index else stem, prompt=prompt, choice=choice)
+                for index, (prompt, choice) in enumerate(product(prompts, range(n)))
+            ]
+            with self.catalog.hold(ticket.adapter), self._exchange.ask(requests, timeout_s, counted=counted) as answer:
+                await answer.accepted()
+                yield answer
 
     async def spell(self, http: web.Request, prompt: Prompt) -> Spelling:
         ticket = resume.Ticket.issue(b"", 0, self.plan.fingerprint)

@@ -28,6 +28,7 @@ class Reach(enum.Enum):
     FULL = 0
     SLIDING = 1
     CHUNKED = 2
+    CROSS = 3
 
 class KVCoding(enum.Enum):
     NONE = 0
@@ -158,6 +159,7 @@ class Chunk:
         self,
         tokens: Sequence[int],
         start: int,
+        horizons: Sequence[int],
         page_tables: Sequence[Sequence[int]],
         samplings: Sequence[Sampling],
         targets: Sequence[int],

@@ -12,6 +12,7 @@ from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.adapters import Adapters
 from greenroom.kernels.cpu.experts import Experts
 from greenroom.kernels.cpu.latent import Latent
+from greenroom.kernels.cpu.memory import private_memory
 from greenroom.kernels.cpu.pages import kv_pages
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.recurrent import Recurrent
@@ -46,6 +47,10 @@ class Program(Operations):
     def embed_positions(self, table: PackedMatrix) -> Tensor:
         self._limits.positions = min(self._limits.positions, table.outputs)
         return self._embed(table, 1.0, by_position=True)
+
+    def given(self, width: int, *, exact: bool = False) -> Tensor:
+        memory = private_memory(self._limits.tokens * width * torch.float32.itemsize)
+        return torch.frombuffer(memory, dtype=torch.float32).view(-1, width)
 
     def matmul(
         self, x: Tensor, weight: PackedMatrix, bias: Tensor | None = None, *, add_to: Tensor | None = None

@@ -19,8 +19,9 @@ def picks_of(chunks: Sequence[Chunk], outcomes: list[_native.Outcome]) -> list[P
 
 def _native_chunk(chunk: Chunk, adapter: _native.Adapter | None) -> _native.Chunk:
     samplings = [] if chunk.sampling is None else [_native_sampling(steer, chunk.sampling) for steer in chunk.steers()]
+    scoring = chunk.targets, chunk.target_top
     return _native.Chunk(
-        chunk.tokens, chunk.start, chunk.pages, samplings, chunk.targets, chunk.target_top, chunk.regime, adapter
+        chunk.tokens, chunk.start, chunk.horizons, chunk.pages, samplings, *scoring, chunk.regime, adapter
     )
 
 

@@ -31,6 +31,12 @@ class Operations(Protocol):
     def embed_positions(self, table: PackedMatrix) -> Tensor:
         """The table's row for each token's position."""
 
+    def given(self, width: int, *, exact: bool = False) -> Tensor:
+        """Activations that the host writes before a launch, a row for each token in the chunks' order.
+
+        They start as zeros, and no operation may change them. `exact` ones are float32, as RoPE's angles must be.
+        """
+
     def matmul(
         self, x: Tensor, weight: PackedMatrix, bias: Tensor | None = None, *, add_to: Tensor | None = None
     ) -> Tensor:
@@ -82,7 +88,7 @@ class Operations(Protocol):
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Each token's attention to the cache, from `first_visible` up to and including its own position.
+        """Each token's attention to the cache, from `first_visible` up to and including its horizon.
 
         Scaled scores become `softcap * tanh(score / softcap)`. A sink is one more score for a head, with no value.
         """

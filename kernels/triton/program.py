@@ -88,6 +88,9 @@ class Program(devices.Program):
         self._limits.positions = min(self._limits.positions, table.outputs)
         return rowwise.embed(self.recorder, table, self.recorder.inputs.positions, 1.0)
 
+    def given(self, width: int, *, exact: bool = False) -> Tensor:
+        raise NotImplementedError
+
     def matmul(
         self, x: Tensor, weight: PackedMatrix, bias: Tensor | None = None, *, add_to: Tensor | None = None
     ) -> Tensor:

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "5a1358b229bc186a"}
+DIGESTS = {1: "68ba9eb36c5efa38"}
 
 
 def without_prose(schema):

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import anyio
@@ -17,7 +17,7 @@ _SWEEP_INTERVAL_S = 1.0
 class Keeper:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._fds: dict[str, Sequence[int]] = {}
+        self._fds: dict[str, dict[str, int]] = {}  # By digest, and then by name.
         self._unnamed: set[str] = set()  # At the last sweep.
         store.contents.mkdir()
         store.tables.mkdir()
@@ -31,19 +31,20 @@ class Keeper:
     def keep(self, keep: Keep, fds: Sequence[int]) -> None:
         """Takes over the descriptors. Raises OSError if there is no room."""
         self._unnamed.discard(keep.digest)
-        if keep.digest in self._fds:
-            _close(fds)
-            return
-        folder = self.store.contents / keep.digest
+        folder, kept = self.store.contents / keep.digest, self._fds.setdefault(keep.digest, {})
         try:
-            folder.mkdir()
-            for name, fd in zip(keep.names, fds, strict=True):  # The kernel drops those past the process's limit.
-                (folder / name).symlink_to(f"/proc/{os.getpid()}/fd/{fd}")
+            named = dict(zip(keep.names, fds, strict=True))  # The kernel drops those past the process's limit.
+            folder.mkdir(exist_ok=True)
+            for name in named.keys() - kept.keys():
+                (folder / name).symlink_to(f"/proc/{os.getpid()}/fd/{named[name]}")
+                kept[name] = named[name]
         except (OSError, ValueError) as error:
-            shutil.rmtree(folder, ignore_errors=True)
-            _close(fds)
+            if not kept:
+                shutil.rmtree(folder, ignore_errors=True)
+                del self._fds[keep.digest]
             raise OSError("no room for a content") from error
-        self._fds[keep.digest] = fds
+        finally:
+            _close(set(fds) - set(kept.values()))
 
     def sweep(self) -> None:
         """A content gets until the next sweep after it loses its name, for whoever has just read that to hold it."""
@@ -53,7 +54,7 @@ class Keeper:
             with suppress(BlockingIOError), locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 if digest not in self.store.named():  # Its last holder may have named it a moment ago.
                     shutil.rmtree(folder)
-                    _close(self._fds.pop(digest))
+                    _close(self._fds.pop(digest).values())
 
     async def keep_sweeping(self) -> None:
         while True:
@@ -62,6 +63,6 @@ class Keeper:
                 self.sweep()
 
 
-def _close(fds: Sequence[int]) -> None:
+def _close(fds: Iterable[int]) -> None:
     for fd in fds:
         os.close(fd)

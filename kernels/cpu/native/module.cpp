@@ -32,7 +32,8 @@ void bind_layouts(nb::module_& module) {
   nb::enum_<Reach>(module, "Reach")
       .value("FULL", Reach::kFull)
       .value("SLIDING", Reach::kSliding)
-      .value("CHUNKED", Reach::kChunked);
+      .value("CHUNKED", Reach::kChunked)
+      .value("CROSS", Reach::kCross);
   nb::enum_<KVCoding>(module, "KVCoding")
       .value("NONE", KVCoding::kNone)
       .value("FP8", KVCoding::kFp8)
@@ -102,8 +103,8 @@ void bind_step(nb::module_& module) {
       .def(nb::init<int64_t, int64_t, double, int64_t, double, double, int, std::optional<Edits>>(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Chunk>(module, "Chunk")
-      .def(nb::init<Ints, int, std::vector<Ints>, std::vector<Sampling>, Ints, int, int, const Adapter*>(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def(nb::init<Ints, int, Ints, std::vector<Ints>, std::vector<Sampling>, Ints, int, int, const Adapter*>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Logprobs>(module, "Logprobs")
       .def_ro("chosen", &Logprobs::chosen)
       .def_ro("top", &Logprobs::top)

@@ -5,7 +5,7 @@
 
 namespace greenroom {
 
-enum class Reach { kFull, kSliding, kChunked };
+enum class Reach { kFull, kSliding, kChunked, kCross };
 enum class KVCoding { kNone, kFp8, kInt8, kNvfp4 };
 
 // One layer's part of every KV page. Each head has its values and then its keys. Keys are one panel whose outputs are
@@ -27,6 +27,8 @@ struct KVPages {
     if (reach == Reach::kSliding) return position < window ? 0 : position + 1 - window;
     return reach == Reach::kChunked ? position - position % window : 0;
   }
+
+  int last_visible(int horizon) const { return reach == Reach::kCross ? window - 1 : horizon; }
 
   template <class T>
   T* values(int64_t page, int head) const {

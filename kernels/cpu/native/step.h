@@ -32,6 +32,7 @@ struct Sampling {
 struct Chunk {
   std::vector<int> tokens;
   int start;
+  std::vector<int> horizons;
   std::vector<std::vector<int>> page_tables;  // One for each cache group.
   std::vector<Sampling> samplings;  // For its last rows. All of those but the first hold drafts.
   std::vector<int> targets;
@@ -65,6 +66,7 @@ struct Step {
     const Chunk* chunk;
 
     size_t offset() const { return position - chunk->start; }
+    int horizon() const { return chunk->horizons.empty() ? position : chunk->horizons[offset()]; }
     size_t rows_after() const { return chunk->tokens.size() - 1 - offset(); }
     bool is_sampled() const { return rows_after() < chunk->samplings.size(); }
     const Sampling& sampling() const { return chunk->samplings.rbegin()[rows_after()]; }

@@ -1,4 +1,4 @@
-// Causal attention over paged KV. A thread takes one KV head and one team of rows, whose queries share each load.
+// Attention over paged KV. A thread takes one KV head and one team of rows, whose queries share each load.
 //
 // A query's keys are cut into spans at fixed absolute positions. Each span gets a softmax of its own, and these are
 // merged in order, so it makes no difference which thread did a span. A query multiplies exactly the values that it
@@ -97,9 +97,9 @@ class HeadAttention {
 
   // Counted from `start`, the first position of a span.
   Range visible_tokens(int query, int start) const {
-    const int position = step_.tokens[row_of(query)].position;
-    return {std::clamp(op_.cache.first_visible(position) - start, 0, kSpanTokens),
-            std::clamp(position + 1 - start, 0, kSpanTokens)};
+    const Step::Token& token = step_.tokens[row_of(query)];
+    return {std::clamp(op_.cache.first_visible(token.position) - start, 0, kSpanTokens),
+            std::clamp(op_.cache.last_visible(token.horizon()) + 1 - start, 0, kSpanTokens)};
   }
 
   // Past the end this gives the last page again, for a tile that overshoots.

@@ -38,7 +38,7 @@ class AttentionPlan {
     for (const auto [first_row, rows] : step.runs) {
       const Step::Token& token = step.tokens[first_row];
       const Range pages{cache.first_visible(token.position) / kPageTokens,
-                        int(ceil_div(token.position + rows, kPageTokens))};
+                        cache.last_visible(step.tokens[first_row + rows - 1].horizon()) / kPageTokens + 1};
       runs.push_back({{&rows_[first_row], size_t(rows)}, token.chunk->page_tables[cache.group].data(), pages});
       work += cache.heads * rows * runs.back().spans().size();
     }

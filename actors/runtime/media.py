@@ -1,0 +1,58 @@
+"""A medium in the store: the client's file, and beside it the arrays that each model's processor made of it."""
+
+import io
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
+
+from greenroom.actors.runtime.store import Missing, Store
+from greenroom.messages.media import MediaKind, Medium
+from greenroom.models.processors.processor import Arrays
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class StoredArrays(Arrays):
+    """They stay readable after the store has let go of them."""
+
+    def __init__(self, path: Path) -> None:
+        self._file: Any = safe_open(path, "np")
+
+    def __getitem__(self, name: str) -> "NDArray[Any]":
+        if name not in self._file.keys():  # noqa: SIM118
+            raise KeyError(name)
+        array: NDArray[Any] = self._file.get_tensor(name)
+        return array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.keys())
+
+    def __len__(self) -> int:
+        return len(self._file.keys())
+
+
+class MediaStore:
+    def __init__(self, store: Store, fingerprint: str) -> None:
+        self._store = store
+        self._name = f"arrays-{fingerprint}"
+
+    def prepare(self, medium: Medium, process: Callable[[MediaKind, Path], Arrays]) -> Arrays:
+        """Slow, unless it was done for an earlier request that the store has held the medium since."""
+        import numpy as np
+        from safetensors.numpy import save
+
+        with self._store.hold(medium.digest) as folder:
+            if not (folder / self._name).exists():
+                arrays = process(medium.kind, folder / medium.kind)
+                data = save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+                self._store.add(medium.digest, {self._name: io.BytesIO(data)})
+            return StoredArrays(folder / self._name)
+
+    def fetch(self, digest: str) -> Arrays:
+        with self._store.hold(digest) as folder:
+            if not (folder / self._name).exists():
+                raise Missing(f"the store has no arrays of {digest}")
+            return StoredArrays(folder / self._name)

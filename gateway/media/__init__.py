@@ -1,0 +1,1 @@
+"""Getting a prompt's images, video and audio into the store."""
