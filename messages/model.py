@@ -16,7 +16,7 @@ Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["lossless", "int8", "int4"]
 KVCoding = Literal["fp8", "int8", "nvfp4"]
 Task = Literal["generate", "embed", "classify", "transcribe"]
-AttentionKind = Literal["full", "sliding", "chunked"]
+AttentionKind = Literal["full", "sliding", "chunked", "cross"]
 CacheKind = AttentionKind | Literal["latent", "recurrent"]
 
 
@@ -25,7 +25,7 @@ def pages_for(tokens: int) -> int:
 
 
 def first_visible(kind: CacheKind, window: int, position: int) -> int:
-    """The earliest position that a token attends to."""
+    """The earliest position that a token attends to. Of the cross kind, each sees its whole window, from 0."""
     if kind == "sliding":
         return max(0, position + 1 - window)
     return position - position % window if kind == "chunked" else 0
@@ -48,7 +48,7 @@ class CacheGroup(Value, frozen=True):
 
     kind: CacheKind
     layers: tuple[int, ...]
-    window: int = 0  # In tokens, for the sliding and chunked kinds.
+    window: int = 0  # In tokens, for the sliding, chunked and cross kinds.
 
     @property
     def pool(self) -> Pool:

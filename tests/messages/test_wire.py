@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "68ba9eb36c5efa38"}
+DIGESTS = {1: "261694047a0068e9"}
 
 
 def without_prose(schema):
