@@ -11,42 +11,44 @@ from greenroom.gateway.anthropic.errors import error_event
 from greenroom.gateway.anthropic.reply import Reply
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json, validate
-from greenroom.gateway.http.desk import Desk
 from greenroom.gateway.http.events import EventStream
+from greenroom.gateway.http.reception import Reception
 
 Body = TypeVar("Body", bound=CountTokens)
 
 
 class AnthropicRoutes:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, reception: Reception) -> None:
+        self._reception = reception
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count_tokens)]
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read(request, CreateMessage)
-        ticket = self._desk.ticket(request, body)
-        async with self._desk.answer(
-            request, ticket, f"msg_{ticket.nonce}", [body.chat()], body.settings(), timeout_s=body.timeout
-        ) as answer:
-            reply = Reply(body, ticket, body.model or self._desk.plan.served_name, answer.jobs[0])
-            if body.stream:
-                return await _stream(request, EventStream(ticket, lanes=1), answer, reply)
-            (deltas,) = await answer.whole()
-            return json_response(reply.whole(deltas))
+        body = await _read(request, CreateMessage)
+        async with self._reception.desk(body.model, "generate") as desk:
+            ticket = desk.ticket(request, body)
+            async with desk.answer(
+                request, ticket, f"msg_{ticket.nonce}", [body.chat()], body.settings(), timeout_s=body.timeout
+            ) as answer:
+                reply = Reply(body, ticket, body.model or desk.plan.served_name, answer.jobs[0])
+                if body.stream:
+                    return await _stream(request, EventStream(ticket, lanes=1), answer, reply)
+                (deltas,) = await answer.whole()
+                return json_response(reply.whole(deltas))
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
-        body = await self._read(request, CountTokens)
-        return json_response({"input_tokens": len((await self._desk.spell(request, body.chat())).ids)})
+        body = await _read(request, CountTokens)
+        async with self._reception.desk(body.model, "generate") as desk:
+            return json_response({"input_tokens": len((await desk.spell(request, body.chat())).ids)})
 
-    async def _read(self, request: web.Request, schema: type[Body]) -> Body:
-        document = await read_json(request)
-        body = validate(document, schema)
-        self._desk.catalog.find(body.model)
-        if name := next(filter(document.get, UNSUPPORTED), None):
-            raise ApiError.unsupported(f"`{name}`", name)
-        return body
+
+async def _read(request: web.Request, schema: type[Body]) -> Body:
+    document = await read_json(request)
+    body = validate(document, schema)
+    if name := next(filter(document.get, UNSUPPORTED), None):
+        raise ApiError.unsupported(f"`{name}`", name)
+    return body
 
 
 async def _stream(request: web.Request, events: EventStream, answer: Answer, reply: Reply) -> web.StreamResponse:

@@ -10,6 +10,7 @@ from aiohttp import web
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json
 from greenroom.gateway.http.desk import Desk
+from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.openai.chat import ChatCompletion
 from greenroom.gateway.openai.completions import Completion
 from greenroom.gateway.openai.generation import Generation, refuse_unsupported
@@ -18,7 +19,8 @@ from greenroom.gateway.order import MAX_CHOICES
 
 
 class OpenAiRoutes:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, reception: Reception, desk: Desk) -> None:
+        self._reception = reception
         self._desk = desk
         self._started_s = int(time.time())
 
@@ -33,19 +35,20 @@ class OpenAiRoutes:
     async def _generate(self, schema: type[Generation], request: web.Request) -> web.StreamResponse:
         document = await read_json(request)
         body = schema.read(document)
-        self._desk.catalog.find(body.model)
-        refuse_unsupported(document)
-        prompts = body.prompts()
-        choices = len(prompts) * body.n
-        if choices > MAX_CHOICES:
-            raise ApiError(f"A request may have {MAX_CHOICES} choices in all, and this one has {choices}.", "prompt")
-        ticket = self._desk.ticket(request, body, lanes=choices + 1)
-        reply_id = f"{body.id_prefix}-{ticket.nonce}"
-        async with self._desk.answer(
-            request, ticket, reply_id, prompts, body.settings(), n=body.n, timeout_s=body.timeout
-        ) as answer:
-            reply = Reply(body, answer, ticket, body.model or self._desk.plan.served_name)
-            return await (reply.stream(request) if body.stream else reply.whole())
+        async with self._reception.desk(body.model, "generate") as desk:
+            refuse_unsupported(document)
+            prompts = body.prompts()
+            choices = len(prompts) * body.n
+            if choices > MAX_CHOICES:
+                reason = f"A request may have {MAX_CHOICES} choices in all, and this one has {choices}."
+                raise ApiError(reason, "prompt")
+            ticket = desk.ticket(request, body, lanes=choices + 1)
+            reply_id = f"{body.id_prefix}-{ticket.nonce}"
+            async with desk.answer(
+                request, ticket, reply_id, prompts, body.settings(), n=body.n, timeout_s=body.timeout
+            ) as answer:
+                reply = Reply(body, answer, ticket, body.model or desk.plan.served_name)
+                return await (reply.stream(request) if body.stream else reply.whole())
 
     async def _list_models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": list(self._cards().values()), "has_more": False})

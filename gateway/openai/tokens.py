@@ -5,7 +5,7 @@ from aiohttp import web
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json, validate
-from greenroom.gateway.http.desk import Desk
+from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.openai.conversation import Conversation
 from greenroom.gateway.openai.generation import refuse_unsupported, spell
 from greenroom.messages.prompts import Text, TokenIds
@@ -24,8 +24,8 @@ class Detokenize(msgspec.Struct):
 
 
 class TokenRoutes:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, reception: Reception) -> None:
+        self._reception = reception
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/tokenize", self._tokenize), web.post("/detokenize", self._detokenize)]
@@ -33,7 +33,6 @@ class TokenRoutes:
     async def _tokenize(self, request: web.Request) -> web.Response:
         document = await read_json(request)
         body = validate(document, Tokenize)
-        self._desk.catalog.find(body.model)
         refuse_unsupported(document)
         if (body.prompt is None) == (document.get("messages") is None):
             raise ApiError("Give either `prompt` or `messages`.", "prompt")
@@ -42,11 +41,12 @@ class TokenRoutes:
             if body.prompt is None
             else Text(body.prompt, body.add_special_tokens)
         )
-        spelling = await self._desk.spell(request, prompt)
+        async with self._reception.desk(body.model) as desk:
+            spelling = await desk.spell(request, prompt)
         return json_response(
             {
                 "count": len(spelling.ids),
-                "max_model_len": self._desk.plan.context_tokens,
+                "max_model_len": desk.plan.context_tokens,
                 "tokens": spelling.ids,
                 "token_strs": list(map(spell, spelling.pieces)) if body.return_token_strs else None,
             }
@@ -54,5 +54,5 @@ class TokenRoutes:
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         body = validate(await read_json(request), Detokenize)
-        self._desk.catalog.find(body.model)
-        return json_response({"prompt": (await self._desk.spell(request, TokenIds(body.tokens))).text})
+        async with self._reception.desk(body.model) as desk:
+            return json_response({"prompt": (await desk.spell(request, TokenIds(body.tokens))).text})

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any
 
@@ -180,10 +181,11 @@ class Connection:
                 await self._send(turn.lane, {"type": "response.input.discarded"})
                 return
             body, turn.scope = turn.draft.body(), anyio.CancelScope()
-        turn.reply = self._responder.reply_to(body)
-        await self._responder.respond(
-            turn.reply, lambda: self._flush(turn), unstored=self._unstored, scope=turn.scope, counted=not turn.draft
-        )
+        async with self._responder.replying(body) as (desk, reply):
+            turn.reply, flush = reply, partial(self._flush, turn)
+            await self._responder.respond(
+                desk, reply, flush, unstored=self._unstored, scope=turn.scope, counted=not turn.draft
+            )
         await self._flush(turn)
 
     async def _compose(self, lane: str | None, draft: Draft) -> None:

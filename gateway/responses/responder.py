@@ -1,7 +1,7 @@
 """One response from its body to its record, whichever way its events travel."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from aiohttp import web
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.access import TENANT, Access
 from greenroom.gateway.http.desk import Desk
+from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.resume import Ticket
 from greenroom.gateway.responses.body import CreateResponse
 from greenroom.gateway.responses.items import Item, Reference, completed
@@ -32,19 +33,26 @@ class _Context(NamedTuple):
 class Responder:
     """Acts for the caller of one HTTP request, or of one WebSocket."""
 
-    def __init__(self, desk: Desk, store: Store, access: Access, http: web.Request) -> None:
-        self._desk = desk
+    def __init__(self, reception: Reception, store: Store, access: Access, http: web.Request) -> None:
+        self._reception = reception
         self._store = store
         self._http = http
         self._owner = access.owner(http[TENANT])
 
-    def reply_to(self, body: CreateResponse, ticket: Ticket | None = None) -> Reply:
-        plan = self._desk.plan
-        ticket = ticket or Ticket.issue(b"", body.seed, plan.fingerprint, self._desk.catalog.find(body.model))
-        return Reply(body, ticket, body.model or plan.served_name)
+    @asynccontextmanager
+    async def replying(self, body: CreateResponse, *, resumable: bool = False) -> AsyncIterator[tuple[Desk, Reply]]:
+        """The model stays loaded until the block ends."""
+        async with self._reception.desk(body.model, "generate") as desk:
+            ticket = (
+                desk.ticket(self._http, body)
+                if resumable
+                else Ticket.issue(b"", body.seed, desk.plan.fingerprint, desk.catalog.find(body.model))
+            )
+            yield desk, Reply(body, ticket, body.model or desk.plan.served_name)
 
     async def respond(
         self,
+        desk: Desk,
         reply: Reply,
         flush: Flush,
         *,
@@ -56,7 +64,7 @@ class Responder:
         body = reply.body
         history, inputs = context = await self._context(body, unstored)
         with scope or nullcontext():
-            await self._generate(reply, context, flush, counted)
+            await self._generate(desk, reply, context, flush, counted)
         reply.close()
         document = reply.document()
         inputs = [completed(item, reply.ticket.derive_id("item", place)) for place, item in enumerate(inputs)]
@@ -71,14 +79,14 @@ class Responder:
 
     async def warm(self, body: CreateResponse, unstored: Unstored, *, counted: bool) -> Reply:
         """Leaves the prompt's KV in the prefix cache, and no record."""
-        reply = self.reply_to(msgspec.structs.replace(body, generate=False))
-        await self._generate(reply, await self._context(body, unstored), anyio.lowlevel.checkpoint, counted)
+        async with self.replying(msgspec.structs.replace(body, generate=False)) as (desk, reply):
+            await self._generate(desk, reply, await self._context(body, unstored), anyio.lowlevel.checkpoint, counted)
         return reply
 
     async def count_tokens(self, body: CreateResponse) -> int:
-        self._desk.catalog.find(body.model)
-        history, inputs = await self._context(body, None)
-        return len((await self._desk.spell(self._http, body.chat(history + inputs))).ids)
+        async with self._reception.desk(body.model, "generate") as desk:
+            history, inputs = await self._context(body, None)
+            return len((await desk.spell(self._http, body.chat(history + inputs))).ids)
 
     async def retrieve(self, response_id: str) -> bytes:
         if document := await self._store.document(self._owner, response_id):
@@ -94,11 +102,11 @@ class Responder:
             return conversation.inputs
         raise _not_found(response_id)
 
-    async def _generate(self, reply: Reply, context: _Context, flush: Flush, counted: bool) -> None:
+    async def _generate(self, desk: Desk, reply: Reply, context: _Context, flush: Flush, counted: bool) -> None:
         body = reply.body
         chat, settings = body.chat(context.history + context.inputs), body.settings()
         try:
-            async with self._desk.answer(
+            async with desk.answer(
                 self._http, reply.ticket, reply.id, [chat], settings, timeout_s=body.timeout, counted=counted
             ) as answer:
                 reply.open(answer.jobs[0])

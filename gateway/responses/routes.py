@@ -25,8 +25,7 @@ class Paging(msgspec.Struct):
 
 
 class ResponsesRoutes:
-    def __init__(self, desk: Desk, responder: Callable[[web.Request], Responder], closing: Closing) -> None:
-        self._desk = desk
+    def __init__(self, responder: Callable[[web.Request], Responder], closing: Closing) -> None:
         self._responder = responder
         self._closing = closing
 
@@ -42,15 +41,15 @@ class ResponsesRoutes:
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
         body, responder = CreateResponse.read(await read_json(request)), self._responder(request)
-        reply = responder.reply_to(body, self._desk.ticket(request, body))
-        if body.stream:
-            return await _stream(request, responder, reply)
+        async with responder.replying(body, resumable=True) as (desk, reply):
+            if body.stream:
+                return await _stream(request, responder, desk, reply)
 
-        async def drop_events() -> None:
-            reply.unsent.clear()
+            async def drop_events() -> None:
+                reply.unsent.clear()
 
-        await responder.respond(reply, drop_events)
-        return json_response(reply.document())
+            await responder.respond(desk, reply, drop_events)
+            return json_response(reply.document())
 
     async def _connect(self, request: web.Request) -> web.StreamResponse:
         return await Connection(self._responder(request)).serve(request, self._closing)
@@ -90,7 +89,7 @@ def _response_id(request: web.Request) -> str:
     return request.match_info["id"].encode(errors="replace").decode()  # A path need not be valid UTF-8.
 
 
-async def _stream(request: web.Request, responder: Responder, reply: Reply) -> web.StreamResponse:
+async def _stream(request: web.Request, responder: Responder, desk: Desk, reply: Reply) -> web.StreamResponse:
     events = EventStream(reply.ticket, lanes=1)
 
     async def flush() -> None:
@@ -102,7 +101,7 @@ async def _stream(request: web.Request, responder: Responder, reply: Reply) -> w
 
     with suppress(ConnectionError):  # The client has hung up.
         try:
-            await responder.respond(reply, flush)
+            await responder.respond(desk, reply, flush)
         except ApiError as error:
             if not reply.opened:
                 raise
