@@ -13,7 +13,9 @@ from greenroom.messages.tiers import Tiering
 from greenroom.models.dialects import Dialect
 from greenroom.models.grammar import GrammarError
 from greenroom.models.runner import Pick
+from greenroom.models.towers.gallery import Gallery, Supply
 from greenroom.models.vocabulary import Vocabulary
+from tests.toy_media import seen_ahead
 
 EOS = 0
 PIECES = [b"<eos>", b"a", b"b", b" c", b"ab", b"\xe2", b"\x82", b"\xac", *(bytes([100 + n]) for n in range(20))]
@@ -49,13 +51,15 @@ def toy_plan(
     draft_tokens=0,
     tiers="",
     frames=8,
+    whole_tokens=0,
+    step_patches=64,
+    encoded_tokens=64,
 ):
     groups, seats = toy_groups(kinds), min(seats, step_tokens)
     model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, groups, 1 << 20, 1 << 10, "toy", "", "")
-    plan = Plan(
-        "toy", "", replace(model, short_rope_tokens=short_rope), context_tokens, pages, step_tokens, seats, 1, "toy"
-    )
-    plan = replace(plan, adapter_slots=adapter_slots)
+    model = replace(model, short_rope_tokens=short_rope, whole_tokens=whole_tokens)
+    plan = Plan("toy", "", model, context_tokens, pages, step_tokens, seats, 1, "toy")
+    plan = replace(plan, adapter_slots=adapter_slots, step_patches=step_patches, encoded_tokens=encoded_tokens)
     if tiers:
         sizes = frames, frames * ("recurrent" in kinds)
         batches = tuple(size // 4 for size in sizes)
@@ -103,7 +107,17 @@ class ToyModel:
         self.pages = {page: [-page] * PAGE_TOKENS for page in range(plan.kv_pages)}
         self.slots = {slot: [-slot] for slot in range(plan.state_slots)}
         self.computed_tokens = self.largest_step_tokens = 0
-        self.adapters = ToyRack()
+        self.encoded = []  # The spans of each call of the tower.
+        self._supply = Supply(lambda digest: {}, plan.step_patches, plan.encoded_tokens)
+        self.restart()
+
+    def restart(self):
+        """What is in an executor's own memory, and not in the arena, goes with it."""
+        self.adapters, self._gallery = ToyRack(), Gallery(self._encode, self._supply)
+
+    def _encode(self, pieces):
+        self.encoded.append([piece.span for piece in pieces])
+        return pieces
 
     def check(self, chunks):
         if any(RAISES in chunk.tokens for chunk in chunks):
@@ -111,6 +125,7 @@ class ToyModel:
 
     def launch(self, chunks):
         self.largest_step_tokens = max(self.largest_step_tokens, sum(len(chunk.tokens) for chunk in chunks))
+        self._gallery.encodings_for(chunks)
         picks = self.run(chunks)
         return lambda: picks
 
@@ -151,7 +166,8 @@ class ToyModel:
         weights = layer, chunk.regime + 2 * self.adapters.get(chunk.adapter, -1)
         for position, token in enumerate(chunk.tokens, chunk.start):
             del seen[: len(seen) - (position - _first_seen(group, position))]
-            value = NAN if token == GIVES_NAN or NAN in seen else hash((*weights, token, position, *seen))
+            own = token, position, *seen_ahead(chunk, position)
+            value = NAN if token == GIVES_NAN or NAN in seen else hash((*weights, *own, *seen))
             if group.kind == "recurrent":
                 self.slots[table[1]][0] = value
             else:

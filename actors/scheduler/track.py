@@ -94,7 +94,9 @@ class Track(msgspec.Struct, eq=False):
 
     @property
     def salt(self) -> str:
-        return f"{self.regime}:{self.digest}:{self.sequence.job.cache_salt}"
+        """One that reads no cache may write pages that depend on later tokens, so they lie where nobody looks."""
+        job = self.sequence.job
+        return f"{self.regime}:{self.digest}:{job.cache_salt}" if job.reads_cache else "unread"
 
     @property
     def interest(self) -> Interest:

@@ -32,6 +32,9 @@ class Processor(Protocol):
 
 @runtime_checkable
 class ChatProcessor(Processor, Protocol):
+    marks: Mapping[MediaKind, str]  # What the chat template writes for one medium.
+    reserved: Sequence[str]  # The tokens that the two methods look for. In a client's text they stay text.
+
     def expand(self, text: str, media: Sequence[Prepared]) -> str:
         """Puts each medium's tokens in place of the mark that the chat template wrote for it."""
 

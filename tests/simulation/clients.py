@@ -13,7 +13,7 @@ from greenroom.messages.requests import Cancel, Delta, Failed, Request
 from greenroom.messages.sampling import Sampling
 from greenroom.messages.structure import Constraint
 from greenroom.models.runner import Chunk
-from tests import toys
+from tests import toy_media, toys
 from tests.models.tables import Tables
 
 POISONS = (toys.CRASHES, toys.RAISES, toys.GIVES_NAN)
@@ -30,13 +30,14 @@ class Client:
 
 def right_answer(plan, request):
     """Tokens and logprobs, the prompt's first, and the text, worked out with no scheduler, cache or streaming."""
-    settings, prompt = request.settings, list(request.prompt.ids)
+    ids, spans = toy_media.unpack(request.prompt.ids)
+    settings, prompt = request.settings, list(ids)
     groups, longest = plan.model.cache_groups, len(prompt) + settings.max_tokens - 1
     pages, regime = len(groups) * pages_for(longest), int(longest > (plan.model.short_rope_tokens or longest))
     model = toys.ToyModel(replace(plan, kv_pages=pages, state_slots=1))
     tables = Tables(groups, range(pages)).for_chunk(0, longest)
     model.adapters.place(0, int(settings.adapter.digest) if settings.adapter else 0)
-    chunk_of = partial(Chunk, regime=regime, adapter=0)
+    chunk_of = partial(Chunk, regime=regime, adapter=0, spans=spans)
     picks, output, data, computed = [], [], b"", 0
     if settings.prompt_logprobs is not None and prompt[1:]:
         (pick,) = model.run([chunk_of(prompt, 0, tables, None, targets=prompt[1:])])
@@ -75,6 +76,7 @@ class Clients:
         rng, room = self.world.rng, self.world.plan.context_tokens
         prefix = rng.choice(self.prefixes)[: rng.choice((0, 15, 16, 32, 33, 48))]
         ids = prefix + [rng.randrange(1, 4) for _ in range(rng.choice((0, 1, 1, 5, 17)))] or [1]
+        ids = self._with_spans(ids) if self.world.plan.model.senses else ids
         if rng.random() < poison_odds:
             ids.insert(rng.randrange(len(ids) + 1), rng.choice(POISONS))
         settings = Settings(
@@ -82,7 +84,7 @@ class Clients:
             ignore_eos=rng.random() < 0.2,
             stop=rng.choice(((), (), ("abb",), ("b c",))),
             stop_token_ids=(toys.CRASHES,),  # Never sampled. With it, the scheduler must guess the answer's length.
-            constraint=Constraint("regex", "toy") if rng.random() < 0.2 else None,
+            constraint=Constraint("regex", "toy") if rng.random() < 0.2 and toy_media.BOTH_WAYS not in ids else None,
             frequency_penalty=rng.choice((0, 0, 1)),
             prompt_logprobs=rng.choice((None, None, None, 0)),
             priority=rng.choice((0, 0, 1)),
@@ -94,6 +96,16 @@ class Clients:
         prompt = Text(toys.CRASHES_TOKENIZER) if rng.random() < poison_odds / 4 else TokenIds(tuple(ids))
         return Request("", prompt, settings, seed=rng.randrange(3), tenant=rng.choice(("a", "a", "b")))
 
+    def _with_spans(self, ids):
+        rng, whole_tokens = self.world.rng, self.world.plan.model.whole_tokens
+        if whole_tokens and rng.random() < 0.2:
+            return [*ids[: rng.choice((1, 17, whole_tokens - 2))], toy_media.BOTH_WAYS]
+        pictures = toy_media.PICTURES if whole_tokens else (toy_media.RED, toy_media.BLUE)
+        for picture in rng.sample(pictures, rng.randrange(3)):
+            place = min(rng.choice((0, 14, 14, 99)), len(ids) - 1)
+            ids[place:place] = [picture] * rng.choice((1, 19, 35, 35))
+        return ids[-80:]
+
     def ask(self, request):
         """Returns None if no gateway is taking requests."""
         gateway = self.world.player(Actor.GATEWAY)
@@ -104,7 +116,8 @@ class Clients:
         readable = request.settings.adapter != Adapter("toy", toys.UNREADABLE)
         if readable and isinstance(request.prompt, TokenIds) and not set(POISONS).intersection(request.prompt.ids):
             client.expected = right_answer(self.world.plan, request)
-            unscored = request.prompt.ids[: None if request.settings.prompt_logprobs is None else 1]
+            ids, _ = toy_media.unpack(request.prompt.ids)
+            unscored = ids[: None if request.settings.prompt_logprobs is None else 1]
             self.world.truths[client.request.id] = [*unscored, *(token for token, _ in client.expected[0])]
         self.all[client.request.id] = client
         self.world.turn(gateway, client.request)

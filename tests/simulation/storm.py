@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from greenroom.actors.kv_manager.eviction import POLICIES
 from greenroom.messages.cast import Actor
+from greenroom.messages.media import Senses
 from greenroom.messages.model import Pool
 from greenroom.messages.prompts import Settings, TokenIds
 from greenroom.messages.requests import Request
@@ -19,6 +20,8 @@ CONTEXT_TOKENS = 96
 ADAPTER_SLOTS = (0, 0, 1, 0, 0, 2, 0)
 DRAFTERS = (None, Good, Erratic, None, Follower, Bad, None, Erratic, Good, None, Erratic, None, Follower)
 TIERS = ("", "host disk", "", "disk", "", "", "host", "", "host disk", "", "", "disk", "", "", "host", "", "")
+SPANS = ("", "", "whole", "", "", "media", "", "whole", "", "", "", "whole", "", "", "media", "", "", "whole", "")
+WHOLE_TOKENS = 35
 # Windows are shorter than a page, as long as one, and longer but no multiple of it.
 KINDS = (
     "full",
@@ -48,8 +51,10 @@ class Storm:
         kinds, spare_pages = rng.choice(KINDS), rng.choice((0, 1, 3, 6, 40))
         paged = [group for group in toys.toy_groups(kinds) if group.pool is Pool.PAGES]
         drafter = None if "recurrent" in kinds else DRAFTERS[seed % len(DRAFTERS)]
+        spans = SPANS[seed % len(SPANS)]
+        whole_tokens = WHOLE_TOKENS * (spans == "whole" and "recurrent" not in kinds)
         plan = toys.toy_plan(
-            pages=sum(group.most_pages(CONTEXT_TOKENS) + spare_pages for group in paged),
+            pages=sum(group.most_pages(CONTEXT_TOKENS, whole_tokens) + spare_pages for group in paged),
             context_tokens=CONTEXT_TOKENS,
             step_tokens=rng.choice((3, 16, 40, 200)),
             seats=rng.choice((1, 3, 8, 8)),
@@ -60,7 +65,11 @@ class Storm:
             draft_tokens=rng.choice((1, 4, 20)) if drafter else 0,
             tiers=TIERS[seed % len(TIERS)],
             frames=(4, 8, 12, 64)[seed % 4],
+            whole_tokens=whole_tokens,
+            step_patches=(1, 100, 1000)[seed % 3],
+            encoded_tokens=(0, 40, 1000)[seed // 3 % 3],
         )
+        plan = replace(plan, model=replace(plan.model, senses=Senses(("image",), 1, 1, 1))) if spans else plan
         plan = replace(plan, overlaps=True, device="cuda") if seed % 3 == 1 else plan
         plan = replace(plan, lasting_arena=seed % 11 != 4, eviction_policy=list(POLICIES)[seed // 3 % len(POLICIES)])
         self.world = World(rng, plan, drafter=drafter)
@@ -93,6 +102,7 @@ class Storm:
         self.calm_down()
         check_nothing_is_left(world)
         world.events["preemptions"] += world.player(Actor.SCHEDULER).core.state.preemptions
+        world.events["pieces encoded"] += sum(map(len, world.model.encoded))
         return world.events + Counter(client.outcome for client in self.clients.all.values())
 
     def ask(self):
@@ -198,7 +208,7 @@ class Storm:
 
 def check_nothing_is_left(world):
     assert not world.complaints
-    assert world.model.largest_step_tokens <= world.plan.step_tokens, "a step went past its budget"
+    assert world.model.largest_step_tokens <= world.plan.most_step_tokens, "a step went past its budget"
     for process in world.processes.values():
         assert process.core.queue_depth() == 0, f"{process.name} still holds a request"
     scheduler, kv = world.player(Actor.SCHEDULER).core.state, world.player(Actor.KV_MANAGER).core.state

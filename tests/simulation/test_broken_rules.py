@@ -22,6 +22,7 @@ from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.policies import Recurrent
 from greenroom.actors.scheduler.residency import Residency
+from greenroom.actors.scheduler.spans import Purse
 from greenroom.actors.scheduler.track import Track
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.model import CacheGroup
@@ -166,10 +167,18 @@ TIER_RULES = {
     "a read that stops short restores no more": (Restorer.filed, "else len(found))", "else len(trip.labels))"),
     "nobody waits for a hung disk": (Tiers.receive, "self.restorer.overdue(message.ticket)", "pass"),
 }
+SPAN_RULES = {
+    "a medium's content is in its pages' keys": (Track.keys, "span.content.encode()", "b''"),
+    "a run's share is fitted to its whole spans": (Purse.fit, "count + max(0, excess_tokens)", "count"),
+    "a run that is short of pages stops before a whole span": (Track.unsplit, "max(span.start, self.planned)", "end"),
+    "a step has one overdraft": (Purse.pay, "max(0, track.planned - start - share)", "0"),
+    "a text encoder's pages are not shared": (Track.salt, "if job.reads_cache", "if True"),
+    "a text encoder's prompt reads no cache": (Track.matchable, "self.sequence.job.reads_cache and ", ""),
+}
 # These need one kind of model, and are found sooner if every seed has it.
 KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")
-KINDS |= dict.fromkeys(DRAFT_RULES | TIER_RULES, "full")
-RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES | TIER_RULES
+KINDS |= dict.fromkeys(DRAFT_RULES | TIER_RULES | SPAN_RULES, "full")
+RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES | TIER_RULES | SPAN_RULES
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -181,6 +190,7 @@ def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
     monkeypatch.setattr(storm, "ADAPTER_SLOTS", [int(rule in ADAPTER_RULES)])
     monkeypatch.setattr(storm, "DRAFTERS", [Erratic if rule in DRAFT_RULES else None])
     monkeypatch.setattr(storm, "TIERS", ["host disk", "disk", "host"] if rule in TIER_RULES else [""])
+    monkeypatch.setattr(storm, "SPANS", ["whole" if rule in SPAN_RULES else ""])
     method = getattr(method, "fget", method)
     module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))

@@ -28,6 +28,8 @@ def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
         "tokens fed on the device": 1000,
         "drafted tokens accepted": 1000,
         "drafts turned down": 500,
+        "pieces encoded": 300,
+        "overdrafts": 100,
         "pages restored": 300,
         "pages read from the disk": 200,
         "faults of a tier": 50,

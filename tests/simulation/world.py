@@ -14,7 +14,6 @@ from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.tokenizer import Tokenizer
-from greenroom.actors.tokenizer.jobs import JobMaker
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.adapters import Placed
 from greenroom.messages.backstage import Prepared, Slow
@@ -24,13 +23,13 @@ from greenroom.messages.wire import Envelope, decode_envelope, encode
 from greenroom.models.generation import GenerationDefaults
 from tests.simulation.cellar import Cellar
 from tests.toy_gpu import ToyGpu
+from tests.toy_media import ToyJobMaker
 from tests.toys import (
     VOCABULARY,
     Segfault,
     ToyEncoder,
     ToyGuide,
     ToyModel,
-    ToyRack,
     check_toy_grammar,
     fetch_toy_adapter,
 )
@@ -119,8 +118,8 @@ class World:
         return any(waiting)
 
     def start(self, actor):
-        if actor is Actor.EXECUTOR:  # Adapters are in its own memory, and not in the arena.
-            self.model.adapters = ToyRack()
+        if actor is Actor.EXECUTOR:
+            self.model.restart()
         process = Process(f"{actor}-{self.casting.version}", self._build(actor))
         process.mailroom = Mailroom(actor, lambda peer, envelope: self._transmit(process, peer, envelope))
         process.core.backstage = SimulatedBackstage(self, process)
@@ -209,6 +208,8 @@ class World:
             assert served <= set(core.roster.epochs(Actor.GATEWAY)), "work goes on for a gateway that has gone"
         process.mailroom.post(sends)
         for to, message, _ in sends:
+            if isinstance(message, Step):
+                self.events["overdrafts"] += sum(run.count for run in message.runs) > self.plan.step_tokens
             self.events["adapters placed"] += isinstance(message, Placed)
             for drafted, accepted in message.drafts if isinstance(message, Sampled) else ():
                 self.events.update({"drafted tokens accepted": accepted, "drafts turned down": accepted < drafted})
@@ -233,7 +234,7 @@ class World:
                 return Tokenizer(
                     self.plan,
                     board,
-                    JobMaker(self.plan, ToyEncoder(), VOCABULARY, GenerationDefaults()),
+                    ToyJobMaker(self.plan, ToyEncoder(), VOCABULARY, GenerationDefaults()),
                     check_toy_grammar,
                 )
             case Actor.SCHEDULER:
