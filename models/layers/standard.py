@@ -37,12 +37,12 @@ def standard_block(norm: Callable[[str], RmsNorm], name: str, mixer: Mixer, mlp:
 
 
 def standard_decoder(
-    config: StandardConfig, weights: Weights, layers: Layers, *, zero_centered: bool = False
+    config: StandardConfig, weights: Weights, layers: Layers, *, prefix: str = "model", zero_centered: bool = False
 ) -> Decoder:
     norm = partial(standard_norm, config, weights, zero_centered=zero_centered)
 
     def block(layer: int) -> Block:
-        name = f"model.layers.{layer}"
+        name = f"{prefix}.layers.{layer}"
         return standard_block(norm, name, *layers(layer, name))
 
-    return Decoder(config, weights, block, norm("model.norm"))
+    return Decoder(config, weights, block, norm(f"{prefix}.norm"), embedding=f"{prefix}.embed_tokens")

@@ -1,8 +1,9 @@
 """Gemma 3 sees an image as one tile. With pan and scan, it then sees a long one again in a few strips."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -41,6 +42,9 @@ class _Settings(ImageSettings, frozen=True, kw_only=True):
 
 
 class Gemma3Processor:
+    marks: Mapping[MediaKind, str] = MappingProxyType({"image": _START})
+    reserved: Sequence[str] = (_START, _PLACEHOLDER)
+
     def __init__(self, folder: Path) -> None:
         self._tiling = parse_config(read_config(folder), Gemma3Outer).tiling
         self._settings = read_settings(folder, _Settings)

@@ -1,8 +1,9 @@
 """SmolVLM and Idefics3 see an image as a grid of tiles, and then as one more that holds all of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
 import msgspec
 
@@ -29,7 +30,6 @@ class SmolVlmOuter(msgspec.Struct, frozen=True, kw_only=True):
     vision_config: _Vision | None = None
     scale_factor: SmallCount = 2
     image_token_id: Natural = 128_257
-    tie_word_embeddings: bool = False
 
     @property
     def tiling(self) -> Tiling:
@@ -50,6 +50,9 @@ class _Settings(ImageSettings, frozen=True, kw_only=True):
 
 
 class SmolVlmProcessor:
+    marks: Mapping[MediaKind, str] = MappingProxyType({"image": _PLACEHOLDER})
+    reserved: Sequence[str] = (_PLACEHOLDER,)
+
     def __init__(self, folder: Path) -> None:
         self._tiling = parse_config(read_config(folder), SmolVlmOuter).tiling
         self._settings = settings = read_settings(folder, _Settings)
