@@ -36,6 +36,7 @@ class Breakpoint(Value, frozen=True):
 
     texts: int
     ttl_s: int
+    past_media: bool = False  # And the media that follow those texts.
 
 
 class Turn(Value, frozen=True):

@@ -2,17 +2,21 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from jinja2 import TemplateSyntaxError
 
-from greenroom.messages.prompts import Call, Chat, Turn
+from greenroom.messages.media import MediaKind
+from greenroom.messages.prompts import Call, Chat, Turn, media_of
 from greenroom.models.dialects import Dialect
+from greenroom.models.dialects.history import Message, parts
 from greenroom.models.errors import ModelError
 from greenroom.models.generation import read_processor_template
 
@@ -27,6 +31,14 @@ _TIME_CODES = [f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTuwxXyYzZ"] + ["%-d",
 
 class ChatError(Exception):
     """The model's chat template can't render this conversation."""
+
+
+class MediaRenderer(Protocol):
+    def render_media(self, chat: Chat, now_s: int, marks: Mapping[MediaKind, str]) -> str:
+        """The prompt, with its kind's mark in the place of each medium."""
+
+    def media_order(self, chat: Chat) -> list[int]:
+        """Indexes into `media_of` the chat, in the order of their marks. A dialect may move messages."""
 
 
 class TextEncoder:
@@ -46,6 +58,8 @@ class TextEncoder:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_id: int | None = self._tokenizer.eos_token_id
+        self.gives_token_types = "token_type_ids" in self._tokenizer.model_input_names
+        self.truncation_side: str = self._tokenizer.truncation_side
         self.longest_token_characters = max(map(len, self.backend.get_vocab()))
         self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         try:
@@ -69,6 +83,31 @@ class TextEncoder:
         return text
 
     def render(self, chat: Chat, now_s: int) -> str:
+        return self._render(chat, *self._prepare(chat), now_s)
+
+    def render_media(self, chat: Chat, now_s: int, marks: Mapping[MediaKind, str]) -> str:
+        messages, tools = self._prepare(chat)
+        kinds = [medium.kind for medium in media_of(chat)]
+
+        def shows_all(text: str) -> bool:
+            return all(text.count(mark) == kinds.count(kind) for kind, mark in marks.items())
+
+        with suppress(ChatError):
+            if shows_all(text := self._render(chat, messages, tools, now_s)):
+                return text
+        # The template takes only text, at least from some of these roles.
+        if shows_all(text := self._render(chat, [_marked(message, marks) for message in messages], tools, now_s)):
+            return text
+        raise ChatError("The chat template doesn't show each of these images and videos once.")
+
+    def media_order(self, chat: Chat) -> list[int]:
+        return [part["number"] for message in self._prepare(chat)[0] for part in message["content"] if "number" in part]
+
+    def _prepare(self, chat: Chat) -> tuple[list[Message], list[Message] | None]:
+        numbers = count()
+        return self.dialect.prepare([_message(turn, numbers) for turn in chat.turns], chat.toolset)
+
+    def _render(self, chat: Chat, messages: list[Message], tools: list[Message] | None, now_s: int) -> str:
         """A template that prints the date gets the request's, so that the prompt is the same on every attempt."""
         if not self._tokenizer.chat_template:
             raise ChatError("This model has no chat template. Use /v1/completions.")
@@ -76,7 +115,6 @@ class TextEncoder:
         if clash := self._reserved.intersection(arguments):
             raise ChatError(f"chat_template_kwargs may not set {', '.join(sorted(clash))}.")
         now = datetime.fromtimestamp(now_s, UTC)
-        messages, tools = self.dialect.prepare([_message(turn) for turn in chat.turns], chat.toolset)
         try:
             return self._apply(
                 [self._in_template_form(message) for message in messages],
@@ -95,7 +133,7 @@ class TextEncoder:
         return str(self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **arguments))
 
     def _in_template_form(self, message: dict[str, Any]) -> dict[str, Any]:
-        if not self._takes_strings:
+        if not self._takes_strings or any(part["type"] != "text" for part in message["content"]):
             return message
         return {**message, "content": "\n".join(part["text"] for part in message["content"])}
 
@@ -112,14 +150,22 @@ class TextEncoder:
 load_text_encoder = cache(TextEncoder)
 
 
-def _message(turn: Turn) -> dict[str, Any]:
+def _marked(message: Message, marks: Mapping[MediaKind, str]) -> Message:
+    if all(part["type"] == "text" for part in message["content"]):
+        return message
+    return {**message, "content": parts("\n".join(marks.get(x["type"]) or x["text"] for x in message["content"]))}
+
+
+def _message(turn: Turn, media_numbers: Iterator[int]) -> Message:
     optional = {
         "name": turn.name,
         "reasoning_content": turn.thought,
         "tool_calls": [_tool_call(call) for call in turn.calls],
         "tool_call_id": turn.call_id,
     }
-    content = [{"type": "text", "text": text} for text in turn.texts]
+    content: list[Message] = [{"type": "text", "text": text} for text in turn.texts]
+    for earlier, medium in enumerate(turn.media):
+        content.insert(medium.texts + earlier, {"type": medium.kind, "number": next(media_numbers)})
     return {"role": turn.role, "content": content, **{name: value for name, value in optional.items() if value}}
 
 

@@ -51,6 +51,11 @@ class MediaStore:
                 self._store.add(medium.digest, {self._name: io.BytesIO(data)})
             return StoredArrays(folder / self._name)
 
+    def prepared_bytes(self, digest: str) -> int:
+        """0 if the store has only the file."""
+        with self._store.hold(digest) as folder:
+            return (folder / self._name).stat().st_size if (folder / self._name).exists() else 0
+
     def fetch(self, digest: str) -> Arrays:
         with self._store.hold(digest) as folder:
             if not (folder / self._name).exists():

@@ -1,6 +1,6 @@
 """The tokenizer: a pure function from a Request to a Job, so it has nothing to recover."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -13,22 +13,32 @@ from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
 from greenroom.actors.runtime.imports import let_torch_in
 from greenroom.actors.runtime.logs import describe
+from greenroom.actors.runtime.media import MediaStore
+from greenroom.actors.runtime.store import Missing, Store
+from greenroom.actors.tokenizer.decoding import Decoder, preload_decoders
+from greenroom.actors.tokenizer.foyer import Foyer, Party
 from greenroom.actors.tokenizer.jobs import Encoder, Unrunnable
 from greenroom.actors.tokenizer.makers import Maker, find_maker
 from greenroom.actors.tokenizer.vetting import vet
-from greenroom.messages.backstage import Prepared
+from greenroom.messages import backstage
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.requests import Encoded, Failed, Request
+from greenroom.messages.media import Medium
+from greenroom.messages.prompts import Chat, media_of
+from greenroom.messages.requests import Cancel, Encoded, Failed, Request
 from greenroom.messages.steps import Grammar
 from greenroom.messages.wire import CoreMessage
 from greenroom.models.generation import GenerationDefaults, load_generation_defaults
 from greenroom.models.grammar import GrammarError
+from greenroom.models.processors.processor import MediaError, Prepared
+from greenroom.models.processors.registry import load_processor
 from greenroom.models.tokenizer import ChatError, load_text_encoder
 from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
 log = structlog.get_logger()
+
+MAX_DECODED_BYTES = 2 << 30  # Of one request's media. A small file may decode to much.
 
 
 class Vetting(msgspec.Struct):
@@ -40,6 +50,7 @@ class Vetting(msgspec.Struct):
 
 class TokenizerState(msgspec.Struct):
     vettings: dict[int, Vetting] = {}
+    foyer: Foyer = msgspec.field(default_factory=Foyer)
     tickets: int = 0
     encoded: int = 0
     refused: int = 0
@@ -48,40 +59,107 @@ class TokenizerState(msgspec.Struct):
 class Tokenizer(Core[TokenizerState]):
     actor = Actor.TOKENIZER
 
-    def __init__(self, plan: Plan, board: Board, jobs: Maker, check_grammar: Callable[[Grammar], None]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        board: Board,
+        jobs: Maker,
+        check_grammar: Callable[[Grammar], None],
+        decoder: Decoder | None = None,
+    ) -> None:
+        """A model with senses needs a `decoder`."""
         super().__init__(plan, board, TokenizerState())
         self.backstage = Backstage()
         self._jobs = jobs
         self._check_grammar = check_grammar
+        self._decoder = decoder
 
     @classmethod
     def preload(cls, setup: Setup) -> None:
         if setup.options.trust_remote_code:
             let_torch_in()
         _load(setup)
+        preload_decoders(Path(setup.folder))
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        return cls(plan, board, find_maker(plan, *_load(setup)), partial(vet, plan))
+        processor = plan.model.senses and load_processor(Path(plan.folder))
+        decoder = processor and Decoder(MediaStore(Store(Path(setup.run_folder)), plan.fingerprint), processor)
+        return cls(plan, board, find_maker(plan, *_load(setup)), partial(vet, plan), decoder)
 
     def front(self, setup: Setup, submit: Submit) -> Front:
         return self.backstage.attach(submit)
 
     def receive(self, message: CoreMessage) -> None:
         match message:
+            case Request() if media := media_of(message.prompt):
+                self._admit(message, media)
             case Request():
                 self._encode(message)
-            case Prepared():
+            case Cancel():
+                self.state.foyer.leave(message.id)
+            case backstage.Prepared() if medium := self.state.foyer.decoding.pop(message.ticket, None):
+                self._take_decoded(message.ticket, medium)
+            case backstage.Prepared():
                 self._conclude(message.ticket, self.state.vettings.pop(message.ticket))
 
-    def queue_depth(self) -> int:
-        return sum(len(vetting.waiting) for vetting in self.state.vettings.values())
+    def settle(self) -> None:
+        while self._decoder and (due := self.state.foyer.next_to_decode()):
+            request_id, medium = due
+            self.state.tickets += 1
+            self.state.foyer.decoding[self.state.tickets] = medium
+            self.backstage.start(request_id, self.state.tickets, partial(self._decoder.decode, medium))
 
-    def _encode(self, request: Request) -> None:
+    def queue_depth(self) -> int:
+        in_foyer = sum(len(party.requests) for party in self.state.foyer.parties)
+        return in_foyer + sum(len(vetting.waiting) for vetting in self.state.vettings.values())
+
+    def _admit(self, request: Request, media: Sequence[Medium]) -> None:
+        kinds = self.plan.model.senses.kinds if self.plan.model.senses and self._decoder else ()
+        if unread := [medium.kind for medium in media if medium.kind not in kinds]:
+            reason = f"This model takes no {unread[0]} input, only {' and '.join(('text', *kinds))}."
+            self._refuse(request, MediaError(reason))
+        else:
+            self.state.foyer.join(request)
+
+    def _take_decoded(self, ticket: int, medium: Medium) -> None:
+        assert self._decoder
+        parties = self.state.foyer.waiting_for(medium)
         try:
-            encoded = self._jobs.encode(request)
+            size_bytes = self.backstage.finish(ticket, partial(self._decoder.decode, medium))
         except Exception as error:
-            self._answer(_failure(request.id, error), request.gateway)
+            for party in parties:
+                self._turn_away(party, _located(error, party.digests, medium))
+            return
+        for party in parties:
+            del party.missing[medium.digest]
+            party.decoded_bytes += size_bytes
+            if party.decoded_bytes > MAX_DECODED_BYTES:
+                self._turn_away(party, MediaError(f"The request's media decode to over {MAX_DECODED_BYTES} bytes."))
+            elif not party.missing:
+                self._let_in(party, self._decoder)
+
+    def _turn_away(self, party: Party, error: Exception) -> None:
+        self.state.foyer.parties.remove(party)
+        for request in party.requests:
+            self._refuse(request, error)
+
+    def _let_in(self, party: Party, decoder: Decoder) -> None:
+        try:
+            media = [decoder.fetch(medium) for medium in media_of(party.requests[0].prompt)]
+        except Exception as error:
+            self._turn_away(party, error)
+            return
+        self.state.foyer.parties.remove(party)
+        for request in party.requests:
+            self.board.work_on(self.suspects(request))
+            self._encode(request, media)
+
+    def _encode(self, request: Request, media: Sequence[Prepared] = ()) -> None:
+        try:
+            encoded = self._jobs.encode(request, media)
+        except Exception as error:
+            self._refuse(request, error)
             return
         if grammar := encoded.job and encoded.job.rules.grammar:
             self._vetting(request.id, grammar).waiting.append((encoded, request.gateway))
@@ -107,10 +185,21 @@ class Tokenizer(Core[TokenizerState]):
             for encoded, gateway in vetting.waiting:
                 self._answer(encoded, gateway)
 
+    def _refuse(self, request: Request, error: Exception) -> None:
+        if isinstance(error, MediaError):
+            error = Unrunnable(str(error), "messages" if isinstance(request.prompt, Chat) else "file")
+        self._answer(_failure(request.id, error), request.gateway)
+
     def _answer(self, answer: Encoded | Failed, gateway: int) -> None:
         self.state.encoded += isinstance(answer, Encoded)
         self.state.refused += isinstance(answer, Failed)
         self.send(Actor.GATEWAY, answer, gateway)
+
+
+def _located(error: Exception, digests: Sequence[str], medium: Medium) -> Exception:
+    if isinstance(error, MediaError) and len(digests) > 1:
+        return MediaError(f"File {digests.index(medium.digest) + 1} of {len(digests)}: {error}")
+    return error
 
 
 def _failure(request_id: str, error: Exception) -> Failed:
@@ -121,6 +210,8 @@ def _failure(request_id: str, error: Exception) -> Failed:
             return Failed(request_id, "invalid", str(error), "messages")
         case GrammarError():
             return Failed(request_id, "invalid", str(error))
+        case Missing():  # The gateway has let go of it, so nobody is waiting.
+            return Failed(request_id, "unavailable", "The request's media are no longer stored.")
     log.error("tokenizing failed", request_id=request_id, error=describe(error))
     return Failed(request_id, "internal", f"Tokenizing failed with {type(error).__name__}.")
 

@@ -3,13 +3,16 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from greenroom.actors.tokenizer.marks import flagged_offsets, longest_mark, marks_within
+from greenroom.actors.tokenizer.placing import Placing, keep_last
 from greenroom.messages.config import Plan
+from greenroom.messages.media import Span
 from greenroom.messages.pages import Mark
 from greenroom.messages.prompts import Canary, Chat, Settings, Text, TokenIds
 from greenroom.messages.requests import Encoded, Job, Request, Spelling, Stopping
@@ -19,8 +22,9 @@ from greenroom.messages.structure import Reading
 from greenroom.models.dialects import Dialect
 from greenroom.models.generation import GenerationDefaults
 from greenroom.models.grammar import GrammarError, grammar_for
-from greenroom.models.processors.processor import Prepared
-from greenroom.models.tokenizer import ChatError
+from greenroom.models.processors.processor import ChatProcessor, MediaError, Prepared
+from greenroom.models.processors.registry import load_processor
+from greenroom.models.tokenizer import ChatError, MediaRenderer
 from greenroom.models.vocabulary import Vocabulary
 
 Number = TypeVar("Number", int, float)
@@ -30,7 +34,7 @@ MAX_PROMPT_BYTES = 2_000_000
 MAX_TURNS = 20_000
 
 
-class Encoder(Protocol):
+class Encoder(MediaRenderer, Protocol):
     eos_id: int | None
     longest_token_characters: int
     dialect: Dialect
@@ -50,6 +54,7 @@ class Unrunnable(Exception):
 class JobMaker:
     def __init__(self, plan: Plan, encoder: Encoder, vocabulary: Vocabulary, defaults: GenerationDefaults) -> None:
         self._context_tokens = plan.context_tokens
+        self._folder = Path(plan.folder)
         self._vocab_size = plan.model.vocab_size
         self._longest_mark = longest_mark(plan)
         self._encoder = encoder
@@ -66,8 +71,8 @@ class JobMaker:
         asked = msgspec.msgpack.encode((request.prompt, request.settings, request.created_s))  # == ignores key order.
         if self._last is None or self._last[0] != asked:
             try:
-                self._last = asked, self._encode(request)
-            except (Unrunnable, ChatError, GrammarError) as refusal:
+                self._last = asked, self._encode(request, self._placing(request, media))
+            except (Unrunnable, ChatError, GrammarError, MediaError) as refusal:
                 self._last = asked, refusal
         made = self._last[1]
         if isinstance(made, Exception):
@@ -77,13 +82,20 @@ class JobMaker:
         )
         return Encoded(request.id, job, made.spelling)
 
-    def _encode(self, request: Request) -> Encoded:
+    def _placing(self, request: Request, media: Sequence[Prepared]) -> Placing | None:
+        if not (media and isinstance(request.prompt, Chat)):
+            return None
+        processor = load_processor(self._folder)
+        assert isinstance(processor, ChatProcessor)
+        return Placing(request.prompt, media, processor, self._encoder)
+
+    def _encode(self, request: Request, placing: Placing | None) -> Encoded:
         settings = request.settings
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
-        text, ids = self._tokenize(request, param)
+        text, ids = self._tokenize(request, placing, param)
         if settings is None:
             return Encoded(request.id, None, self._spell(ids, None))
-        kept = self._fit(ids, settings, param)
+        kept, spans = self._fit(ids, placing.spans(ids) if placing else (), settings, param)
         reading, source = self._structure(request, text or "", settings)
         grammar = None if source is None else Grammar(source, self._eos_ids)
         job = Job(
@@ -96,12 +108,13 @@ class JobMaker:
             prompt_logprobs=settings.prompt_logprobs,
             reading=reading,
             adapter=settings.adapter,
-            marks=self._marks(request, settings, text or "", ids, len(kept)),
+            marks=self._marks(request, placing, settings, text or "", ids, len(kept)),
+            spans=spans,
         )
         spelling = self._spell(kept, text if kept == ids else None) if settings.spell_prompt else None
         return Encoded(request.id, job, spelling)
 
-    def _tokenize(self, request: Request, param: str) -> tuple[str | None, tuple[int, ...]]:
+    def _tokenize(self, request: Request, placing: Placing | None, param: str) -> tuple[str | None, tuple[int, ...]]:
         prompt = Text("Hi") if isinstance(request.prompt, Canary) else request.prompt
         if not isinstance(prompt, Text | TokenIds | Chat):
             raise Unrunnable("This model only generates text.", "model")
@@ -115,33 +128,50 @@ class JobMaker:
             return None, prompt.ids
         if isinstance(prompt, Chat):
             self._check_length(len(prompt.turns), "messages", MAX_TURNS, param)
-        text = prompt.text if isinstance(prompt, Text) else self._encoder.render(prompt, request.created_s)
+        parts = [prompt.text] if isinstance(prompt, Text) else self._render(prompt, request.created_s, placing)
+        text = "".join(parts)
         self._check_length(len(text.encode()), "bytes", MAX_PROMPT_BYTES, param)
         if request.settings and request.settings.truncate_prompt_tokens is None:
             most = self._context_tokens * self._encoder.longest_token_characters
             self._check_length(len(text), "characters", most, param)
-        ids = tuple(self._encoder.encode(text, add_special_tokens=prompt.add_special_tokens)) if text else ()
+        ids = [*self._encoder.encode(parts[0], add_special_tokens=prompt.add_special_tokens)] if text else []
+        for part in parts[1:]:
+            ids += self._encoder.encode(part, add_special_tokens=False)
         self._check_ids(ids, param)
-        return text, ids
+        return text, tuple(ids)
 
-    def _fit(self, ids: tuple[int, ...], settings: Settings, param: str) -> tuple[int, ...]:
+    def _render(self, chat: Chat, now_s: int, placing: Placing | None) -> list[str]:
+        return placing.render(chat, now_s) if placing else [self._encoder.render(chat, now_s)]
+
+    def _fit(
+        self, ids: tuple[int, ...], spans: tuple[Span, ...], settings: Settings, param: str
+    ) -> tuple[tuple[int, ...], tuple[Span, ...]]:
         if keep := settings.truncate_prompt_tokens:
-            ids = ids[-(keep if keep > 0 else max(1, self._context_tokens - (settings.max_tokens or 1))) :]
+            room_tokens = max(1, self._context_tokens - (settings.max_tokens or 1))
+            ids, spans = keep_last(ids, spans, keep if keep > 0 else room_tokens)
         if not ids:
             raise Unrunnable("The prompt is empty.", param)
         if len(ids) >= self._context_tokens:
             raise Unrunnable(f"{self._context_limit}, and the prompt is too long: it has {len(ids)} tokens.", param)
-        return ids
+        return ids, spans
 
     def _marks(
-        self, request: Request, settings: Settings, text: str, ids: tuple[int, ...], kept_tokens: int
+        self,
+        request: Request,
+        placing: Placing | None,
+        settings: Settings,
+        text: str,
+        ids: tuple[int, ...],
+        kept_tokens: int,
     ) -> tuple[Mark, ...]:
         if settings.prompt_logprobs is not None:  # Such a prompt reads no cache.
             return ()
         chat, wishes = request.prompt, [(kept_tokens, settings.retention_s)] if settings.retention_s else []
         if isinstance(chat, Chat) and any(turn.breakpoints for turn in chat.turns):
             ends = list(accumulate(map(len, map(self._vocabulary.piece, ids))))
-            offsets = flagged_offsets(chat, lambda it: self._encoder.render(it, request.created_s), len(text.encode()))
+            offsets = flagged_offsets(
+                chat, lambda it: "".join(self._render(it, request.created_s, placing)), len(text.encode())
+            )
             wishes += [(bisect_right(ends, offset) - (len(ids) - kept_tokens), ttl_s) for offset, ttl_s in offsets]
         return marks_within(wishes, min(kept_tokens - 1, self._longest_mark))
 

@@ -51,7 +51,10 @@ def _plant(chat: Chat, number: int, point: Breakpoint, flag: str) -> tuple[int, 
     texts = list(turn.texts)
     # Clients count tools as coming before the system prompt, and many templates write them after it.
     before_tools = chat.toolset.tools and (number, turn.role, point.texts) == (0, "system", len(texts))
-    if 0 < point.texts <= len(texts) and not before_tools:
+    if point.past_media and point.texts < len(texts):
+        texts[point.texts] = flag + texts[point.texts]
+        return number, tuple(texts)
+    if 0 < point.texts <= len(texts) and not (before_tools or point.past_media):
         words = texts[point.texts - 1].rstrip()
         texts[point.texts - 1] = words + flag + texts[point.texts - 1][len(words) :]
         return number, tuple(texts)

@@ -1,6 +1,7 @@
 """From the files in a prompt to their digests."""
 
 import asyncio
+import base64
 import io
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -21,7 +22,7 @@ class Intake:
     async def stored(self, medium: Medium) -> AsyncIterator[Medium]:
         """The store keeps it until the block ends."""
         with ExitStack() as stack:
-            files = {str(medium.kind): io.BytesIO(medium.data)}
+            files = {str(medium.kind): io.BytesIO(medium.data or base64.b64decode(medium.url.partition(",")[2]))}
             digest = medium.digest or await asyncio.to_thread(stack.enter_context, self._store.put(files))
             yield replace(medium, digest=digest, data=b"", url="")
 

@@ -28,6 +28,10 @@ class CacheBreakpoint(msgspec.Struct, frozen=True):
     mode: Literal["explicit"]
 
 
+def ttl_of(point: CacheBreakpoint | None) -> int:
+    return _TTL_S if point else 0
+
+
 def breakpoints(parts: Iterable[tuple[str, CacheBreakpoint | None]]) -> tuple[Breakpoint, ...]:
     """From a message's texts, of which the empty ones aren't in its turn."""
     texts, found = 0, []

@@ -4,25 +4,54 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.openai.caching import CacheBreakpoint, breakpoints
+from greenroom.gateway.media.content import Said, turn_of
+from greenroom.gateway.openai.caching import CacheBreakpoint, ttl_of
 from greenroom.gateway.tools import ToolName, toolset
+from greenroom.messages.media import MediaKind, Medium
 from greenroom.messages.prompts import Call, Chat, Turn
 from greenroom.messages.structure import Tool, Toolset
+
+Detail = Literal["auto", "low", "high", "original"]  # A hint, which changes nothing: the checkpoint sets the sizes.
+
+
+class Link(msgspec.Struct):
+    url: str
+    detail: Detail | None = None
 
 
 class Part(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Link | str | None = None
+    video_url: Link | str | None = None
     prompt_cache_breakpoint: CacheBreakpoint | None = None
 
-    def words(self) -> str:
-        text = self.refusal if self.type == "refusal" else self.text
-        if text is None or self.type not in ("text", "input_text", "output_text", "refusal"):
-            raise ApiError(f"This model reads only text, and a part of type `{self.type[:50]}` has none.", "messages")
-        return text
+    def said(self) -> Said:
+        content: str | Medium | None
+        match self.type:
+            case "text" | "input_text" | "output_text":
+                field, content = "text", self.text
+            case "refusal":
+                field, content = "refusal", self.refusal
+            case "image_url" | "input_image":
+                field, content = "image_url", _medium("image", self.image_url)
+            case "video_url":
+                field, content = "video_url", _medium("video", self.video_url)
+            case _:
+                reason = f"A part of type `{self.type[:50]}` is not supported: send `text`, `image_url` or `video_url`."
+                raise ApiError(reason, "messages", code="unsupported_parameter")
+        if content is None:
+            raise ApiError(f"A part of type `{self.type}` needs `{field}`.", "messages")
+        return Said(content, ttl_of(self.prompt_cache_breakpoint))
+
+
+def _medium(kind: MediaKind, link: Link | str | None) -> Medium | None:
+    url = link.url if isinstance(link, Link) else link
+    return Medium(kind, url=url) if url else None
 
 
 class FunctionCall(msgspec.Struct):
@@ -55,14 +84,12 @@ class Message(msgspec.Struct):
         if self.content is None and self.role not in ("assistant", "function"):
             raise ApiError(f"A {self.role} message needs `content`.", "messages")
         parts = [self.content] if isinstance(self.content, str) else self.content or []
-        said = [
-            (part, None) if isinstance(part, str) else (part.words(), part.prompt_cache_breakpoint) for part in parts
-        ]
-        texts, thought = tuple(text for text, _ in said if text), self.reasoning or self.reasoning_content
+        thought = self.reasoning or self.reasoning_content
         calls = [call.function.call(call.id or "") for call in self.tool_calls or ()]
         calls += [self.function_call.call("")] if self.function_call else []
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)  # The names that templates know.
-        return Turn(role, texts, self.name, thought, tuple(calls), self.tool_call_id, breakpoints(said))
+        turn = turn_of(role, (Said(part) if isinstance(part, str) else part.said() for part in parts))
+        return replace(turn, name=self.name, thought=thought, calls=tuple(calls), call_id=self.tool_call_id)
 
 
 class Function(msgspec.Struct):

@@ -1,7 +1,7 @@
 """Reshapes a conversation for templates that can't take it as it is. No function changes its input."""
 
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
 Message = dict[str, Any]
@@ -13,6 +13,12 @@ def text_of(message: Message) -> str:
 
 def parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
+
+
+def joined(content: list[Message], separator: str) -> list[Message]:
+    """Each run of texts as one. Media stay where they are."""
+    runs = groupby(content, lambda part: part["type"] == "text")
+    return [x for is_text, run in runs for x in (parts(separator.join(y["text"] for y in run)) if is_text else run)]
 
 
 def omit(message: Message, *keys: str) -> Message:
@@ -50,7 +56,9 @@ def results_as_text(messages: list[Message], closing: str) -> list[Message]:
     results: list[dict[str, str]] = []
     for message, following in zip_longest(messages, messages[1:], fillvalue=Message(role=None)):
         if message["role"] == "tool":
-            results += parts(f"<tool_response>\n{text_of(message)}\n</tool_response>")
+            results += joined(
+                parts("<tool_response>") + (message["content"] or parts("")) + parts("</tool_response>"), "\n"
+            )
             if following["role"] in ("tool", "user"):
                 continue
             message = {"role": "user", "content": parts(closing)}
@@ -83,6 +91,7 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 def one_system_message(messages: list[Message]) -> list[Message]:
     """For templates that refuse or drop a system message that isn't first."""
-    texts = [text_of(message) for message in messages if message["role"] == "system"]
+    said = [joined(message["content"] or parts(""), "\n") for message in messages if message["role"] == "system"]
+    content = joined([part for each in said for part in each], "\n\n")
     others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": parts("\n\n".join(texts))}, *others] if texts else others
+    return [{"role": "system", "content": content}, *others] if said else others

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "261694047a0068e9"}
+DIGESTS = {1: "db12d93c57bccd69"}
 
 
 def without_prose(schema):
