@@ -22,7 +22,9 @@ _PICKLE_FILE = "adapter_model.bin"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _EXPERT = re.compile(r"(?<=\.experts\.)(0|[1-9][0-9]{0,8})(?=\.)")
-_OTHER_SENSES = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+_OTHER_SENSES = re.compile(
+    r"(^|\.)(vision_\w+|visual|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector)\."
+)
 _WRAPPED = ".base_layer"  # What PEFT calls the layer within each of its own.
 
 
@@ -159,7 +161,7 @@ def _is_idle(factors: _Factors) -> bool:
     if not _OTHER_SENSES.search(factors.module):
         return False
     if any(stretch.any() for stretch in read_stretches(factors.b)):
-        raise AdapterError(f"the adapter changes {factors.module}, but only the language model is served")
+        raise AdapterError(f"the adapter changes {factors.module}, but only the language model can be adapted")
     return True
 
 
