@@ -51,7 +51,10 @@ class Routines(Operations, Protocol):
         """As a launcher's."""
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
-        """Sets the step that routines run on. Raises `ValueError` for a bad chunk."""
+        """Sets the step that routines run on. Raises `ValueError` for a bad chunk.
+
+        With cross attention, it is a routine that raises for bad pages, and only for those that it would touch.
+        """
 
     def finish(self) -> Picks:
         """Waits for the picks of the routine that sampled."""

@@ -1,7 +1,7 @@
 """What goes into one forward pass, and what comes out."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,9 +34,10 @@ class Steer(NamedTuple):
     allowed: bytes | None
     banned: Sequence[int]
     counts: Mapping[int, int] | None
+    rivals: int
 
     def changes_logits(self, sampling: Sampling) -> bool:
-        return self.allowed is not None or bool(sampling.logit_bias or self.banned or self.counts)
+        return self.allowed is not None or bool(sampling.logit_bias or self.banned or self.counts or self.rivals)
 
 
 class Chunk(NamedTuple):
@@ -61,6 +62,7 @@ class Chunk(NamedTuple):
     adapter: int = NO_ADAPTER  # The slot of its adapter.
     drafts: Sequence[Draft] = ()  # One for each drafted token at the end of `tokens`. They add themselves to `counts`.
     spans: Sequence[Span] = ()  # All of its sequence's, in order. It can't end inside a whole one.
+    rivals: int = 0  # If the tokens from this id on are together likelier than each earlier one, only they may win.
 
     @property
     def end(self) -> int:
@@ -97,10 +99,10 @@ class Chunk(NamedTuple):
 
     def steers(self) -> Iterator[Steer]:
         """One for each picked row."""
-        yield Steer(self.allowed, self.banned, counts := self.counts)
+        yield Steer(self.allowed, self.banned, counts := self.counts, self.rivals)
         for token, draft in zip(self.drafted, self.drafts, strict=True):
             counts = None if counts is None else {**counts, token: counts.get(token, 0) + 1}
-            yield Steer(draft.allowed, draft.banned, counts)
+            yield Steer(draft.allowed, draft.banned, counts, self.rivals)
 
 
 class Pick(NamedTuple):
@@ -125,17 +127,21 @@ class _Group(NamedTuple):
     kind: CacheKind
     window: int
 
-    def check(self, table: Sequence[int], chunk: Chunk) -> None:
-        end = chunk.start + len(chunk.tokens)
+    def check(self, table: Sequence[int], chunk: Chunk, stores: bool) -> None:
         if self.kind == "recurrent":
             if len(table) != 2:
                 raise ValueError(f"recurrent state needs a source and a target slot, not {len(table)} slots")
-            _check_range("slot", table, self.size)
-        elif len(table) < pages_for(end):
-            raise ValueError(f"{end} tokens need {pages_for(end)} pages, not {len(table)}")
+            return _check_range("slot", table, self.size)
+        if self.kind == "latent" and chunk.horizons:
+            raise ValueError("latent attention is causal, and can't run a span whose tokens all see each other")
+        if self.kind == "cross" and not stores:
+            first, end = 0, self.window
         else:
-            first = chunk.start if chunk.continues else first_visible(self.kind, self.window, chunk.start)
-            _check_range("page", table[first // PAGE_TOKENS : pages_for(end)], self.size)
+            first = chunk.start if stores or chunk.continues else first_visible(self.kind, self.window, chunk.start)
+            end = chunk.end
+        if len(table) < pages_for(end):
+            raise ValueError(f"{end} tokens need {pages_for(end)} pages, not {len(table)}")
+        return _check_range("page", table[first // PAGE_TOKENS : pages_for(end)], self.size)
 
 
 @dataclass
@@ -149,33 +155,56 @@ class StepLimits:
     adapters: int = 0  # Slots.
     guesses: bool = False  # Its picks are a head's: for one position further on, and perhaps not token ids.
     _groups: dict[int, _Group] = field(default_factory=dict)
+    _uses: set[tuple[int, bool]] = field(default_factory=set)  # Since the last cut: a group, and whether to store.
+    _crosses: bool = False
 
     @property
     def cache_groups(self) -> int:
         return max(self._groups, default=-1) + 1
 
-    def kind_of(self, group: int) -> CacheKind:
-        return self._groups[group].kind
+    def reach_of(self, group: int) -> tuple[CacheKind, int]:
+        return self._groups[group].kind, self._groups[group].window
 
-    def use_group(self, group: int, size: int, kind: CacheKind = "full", window: int = 0) -> None:
+    def use_group(
+        self, group: int, size: int, kind: CacheKind = "full", window: int = 0, *, stores: bool = False
+    ) -> None:
         """Notes that an operation reaches `size` pages, or slots of recurrent state, through a group's table."""
         known = self._groups.get(group, _Group(size, kind, window))
-        windowed = kind in ("sliding", "chunked")
+        windowed = kind in ("sliding", "chunked", "cross")
         if group < 0 or (known.kind, known.window) != (kind, window) or windowed != (window > 0):
             raise ValueError(f"cache group {group} can't be {kind} with a window of {window}")
+        if kind == "cross" and window > self.positions:
+            raise ValueError(f"cross attention to {window} keys needs as many positions, not {self.positions}")
         self._groups[group] = known._replace(size=min(size, known.size))
+        self._uses.add((group, stores))
+        self._crosses |= kind == "cross"
+
+    def cut(self) -> Callable[[Sequence[Chunk]], None]:
+        """Ends a routine, and returns what it must call before it runs.
+
+        With cross attention, a step has pages only for the routine that it is meant for. So `check` leaves the tables
+        to each routine.
+        """
+        uses, self._uses = self._uses, set()
+        return lambda chunks: self._check_tables(chunks, uses if self._crosses else ())
 
     def check(self, chunks: Sequence[Chunk]) -> None:
         if (tokens := sum(len(chunk.tokens) for chunk in chunks)) > self.tokens:
             raise ValueError(f"a step holds at most {self.tokens} tokens, not {tokens}")
         for chunk in chunks:
             self._check_chunk(chunk)
+        self._check_tables(chunks, self._uses if self._crosses else [(group, False) for group in self._groups])
+
+    def _check_tables(self, chunks: Sequence[Chunk], uses: Iterable[tuple[int, bool]]) -> None:
+        for index, stores in uses:
+            for chunk in chunks:
+                self._groups[index].check(chunk.pages[index], chunk, stores)
 
     def _check_chunk(self, chunk: Chunk) -> None:
-        end = chunk.start + len(chunk.tokens)
+        end = chunk.end
         if not 0 <= chunk.start < end <= self.positions:
             raise ValueError(f"positions {chunk.start} to {end} are empty or outside 0 to {self.positions}")
-        if any(span.whole and span.start < end < span.end for span in chunk.spans):
+        if chunk.spans and any(span.whole and span.start < end < span.end for span in chunk.spans):
             raise ValueError(f"a chunk can't end at {end}, inside a span whose tokens all see each other")
         if not (NO_SEAT + chunk.continues <= chunk.seat < self.seats):
             raise ValueError(f"seat {chunk.seat} is outside 0 to {self.seats - 1}")
@@ -185,13 +214,11 @@ class StepLimits:
             _check_range("token id", chunk.tokens, self.vocab_size)
         if len(chunk.pages) != self.cache_groups:
             raise ValueError(f"a chunk needs {self.cache_groups} page tables, not {len(chunk.pages)}")
-        for index, group in self._groups.items():
-            group.check(chunk.pages[index], chunk)
         if len(chunk.targets) > len(chunk.tokens) or not 0 <= chunk.target_top <= MAX_TOP_LOGPROBS:
             raise ValueError(f"a chunk has at most a target for each token, with at most {MAX_TOP_LOGPROBS} others")
         _check_range("target", chunk.targets, self.vocab_size)
         biased = chunk.sampling and chunk.sampling.logit_bias
-        if self.guesses and (chunk.targets or chunk.banned or chunk.counts or chunk.drafts or biased):
+        if self.guesses and (chunk.targets or chunk.banned or chunk.counts or chunk.drafts or chunk.rivals or biased):
             raise ValueError("a head's guesses can't be steered or scored by token id")
         if chunk.sampling is not None:
             self._check_sampling(chunk, chunk.sampling)
@@ -212,6 +239,8 @@ class StepLimits:
         _check_range("biased token", [token for token, _ in sampling.logit_bias], self.vocab_size)
         _check_range("banned token", chunk.banned, self.vocab_size)
         _check_range("counted token", chunk.counts or (), self.vocab_size)
+        if not 0 <= chunk.rivals < self.vocab_size:
+            raise ValueError(f"the first rival, {chunk.rivals}, is outside 0 to {self.vocab_size - 1}")
 
 
 def _check_range(what: str, numbers: Collection[int], count: int) -> None:

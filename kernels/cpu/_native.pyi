@@ -118,6 +118,7 @@ class Edits:
         repetition_penalty: float,
         frequency_penalty: float,
         presence_penalty: float,
+        rivals: int,
         /,
     ) -> None: ...
 

@@ -13,11 +13,11 @@ from greenroom.kernels.operations.latent import LatentPages
 from greenroom.messages.model import KVCoding
 
 
-def kv_pages(recorder: Recorder, cache: KVPages) -> _native.KVPages:
+def kv_pages(recorder: Recorder, cache: KVPages, *, stores: bool) -> _native.KVPages:
     data, group, head_dim, kind, window, coding = cache
     pages, heads, elements = data.shape
     require(head_dim % 2 == 0 and elements == 2 * _elements(coding, head_dim), "a page must fit an even head")
-    recorder.limits.use_group(group, pages, kind, window)
+    recorder.limits.use_group(group, pages, kind, window, stores=stores)
     return _native.KVPages(
         *_memory(recorder, data, coding), group, heads, head_dim, _native.Reach[kind.upper()], window
     )

@@ -127,7 +127,7 @@ class Program(Operations):
             self._recorder.tokens(keys, kv_width),
             self._recorder.tokens(values, kv_width),
             self._angles(angles, cache.head_dim),
-            kv_pages(self._recorder, cache),
+            kv_pages(self._recorder, cache, stores=True),
         )
 
     def attend(
@@ -143,7 +143,7 @@ class Program(Operations):
         out = self._recorder.new(Rows.TOKENS, queries.shape[-1])
         self._native.attend(
             self._queries(queries, cache),
-            kv_pages(self._recorder, cache),
+            kv_pages(self._recorder, cache, stores=False),
             scale,
             softcap or 0,
             self._recorder.vector(sinks, queries.shape[-1] // cache.head_dim),

@@ -27,9 +27,10 @@ class Routines(Program, device.Routines):
     def cut(self, result: Tensor) -> device.Routine:
         first = self._cut_at
         self._cut_at = end = self._native.size()
-        result = self._recorder.buffers.unleased(result)
+        result, check = self._recorder.buffers.unleased(result), self.limits.cut()
 
         def run() -> Tensor:
+            check(self._chunks)
             self._native.run_some(self._step, first, end)
             return result
 

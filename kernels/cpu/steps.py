@@ -36,6 +36,7 @@ def _native_sampling(steer: Steer, sampling: Sampling) -> _native.Sampling:
             sampling.repetition_penalty,
             sampling.frequency_penalty,
             sampling.presence_penalty,
+            steer.rivals,
         )
     return _native.Sampling(
         sampling.seed,

@@ -90,6 +90,7 @@ class Operations(Protocol):
     ) -> Tensor:
         """Each token's attention to the cache, from `first_visible` up to and including its horizon.
 
+        In a cache of the cross kind, every token sees the first `window` positions instead, whatever its own.
         Scaled scores become `softcap * tanh(score / softcap)`. A sink is one more score for a head, with no value.
         """
 

@@ -27,5 +27,5 @@ class KVPages(NamedTuple):
     group: int  # Which of a chunk's page tables leads to them.
     head_dim: int
     kind: AttentionKind = "full"
-    window: int = 0  # In tokens, for the last two kinds.
+    window: int = 0  # In tokens, for all kinds but full.
     coding: KVCoding | None = None  # With one, the elements are bytes: `vector_bytes` for each key and each value.

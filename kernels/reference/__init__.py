@@ -1,10 +1,13 @@
 """Slow and obvious versions of the operations, on one sequence and plain matrices. Only tests use them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from greenroom.kernels.operations import Activation
 from greenroom.kernels.step import Chunk
+from greenroom.messages.media import Span
 from greenroom.messages.model import AttentionKind, first_visible
 from greenroom.messages.sampling import Sampling
 
@@ -85,15 +88,20 @@ def attend(
     window: int = 0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    spans: Sequence[Span] = (),
 ) -> Tensor:
-    """Causal attention over a whole sequence. Neighbouring query heads share a KV head."""
-    group_size, positions = queries.shape[1] // keys.shape[1], torch.arange(len(queries))
+    """Attention over a whole sequence, or across to another's keys. Neighbouring query heads share a KV head."""
+    group_size, positions = queries.shape[1] // keys.shape[1], torch.arange(len(keys))
     first = torch.tensor([first_visible(kind, window, position) for position in range(len(queries))])
-    hidden = (positions < first[:, None]) | (positions > positions[:, None])
+    last = torch.arange(len(queries))
+    for span in spans:
+        if span.whole:
+            last[span.start : span.end] = span.end - 1
+    hidden = (positions < first[:, None]) | (positions >= window if kind == "cross" else positions > last[:, None])
     queries, keys, values = (x.double().reshape(len(x), -1, head_dim).transpose(0, 1) for x in (queries, keys, values))
     scores = cap(queries @ keys.repeat_interleave(group_size, 0).mT * scale, softcap).masked_fill(hidden, -torch.inf)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(positions), 1)], -1)
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(first), 1)], -1)
     weights = scores.softmax(-1)[..., : len(positions)]
     return (weights @ values.repeat_interleave(group_size, 0)).transpose(0, 1).flatten(1).float()
 
@@ -109,6 +117,8 @@ def edit_logits(logits: Tensor, chunk: Chunk, sampling: Sampling) -> Tensor:
     for token, count in (chunk.counts or {}).items():
         logits[token] *= 1 / sampling.repetition_penalty if logits[token] > 0 else sampling.repetition_penalty
         logits[token] -= sampling.frequency_penalty * count + sampling.presence_penalty * (count > 0)
+    if chunk.rivals and logits[chunk.rivals :].double().logsumexp(0) > logits[: chunk.rivals].max():
+        logits[: chunk.rivals] = -torch.inf
     return logits
 
 

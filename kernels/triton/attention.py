@@ -44,13 +44,14 @@ def attend(
     recorder: Recorder, queries: Tensor, cache: KVPages, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
     require(scale > 0 and (softcap is None or softcap > 0), "attention's scale and softcap must be positive")
-    chip, pages, dim, kv_heads = recorder.chip, pages_of(recorder, cache, queries), cache.head_dim, cache.data.shape[1]
+    pages = pages_of(recorder, cache, queries, stores=False)
+    chip, dim, kv_heads = recorder.chip, cache.head_dim, cache.data.shape[1]
     heads, columns = queries.shape[-1] // dim, max(16, triton.next_power_of_2(dim))
     group, head_bytes = heads // kv_heads, columns * (queries if cache.coding else cache.data).itemsize
     result = recorder.new(Rows.TOKENS, heads * dim)
     out, sinks = recorder.tokens(result), recorder.vector(sinks, heads)
     scoring = Scoring((softcap or scale) * LOG2_E.value, softcap and scale / softcap, cache.window)
-    operands = out, recorder.tokens(queries), pages, scoring, sinks
+    operands = out, recorder.tokens(queries), pages, scoring, sinks, recorder.inputs.horizons
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "COLUMNS": columns, "KIND": cache.kind}
     held = held_as(cache)
     tile = min(64, max(16, _TILE_BYTES // head_bytes))  # It is part of the result.
@@ -95,7 +96,7 @@ def _launch_options(chip: Chip, rows: int, tile: int, head_bytes: int, warps: in
 
 @triton.jit
 def _attend(
-    out, queries, pages, scoring, sinks, blocks, parts,
+    out, queries, pages, scoring, sinks, horizons, blocks, parts,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr,
     CODING: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     BULK: tl.constexpr,
@@ -106,13 +107,16 @@ def _attend(
     tokens, first_row, start, table = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
     if tokens > 0:
         token, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
-        column, live, end = tl.arange(0, COLUMNS)[None, :], token < tokens, start + tokens
+        column, live = tl.arange(0, COLUMNS)[None, :], token < tokens
+        end = _last_visible(horizons + first_row, start, tokens - 1, scoring.window, KIND, BULK) + 1
+        shared_end = _last_visible(horizons + first_row, start, 0, scoring.window, KIND, BULK) + 1
+        last = _last_visible(horizons + first_row, start, tl.minimum(token, tokens - 1), scoring.window, KIND, BULK)
         inside = live[:, None] & (column < DIM)
         row, within = (first_row + token)[:, None], head[:, None] * DIM + column
         query = tl.load(queries.data + row * queries.stride + within, inside, 0.0)
         query = query.to(pages.data.dtype.element_ty) if CODING is None else rotate_queries(query, SPAN)
         earliest = _first_visible(start, scoring.window, KIND)
-        reach = start + token, _first_visible(start + token, scoring.window, KIND), earliest
+        reach = last, _first_visible(start + token, scoring.window, KIND), earliest
         cache = pages.data + kv_head * (2 * RUN), pages.stride, pages.tables + table
         step = query, cache, reach
 
@@ -126,12 +130,12 @@ def _attend(
                 tl.full((ROWS, COLUMNS), 0, tl.float32),
             )
             if BULK:  # Tiles that every row sees whole need no masks.
-                if KIND != "full":
-                    edge = (_first_visible(end - 1, scoring.window, KIND) + TILE - 1) // TILE * TILE
+                if KIND == "sliding" or KIND == "chunked":
+                    edge = (_first_visible(start + tokens - 1, scoring.window, KIND) + TILE - 1) // TILE * TILE
                     edge = tl.minimum(tl.maximum(edge, low), high)
                     state = _walk(state, step, scoring, low, edge, DIM, KIND, CODING, RUN, TILE, True)
                     low = edge
-                edge = tl.minimum(tl.maximum((start + 1) // TILE * TILE, low), high)
+                edge = tl.minimum(tl.maximum(shared_end // TILE * TILE, low), high)
                 state = _walk(state, step, scoring, low, edge, DIM, KIND, CODING, RUN, TILE, False)
                 low = edge
             next_peak, totals, next_mixed = _walk(state, step, scoring, low, high, DIM, KIND, CODING, RUN, TILE, True)
@@ -156,7 +160,7 @@ def _walk(
     peak, totals, mixed = state
     query, cache, reach = step
     data, page_stride, table = cache
-    position, first_visible, earliest = reach
+    last_visible, first_visible, earliest = reach
     column = tl.arange(0, query.shape[1])[None, :]
     for first in range(low, high, TILE):
         key = first + tl.arange(0, TILE)
@@ -176,8 +180,8 @@ def _walk(
         if scoring.squash is not None:
             scores = tanh(scores * scoring.squash)
         if MASKED:
-            visible = key[None, :] <= position[:, None]
-            if KIND != "full":
+            visible = key[None, :] <= last_visible[:, None]
+            if KIND == "sliding" or KIND == "chunked":
                 visible &= key[None, :] >= first_visible[:, None]
             scores = tl.where(visible, scores, float("-inf"))
         peak, totals, mixed = add_tile(peak, totals, mixed, scores, scoring.gain, values, value_scales)
@@ -198,7 +202,8 @@ def _merge(
         head, column = kv_head * GROUP + tl.arange(0, ROWS) % GROUP, tl.arange(0, COLUMNS)[None, :]
         first_part = (block * KV_HEADS * GROUP + head).to(tl.int64) * parts.segments
         peak, total, mixed = _initial(sinks, head, ROWS, COLUMNS)
-        first, last = _first_visible(position, window, KIND) // _SEGMENT, position // _SEGMENT
+        first = _first_visible(position, window, KIND) // _SEGMENT
+        last = _last_visible(None, position, 0, window, KIND, False) // _SEGMENT
         for segment in tl.range(first, last + 1, loop_unroll_factor=8):  # Unrolled, the loads overlap.
             part = first_part + segment
             next_peak, next_total = tl.load(parts.statistics + 2 * part), tl.load(parts.statistics + 2 * part + 1)
@@ -224,3 +229,15 @@ def _first_visible(position, window, KIND: tl.constexpr):
     else:
         first = position * 0
     return first
+
+
+@triton.jit
+def _last_visible(horizons, start, token, window, KIND: tl.constexpr, BULK: tl.constexpr):
+    """Of a block's token. One that attends alone ends its chunk or is a draft, so it sees no later one."""
+    if KIND == "cross":
+        last = (start + token) * 0 + window - 1
+    elif BULK:
+        last = tl.load(horizons + token)
+    else:
+        last = start + token
+    return last

@@ -33,6 +33,10 @@ class Layout:
         self.first_rows = _offsets(self.lengths)
         self.row_chunks, offsets = _spread(self.lengths)
         self.positions = self.starts[self.row_chunks] + offsets
+        self.horizons = self.positions.copy()
+        for index, chunk in enumerate(chunks):
+            if chunk.spans and (horizons := chunk.horizons):
+                self.horizons[self.first_rows[index] :][: len(horizons)] = horizons
         samples = _integers([chunk.sampled_rows for chunk in chunks])
         self.last_samples = _offsets(samples) + samples - 1
         sample_chunks, offsets = _spread(samples)
@@ -73,7 +77,7 @@ class Inputs:
         self.seat_picks = torch.zeros(max(1, limits.seats), dtype=torch.int32, device=device)  # Outlives a step.
         self._tables = Tables(limits, max_chunks, device)
         self._feeds: dict[Hashable, tuple[Tensor, Callable[[Layout, Size], Integers]]] = {}
-        lengths = [1] * 3 + [max_chunks] * 5 + [limits.tokens] * 4
+        lengths = [1] * 3 + [max_chunks] * 5 + [limits.tokens] * 5
         rooms = _integers([length + -length % _ALIGNED for length in lengths])
         self._offsets = _offsets(rooms).tolist()
         self._words = torch.zeros(int(rooms.sum()), dtype=torch.int32, device=device)
@@ -89,6 +93,7 @@ class Inputs:
             self.table_starts,  # Where each chunk's table starts in any group's `pages`.
             self.tokens,
             self.positions,
+            self.horizons,  # The last position that each row sees.
             self.row_chunks,
             self.sampled_rows,  # The row of each sample.
         ) = fields
@@ -130,6 +135,7 @@ class Inputs:
             layout.table_rows * self._tables.row_words,
             tokens,
             layout.positions,
+            layout.horizons,
             layout.row_chunks,
             layout.sampled_rows,
         )

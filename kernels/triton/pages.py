@@ -18,14 +18,14 @@ class Pages(NamedTuple):
     tables: Tensor
 
 
-def pages_of(recorder: Recorder, cache: KVPages, queries: Tensor) -> Pages:
+def pages_of(recorder: Recorder, cache: KVPages, queries: Tensor, *, stores: bool) -> Pages:
     data, group, head_dim, kind, window, coding = cache
     data = as_words(data, coding)
     pages, heads, elements = data.shape
     require(data.device.type == recorder.device.type and data[0].is_contiguous(), "a page is contiguous, on the device")
     require(head_dim % 2 == 0 and elements == 2 * run_elements(head_dim, coding), "a page must fit an even head")
     require(queries.shape[-1] % (heads * head_dim) == 0, "each KV head needs the same number of query heads")
-    recorder.limits.use_group(group, pages, kind, window)
+    recorder.limits.use_group(group, pages, kind, window, stores=stores)
     return Pages(data, data.stride(0), recorder.inputs.pages(group))
 
 

@@ -89,7 +89,9 @@ class Program(devices.Program):
         return rowwise.embed(self.recorder, table, self.recorder.inputs.positions, 1.0)
 
     def given(self, width: int, *, exact: bool = False) -> Tensor:
-        raise NotImplementedError
+        """The host's copies and the steps share one stream, so a copy can't overtake a step that is under way."""
+        dtype = torch.float32 if exact else self.recorder.dtype
+        return torch.zeros((self._limits.tokens, width), dtype=dtype, device=self.recorder.device)
 
     def matmul(
         self, x: Tensor, weight: PackedMatrix, bias: Tensor | None = None, *, add_to: Tensor | None = None

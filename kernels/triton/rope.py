@@ -58,7 +58,7 @@ def rope(recorder: Recorder, x: Tensor, angles: Tensor, head_dim: int) -> None:
 def rope_and_store(
     recorder: Recorder, queries: Tensor, keys: Tensor, values: Tensor, angles: Tensor | None, cache: KVPages
 ) -> None:
-    pages, inputs, head_dim = pages_of(recorder, cache, queries), recorder.inputs, cache.head_dim
+    pages, inputs, head_dim = pages_of(recorder, cache, queries, stores=True), recorder.inputs, cache.head_dim
     heads, kv_heads, block = queries.shape[-1] // head_dim, cache.data.shape[1], _heads_in_block(head_dim)
     recorder.launch(
         _rotate_and_store,

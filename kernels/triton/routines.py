@@ -26,8 +26,10 @@ class Routines(Program, devices.Routines):
         self.recorder.launches.update({size: [] for size in launches})
         replay = OneByOne(launches, self.place, self._progress)
         rows: Tensor = self.recorder.unleased(result)
+        check = self.limits.cut()
 
         def run() -> Tensor:
+            check(self._layout.chunks)
             replay.start(self._size)
             return rows
 

@@ -184,6 +184,6 @@ def _edits(steer: Steer, sampling: Sampling, vocab: int) -> bytes:
     biases |= dict.fromkeys(steer.banned, -math.inf)
     counts, mask = steer.counts or {}, b"" if steer.allowed is None else steer.allowed[: -(-vocab // 8)]
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    header = -1 if steer.allowed is None else len(mask), len(biases), len(counts), *penalties
+    header = -1 if steer.allowed is None else len(mask), len(biases), len(counts), *penalties, steer.rivals
     numbers = np.array([*header, *biases, *biases.values(), *counts, *counts.values()], np.float64)
     return numbers.tobytes() + mask + bytes(-len(mask) % 8)

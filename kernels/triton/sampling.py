@@ -52,8 +52,8 @@ def edit(logits, first, vocab, settings, edited_offset, BLOCK: tl.constexpr):
     """Writes a row's edited logits `edited_offset` past the model's own.
 
     Edits are doubles: the numbers of mask bytes (-1 for no mask), of biases and of counts; the repetition, frequency
-    and presence penalties; the biased tokens and their biases, where -inf bans; the counted tokens and their counts.
-    The mask's bytes follow.
+    and presence penalties; the first rival; the biased tokens and their biases, where -inf bans; the counted tokens and
+    their counts. The mask's bytes follow.
     """
     sample = first + tl.program_id(0)
     address = tl.load(settings.edits + sample * _FIELDS, sample < tl.load(logits.rows), 0)
@@ -62,7 +62,7 @@ def edit(logits, first, vocab, settings, edited_offset, BLOCK: tl.constexpr):
         mask_bytes = tl.load(header).to(tl.int32)
         biases, counts = tl.load(header + 1).to(tl.int32), tl.load(header + 2).to(tl.int32)
         repetition, frequency, presence = tl.load(header + 3), tl.load(header + 4), tl.load(header + 5)
-        biased = header + 6
+        rivals, biased = tl.load(header + 6).to(tl.int32), header + 7
         counted = biased + 2 * biases
         mask = (counted + 2 * counts).to(tl.pointer_type(tl.uint8))
         row = logits.data + tl.program_id(0) * logits.stride
@@ -86,6 +86,9 @@ def edit(logits, first, vocab, settings, edited_offset, BLOCK: tl.constexpr):
             logit = _changed(logit, tl.where(logit > 0, logit / repetition, logit * repetition))
             logit = tl.where(count > 0, _changed(logit, logit - frequency * count - presence), logit)
             tl.store(at, logit, index < counts)
+        if rivals > 0:
+            tl.debug_barrier()
+            _yield_to_rivals(edited, rivals, vocab, BLOCK)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -147,6 +150,23 @@ def score(logits, first, vocab, settings, picks, scores, BLOCK: tl.constexpr):
                 likely = _token_of(order)
                 tl.store(scores.logprobs + at + place, tl.load(row + likely).to(tl.float64) - peak - log_total)
                 tl.store(scores.tokens + at + place, likely)
+
+
+@triton.jit
+def _yield_to_rivals(row, rivals, vocab, BLOCK: tl.constexpr):
+    """Rules out the tokens before `rivals`, if the rest are together likelier than each of them."""
+    peaks, totals = tl.full((BLOCK,), _RULED_OUT, tl.float32), tl.full((BLOCK,), 0, tl.float32)
+    for start in range(0, rivals, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        peaks = tl.maximum(peaks, tl.load(row + token, token < rivals, _RULED_OUT))
+    peak = tl.max(peaks, 0)
+    for start in range(rivals, vocab, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        totals += tl.exp2((tl.load(row + token, token < vocab, _RULED_OUT) - peak) * LOG2_E)  # Infinity will do.
+    if tl.sum(totals, 0) > 1:
+        for start in range(0, rivals, BLOCK):
+            token = start + tl.arange(0, BLOCK)
+            tl.store(row + token, _RULED_OUT, token < rivals)
 
 
 @triton.jit

@@ -36,15 +36,17 @@ class Tables:
         pages = [
             (chunk, row, first, stop)
             for chunk, row, _, _ in slots
-            if (first := pages_for(chunk.start) * chunk.continues)
-            < (stop := pages_for(chunk.start + len(chunk.tokens)))
+            if (first := pages_for(chunk.start) * chunk.continues) < (stop := pages_for(chunk.end))
         ]
         for group, table in self._by_group.items():
+            kind, window = self._limits.reach_of(group)
+            least = pages_for(window) if kind == "cross" else 0  # Even an earlier position sees the whole window.
             places: list[int] = []
             entries: list[int] = []
-            for chunk, row, first, stop in slots if self._limits.kind_of(group) == "recurrent" else pages:
-                places += range(row * self.row_words + first, row * self.row_words + stop)
-                entries += chunk.pages[group][first:stop]
+            for chunk, row, first, stop in slots if kind == "recurrent" else pages:
+                news = chunk.pages[group][first : max(stop, least)]
+                places += range(row * self.row_words + first, row * self.row_words + first + len(news))
+                entries += news
             if places:
                 changes = torch.empty((2, len(places)), dtype=torch.int64, device=self._device)
                 upload(np.array([places, entries], np.int64), changes.view(-1))

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -54,6 +55,8 @@ CASES = {
     "mask": chunk(Sampling(), allowed=b"\xa5\xff\x00\x0f"),
     "top_k past the mask": chunk(Sampling(top_k=20), allowed=b"\x07"),
     "bias and ban": chunk(Sampling(logit_bias=((3, 2.5), (44, 3.0), (9, 50.0))), banned=[9, 10]),
+    "rivals that win": chunk(Sampling(temperature=0.5), rivals=10),
+    "rivals that lose": chunk(Sampling(temperature=3, logit_bias=((5, 9.0),)), rivals=40),
     "repetition": chunk(Sampling(repetition_penalty=2.5), counts=dict.fromkeys(range(0, VOCAB, 2), 0)),
     "frequency and presence": chunk(Sampling(frequency_penalty=-0.7, presence_penalty=1.1), counts=COUNTS),
     "everything": chunk(
@@ -99,6 +102,34 @@ def test_a_draw_depends_on_its_own_settings_only(path):
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(top_k=1), Sampling(top_p=0)])
 def test_ties_go_to_the_lower_id(path, sampling):
     assert pick(path, [0, 2, 1, 2, 2], sampling).token == 1
+
+
+RIVALRIES = [  # The edits, and the token that wins when the last three are rivals.
+    ({}, 3),
+    ({"banned": [4]}, 1),
+    ({"banned": [3, 4, 5]}, 1),
+    ({"banned": [0, 1, 2, 3]}, 4),
+    ({"allowed": b""}, ALL_RULED_OUT),
+    ({"sampling": replace(GREEDY, logit_bias=((0, 2.2),))}, 0),
+    ({"sampling": replace(GREEDY, logit_bias=((5, 1e300), (0, -1e300)))}, 5),
+    ({"sampling": replace(GREEDY, logit_bias=((3, 1.0),)), "banned": [4, 5]}, 1),  # A tie.
+    ({"sampling": Sampling(temperature=0.01, top_logprobs=2)}, 3),
+]
+
+
+def check_rivalries(picks):
+    logits = torch.tensor([0, 2, -1, 1, 0.875, 0.875])
+    chunks = [chunk(GREEDY, rivals=3)._replace(**fields) for fields, _ in RIVALRIES]
+    drawn = picks(logits, chunks)
+    assert [pick.token for pick in drawn] == [token for _, token in RIVALRIES]
+    assert drawn[-1].logprobs.chosen == pytest.approx(logits.log_softmax(0)[3].item(), abs=1e-6)
+    wide = torch.cat([torch.full((8400,), -1.0), torch.zeros(1), torch.full((1501,), -math.log(1500.5))])
+    chunks = [chunk(GREEDY, rivals=8401, banned=banned) for banned in ([], [9000])]
+    assert [pick.token for pick in picks(wide, chunks)] == [8401, 8400]
+
+
+def test_rivals_win_if_they_are_together_likelier_after_the_edits_and_before_the_temperature(path):
+    check_rivalries(partial(picks, path))
 
 
 def test_logprobs_are_the_models_own_whatever_the_edits(path):
@@ -167,6 +198,7 @@ def test_a_target_scores_as_if_it_had_been_picked(path):
         (chunk(Sampling(logit_bias=((3, 1.0),))), "biased token 3"),
         (chunk(GREEDY, banned=[-1]), "banned token -1"),
         (chunk(GREEDY, counts={3: 1}), "counted token 3"),
+        (chunk(GREEDY, rivals=3), "first rival"),
         (chunk(None, targets=[3]), "target 3"),
         (chunk(None, targets=[1, 1]), "at most a target"),
         (chunk(None, targets=[1], target_top=21), "at most 20"),

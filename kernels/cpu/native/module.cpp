@@ -95,10 +95,12 @@ void bind_step(nb::module_& module) {
   using Ints = std::vector<int>;
   nb::class_<Edits>(module, "Edits")
       .def("__init__", [](Edits* self, std::optional<nb::bytes> allowed, decltype(Edits::bias) bias, Ints banned,
-                          decltype(Edits::counts) counts, double repetition, double frequency, double presence) {
-        new (self) Edits{{}, std::move(bias), std::move(banned), std::move(counts), repetition, frequency, presence};
+                          decltype(Edits::counts) counts, double repetition, double frequency, double presence,
+                          int rivals) {
+        new (self)
+            Edits{{}, std::move(bias), std::move(banned), std::move(counts), repetition, frequency, presence, rivals};
         if (allowed) self->allowed.emplace(allowed->c_str(), allowed->size());
-      }, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+      }, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   nb::class_<Sampling>(module, "Sampling")
       .def(nb::init<int64_t, int64_t, double, int64_t, double, double, int, std::optional<Edits>>(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

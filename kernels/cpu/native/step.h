@@ -18,6 +18,7 @@ struct Edits {
   std::vector<int> banned;
   std::vector<std::pair<int, int>> counts;
   double repetition_penalty, frequency_penalty, presence_penalty;
+  int rivals;
 };
 
 struct Sampling {

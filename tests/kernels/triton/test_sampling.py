@@ -61,6 +61,10 @@ def test_ties_go_to_the_lower_id(sampling):
     assert pick([-1, 2, 1, 2, 2], sampling).token == 1
 
 
+def test_rivals_win_if_they_are_together_likelier_after_the_edits_and_before_the_temperature():
+    cpu.check_rivalries(picks)
+
+
 def test_logprobs_are_the_models_own_whatever_the_edits():
     inputs, bias = 3 * torch.randn(9001), torch.randn(9001)
     logits = reference.cap(inputs.double() + bias, 20)

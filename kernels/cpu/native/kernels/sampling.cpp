@@ -100,6 +100,9 @@ class Distribution {
 
   bool finite() const { return finite_; }
 
+  // Whether these tokens are together likelier than any one of the others. If all these are ruled out, it compares NaN.
+  bool outweighs(const Distribution& others) { return double{peak_} - others.peak_ + std::log(weigh(1)) > 0; }
+
   int pick(const Sampling& sampling, Noise noise) {
     if (peak_ == -kInfinity) return Outcome::kAllRuledOut;
     const bool greedy = sampling.temperature < kGreedyBelowTemperature;
@@ -238,6 +241,10 @@ Outcome decide(const Step::Token& token, Aim aim, const float* logits, int vocab
     float* edited = scratch + Distribution::scratch_floats(vocab);
     std::copy_n(logits, vocab, edited);
     apply(*sampling.edits, edited, vocab);
+    const int rivals = sampling.edits->rivals;
+    if (rivals && Distribution(edited + rivals, vocab - rivals, scratch).outweighs({edited, rivals, scratch})) {
+      std::fill_n(edited, rivals, -kInfinity);
+    }
     outcome.token = Distribution(edited, vocab, scratch).pick(sampling, noise);
   } else {
     outcome.token = model.pick(sampling, noise);
