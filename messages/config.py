@@ -162,6 +162,10 @@ class Options(Value, frozen=True):
     ] = "info"
 
     @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
     def kv_coding(self) -> KVCoding | None:
         if self.kv_cache_dtype == "auto":
             return None

@@ -27,6 +27,25 @@ class Setup(Message, frozen=True):
     run_folder: str = ""  # Private to this server, and removed when it stops.
 
 
+class Claim(Message, frozen=True):
+    """The loader to supervisor, before it takes any memory: the least that its model can run in."""
+
+    fixed_bytes: int  # All but the KV cache.
+    cache_bytes: int
+    available_bytes: int  # What the machine could give it now.
+    on_gpu: bool = False
+
+    @property
+    def least_bytes(self) -> int:
+        return self.fixed_bytes + self.cache_bytes
+
+
+class Allowance(Message, frozen=True):
+    """Supervisor to the loader, once there is room for its claim: the most that it may take."""
+
+    total_bytes: int
+
+
 class Loading(Message, frozen=True):
     """The loader to supervisor, as it fills the arena. It is a fork of the first executor's understudy."""
 

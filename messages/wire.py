@@ -58,6 +58,8 @@ CoreMessage = (
 ControlMessage = (
     control.Hello
     | control.Setup
+    | control.Claim
+    | control.Allowance
     | control.Loading
     | control.Loaded
     | control.Fork

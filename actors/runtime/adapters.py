@@ -36,6 +36,11 @@ class Module(msgspec.Struct, forbid_unknown_fields=True):
     is_3d_lora_weight: bool = False
 
 
+def table_of(model: str) -> str:
+    """The store's table of the adapters of the model with this name."""
+    return TABLE
+
+
 def read_modules(words: Iterable[str]) -> list[Module]:
     return [_read_module(word) for word in words if word]
 

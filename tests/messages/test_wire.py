@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "db12d93c57bccd69"}
+DIGESTS = {1: "3d9efc8b02e2c4e7"}
 
 
 def without_prose(schema):
