@@ -1,4 +1,4 @@
-"""What is done once in a server's life, by a process that then exits: sizing everything, and filling the arena."""
+"""What is done once in a cast's life, by a process that then exits: sizing everything, and filling the arena."""
 
 import os
 from collections.abc import Callable
@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from greenroom.actors.executor.arena import advising_on_memory
 from greenroom.actors.executor.checkpoints import open_checkpoint
-from greenroom.actors.runtime.adapters import TABLE
+from greenroom.actors.runtime.adapters import table_of
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.machine import available_bytes, usable_cores
-from greenroom.actors.runtime.planning import GpuBudget, Hardware, make_plan
+from greenroom.actors.runtime.planning import GpuBudget, Hardware, make_claim, make_plan
 from greenroom.actors.runtime.store import Store
-from greenroom.kernels.device import Memory
+from greenroom.kernels.device import Device, Memory
 from greenroom.messages.config import Plan
-from greenroom.messages.control import Loading, Setup
+from greenroom.messages.control import Claim, Loading, Setup
 from greenroom.messages.linears import LinearLayer
 from greenroom.models import same_bits
 from greenroom.models.adapters.peft import check_adapter
@@ -38,18 +38,21 @@ _CPU_TRIAL_TOKENS = 128  # There only the fallback's own arithmetic is in doubt,
 _CONTEXT_BYTES = 768 << 20  # The most that is put down to this process's own context. The rest is other programs'.
 
 
-def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple[Plan, Arena | None]:
+def load(
+    setup: Setup,
+    board: Board,
+    report: Callable[[Loading], None],
+    claim: Callable[[Claim], int] = lambda claim: claim.available_bytes,
+) -> tuple[Plan, Arena | None]:
+    """`claim` waits until other models have made room, and returns how many bytes this one may take."""
     options, folder = setup.options, Path(setup.folder)
     with advising_on_memory("loading the weights", "free some of it, or choose a smaller model"):
         device = find_device(options.device)
-        store, gauge = device.store, device.store.gauge()
+        store = device.store
         checkpoint = open_checkpoint(options, folder, device)
         info, lasting = checkpoint.info, store.lasting and os.environ.get(PRIVATE_VARIABLE) != "1"
-        hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
-        if gauge:
-            context_bytes = min(gauge.total_bytes - gauge.free_bytes, _CONTEXT_BYTES)
-            budget = GpuBudget(gauge.total_bytes, gauge.free_bytes + context_bytes, context_bytes)
-            hardware = hardware._replace(gpu=budget)
+        allowed_bytes = claim(make_claim(options, info, _survey(device, lasting)))
+        hardware = _survey(device, lasting)._replace(allowed_bytes=allowed_bytes)
         tokenizer = tokenizer_digest(folder, code=options.trust_remote_code)
         plan = make_plan(options, folder, info, tokenizer, hardware)  # What can't fit is refused before the wait.
         linears = _check_adapters(setup, checkpoint, report) if plan.adapter_slots else ()
@@ -84,9 +87,17 @@ def load(setup: Setup, board: Board, report: Callable[[Loading], None]) -> tuple
         return plan, Arena(checkpoint.manifest.share(), weights_fd, store.create("kv", plan.cache_bytes))
 
 
+def _survey(device: Device, lasting: bool) -> Hardware:
+    hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
+    if not (gauge := device.store.gauge()):
+        return hardware
+    context_bytes = min(gauge.total_bytes - gauge.free_bytes, _CONTEXT_BYTES)
+    return hardware._replace(gpu=GpuBudget(gauge.total_bytes, gauge.free_bytes + context_bytes, context_bytes))
+
+
 def _check_adapters(setup: Setup, checkpoint: Checkpoint, report: Callable[[Loading], None]) -> tuple[LinearLayer, ...]:
     store, linears = Store(Path(setup.run_folder)), describe(checkpoint.weights)
-    for name, label in store.table(TABLE).items():
+    for name, label in store.table(table_of(setup.options.name)).items():
         report(Loading(0.0))  # Hundreds take a while, and silence would be taken for a hang.
         try:
             check_adapter(store.contents / label.digest, linears, Path(setup.folder))

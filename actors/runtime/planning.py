@@ -8,10 +8,12 @@ from typing import NamedTuple
 from greenroom.actors.runtime import cache_sizes, tier_sizes
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
+from greenroom.messages.control import Claim
 from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo
 from greenroom.messages.speculation import Speculation
 
 _HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.
+_IMPORTS_BYTES = 300 << 20  # What a cast's understudies have already taken when it is planned.
 
 
 class GpuBudget(NamedTuple):
@@ -26,6 +28,16 @@ class Hardware(NamedTuple):
     device: DeviceName = "cpu"
     lasting_arena: bool = True
     gpu: GpuBudget | None = None  # None where the arena is in the host's memory, as in Triton's interpreter.
+    allowed_bytes: int = 1 << 62  # This model's part of the server's memory budget.
+
+
+def make_claim(options: Options, model: ModelInfo, hardware: Hardware) -> Claim:
+    available_bytes, overhead_bytes = _room(options, model, hardware)
+    context_tokens = min(options.max_model_len or model.context_tokens, model.context_tokens)
+    cache_bytes = options.kv_cache_memory_bytes or cache_sizes.least_bytes(model, context_tokens)
+    spoken_for_bytes = 0 if hardware.gpu else tier_sizes.host_bytes(options) + _IMPORTS_BYTES
+    fixed_bytes = model.weight_bytes + overhead_bytes + spoken_for_bytes
+    return Claim(fixed_bytes, cache_bytes, available_bytes + spoken_for_bytes, hardware.gpu is not None)
 
 
 def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest: str, hardware: Hardware) -> Plan:
@@ -43,7 +55,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
     kv_pages, state_slots = cache_sizes.divide(model, context_tokens, sequences, cache_bytes)
     seats = min(sequences, state_slots // SLOTS_PER_SEAT or sequences)
     return Plan(
-        served_name=options.served_model_name or options.model,
+        served_name=options.name,
         folder=str(folder),
         model=model,
         context_tokens=context_tokens,
@@ -97,11 +109,11 @@ def _speculation(options: Options, model: ModelInfo) -> Speculation:
 def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequences: int, hardware: Hardware) -> int:
     context_bytes = cache_sizes.least_bytes(model, context_tokens)
     available_bytes, overhead_bytes = _room(options, model, hardware)
-    overhead_bytes += _encoded_tokens(options, model) * model.senses.token_bytes if model.senses else 0
     spare_bytes = available_bytes - model.weight_bytes - overhead_bytes
+    share_bytes = min(spare_bytes, hardware.allowed_bytes - make_claim(options, model, hardware).fixed_bytes)
     # The host's memory is shared with all else that runs there. A GPU's share is the server's own.
     usual_bytes = (
-        spare_bytes if hardware.gpu else cache_sizes.usual_bytes(model, context_tokens, sequences, spare_bytes)
+        share_bytes if hardware.gpu else cache_sizes.usual_bytes(model, context_tokens, sequences, share_bytes)
     )
     kv_bytes = options.kv_cache_memory_bytes or max(context_bytes, usual_bytes)
     if kv_bytes < context_bytes:
@@ -141,12 +153,13 @@ def _room(options: Options, model: ModelInfo, hardware: Hardware) -> tuple[int, 
             f"--kv-offloading-size asks for {size(host_tier_bytes)} of memory, but {size(hardware.available_bytes)} "
             "is available"
         )
+    encoded_bytes = _encoded_tokens(options, model) * model.senses.token_bytes if model.senses else 0
     if not (gpu := hardware.gpu):
-        return hardware.available_bytes - host_tier_bytes, _HEADROOM_BYTES
+        return hardware.available_bytes - host_tier_bytes, _HEADROOM_BYTES + encoded_bytes
     share = 1.0 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
     executors = 2 if hardware.lasting_arena else 1  # The second is the standby.
-    scratch_bytes = model.cache_bytes(1, 1)
-    return min(int(share * gpu.total_bytes), gpu.available_bytes), executors * gpu.executor_bytes + scratch_bytes
+    overhead_bytes = executors * gpu.executor_bytes + model.cache_bytes(1, 1) + encoded_bytes
+    return min(int(share * gpu.total_bytes), gpu.available_bytes), overhead_bytes
 
 
 def size(count_bytes: int) -> str:
