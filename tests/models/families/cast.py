@@ -2,23 +2,41 @@
 
 import random
 
+from msgspec.structs import replace
+
 from greenroom.actors.executor import Executor
 from greenroom.actors.runtime.board import Board
+from greenroom.actors.tokenizer import Tokenizer
+from greenroom.actors.tokenizer.jobs import JobMaker
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.requests import Delta, Failed
 from greenroom.messages.speculation import Speculation
+from greenroom.models.generation import GenerationDefaults
+from greenroom.models.towers.gallery import Supply
 from tests.simulation.storm import check_nothing_is_left
 from tests.simulation.world import World
-from tests.toys import ToyGuide, fetch_toy_adapter
+from tests.toys import VOCABULARY, ToyEncoder, ToyGuide, check_toy_grammar, fetch_toy_adapter
 
 CONTEXT_TOKENS = 160
+NO_MEDIA = Supply()
+
+
+class _Jobs(JobMaker):
+    def __init__(self, plan, spans):
+        super().__init__(plan, ToyEncoder(), VOCABULARY, GenerationDefaults())
+        self._spans = spans
+
+    def encode(self, request, media=()):
+        encoded = super().encode(request)
+        return replace(encoded, job=replace(encoded.job, spans=self._spans.get(request.id, ())))
 
 
 class Cast(World):
-    def __init__(self, arena, *, step_tokens, threads=1, pages=None, seats=4, drafter=None):
+    def __init__(self, arena, *, step_tokens, threads=1, pages=None, seats=4, drafter=None, supply=NO_MEDIA):
         """`drafter` makes one from each executor's runner."""
-        self._arena, self._drafter, self.deltas = arena, drafter, {}
+        self._arena, self._drafter, self._supply, self.deltas = arena, drafter, supply, {}
+        self.spans = {}  # By request id.
         arena.fill_kv_with_nan()
         plan = Plan(
             served_name="tiny",
@@ -31,6 +49,8 @@ class Cast(World):
             step_sequences=seats,
             threads=threads,
             fingerprint="",
+            step_patches=supply.step_patches,
+            encoded_tokens=supply.cache_tokens,
             speculation=Speculation(num_speculative_tokens=4) if drafter else Speculation("none"),
         )
         super().__init__(random.Random(0), plan, self._hear_delta)
@@ -58,10 +78,15 @@ class Cast(World):
             self.deltas[message.id].append(message)
 
     def _build(self, actor):
+        plan = self.plan
+        if actor is Actor.TOKENIZER:
+            return Tokenizer(plan, Board(), _Jobs(plan, self.spans), check_toy_grammar)
         if actor is not Actor.EXECUTOR:
             return super()._build(actor)
-        plan = self.plan
         runner = self._arena.runner(
-            max_model_len=CONTEXT_TOKENS, max_step_tokens=plan.step_tokens, threads=plan.threads
+            max_model_len=CONTEXT_TOKENS,
+            max_step_tokens=plan.most_step_tokens,
+            threads=plan.threads,
+            supply=self._supply,
         )
         return Executor(plan, Board(), runner, ToyGuide, fetch_toy_adapter, self._drafter and self._drafter(runner))

@@ -12,7 +12,7 @@ from tests.models.families.scoring import random_tokens
 
 WRAPPED = [pytest.param(families()[name].CASES[1], id=f"{name}-multimodal") for name in ("gemma3", "llama4")]
 # In Mamba, peft refuses out_proj, and transformers reads dt_proj's weight without calling the layer.
-NOT_TARGETS = re.compile(r"vision|visual|audio|multi_modal|(mixer|mamba)\.(out|dt)_proj")
+NOT_TARGETS = re.compile(r"vision|visual|audio|multi_modal|connector|(mixer|mamba)\.(out|dt)_proj")
 
 
 def all_targets(model):
