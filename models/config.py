@@ -136,3 +136,9 @@ def untied(text: bytes) -> bytes:
     if options.get("text_config"):
         options["text_config"] |= change
     return json.dumps(options | change).encode()
+
+
+def blinded(text: bytes) -> bytes:
+    """The same config, for a checkpoint whose vision tower has been taken out, or is of no use."""
+    options = parse_config(text, dict[str, Any])
+    return json.dumps(options | {"vision_config": None}).encode() if options.get("vision_config") else text

@@ -50,7 +50,11 @@ class Entry:
 def spellings(name: str) -> tuple[str, ...]:
     """`name` is as in a text model with a head. That may be within a multimodal model, or saved with no head."""
     root, _, rest = name.partition(".")
-    return name, f"{root}.language_model.{rest}", f"language_model.{name}", rest
+    if (flat := name.replace("vision_tower.vision_model.", "vision_tower.")) != name:  # As transformers 5 saves it.
+        return name, rest, flat, flat.partition(".")[2]
+    older = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+    own = name, f"{root}.language_model.{rest}", f"language_model.{name}", rest
+    return own if older == name else (*own, *spellings(older))
 
 
 def list_files(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """From a model's name to a folder that holds its files."""
 
 import json
+import re
 from fnmatch import fnmatchcase
 from hashlib import blake2b
 from pathlib import Path
@@ -25,8 +26,10 @@ _TOKENIZER_FILES = (
     "video_preprocessor_config.json",
 )
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json", *_TOKENIZER_FILES]
-_WEIGHT_FILES = ["model*.safetensors", "gptq_model-*g.safetensors", _INDEX]
+_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]_*/config.json")
+_SMALL_FILES = ["config.json", *_QUANTIZATION_FILES, *_POOLING_FILES, *_TOKENIZER_FILES]
+_WEIGHT_FILES = ["model*.safetensors", "gptq_model-*g.safetensors", "[0-9]_*/model.safetensors", _INDEX]
 _CODE_FILES = "*.py"
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
@@ -84,7 +87,8 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
 
     try:
         cached = Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True))
-        if _looks_complete(cached, files) and (_CODE_FILES not in files or any(cached.glob(_CODE_FILES))):
+        has_code = _CODE_FILES not in files or any(cached.glob(_CODE_FILES))
+        if _looks_complete(cached, files) and has_code and not _may_pool(cached):
             return cached
     except (OSError, ValueError):
         pass
@@ -101,6 +105,13 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
         raise ModelError(f"model {name} is not a folder, and could not be downloaded: {cause}") from error
 
 
+def _may_pool(folder: Path) -> bool:
+    """transformers downloads none of the pooling files, and without them the vectors would silently be others."""
+    config = folder / "config.json"
+    generates = rb"ForCausalLM|ForConditionalGeneration|LMHeadModel"
+    return config.exists() and ((folder / "modules.json").exists() or not re.search(generates, config.read_bytes()))
+
+
 def _looks_complete(folder: Path, files: list[str]) -> bool:
     """An interrupted download, or another program's, leaves a snapshot with only some of the files."""
     if files == ADAPTER_FILES:
@@ -108,5 +119,5 @@ def _looks_complete(folder: Path, files: list[str]) -> bool:
     index = folder / _INDEX
     shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
     present = {path.name for path in folder.iterdir() if path.exists()}
-    has_vocabulary = bool({"tokenizer.json", "tokenizer.model"} & present)
+    has_vocabulary = bool({"tokenizer.json", "tokenizer.model", "vocab.txt"} & present)
     return has_vocabulary and {"config.json", "tokenizer_config.json", *(shards if _INDEX in files else ())} <= present

@@ -18,11 +18,12 @@ from greenroom.kernels.device import Device, Memory
 from greenroom.messages.config import QuantizationFlag
 from greenroom.messages.model import KVCoding, ModelInfo, Precision
 from greenroom.models import registry
-from greenroom.models.config import Config, decode_options, parse_config, read_config, untied
+from greenroom.models.config import Config, blinded, decode_options, parse_config, read_config, untied
 from greenroom.models.dummy import DummyShards
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Guest, Traits
 from greenroom.models.manifest import Manifest
+from greenroom.models.pooling.recipe import Recipe, find_recipe
 from greenroom.models.quantized.catalog import Catalog
 from greenroom.models.quantized.codings import Codings
 from greenroom.models.quantized.registry import find_format, to_apply, with_quantization
@@ -59,6 +60,9 @@ class Checkpoint:
         if dtype not in ("auto", *device.precisions):
             raise ModelError(f"--dtype {dtype} doesn't run on {device.path}, which has {', '.join(device.precisions)}")
         self.config_json = with_quantization(read_config(folder), folder)
+        if not target:
+            self.config_json = registry.with_pooling(self.config_json, folder)
+        recipe = find_recipe(self.config_json)
         self._code_folder = folder if trust_code else None
         format = find_format(parse_config(self.config_json, Config).quantization_config)
         quantization = to_apply(quantization, format)
@@ -66,13 +70,16 @@ class Checkpoint:
             raise ModelError(
                 f"--quantization {quantization} doesn't run on {device.path}: drop it, or use --device cpu"
             )
-        self._shards = DummyShards(self.config_json) if dummy else Shards(folder)
+        self._shards = DummyShards(self.config_json) if dummy else Shards(folder, (recipe or Recipe()).folders)
         self._catalog = Catalog(format, self._shards) if format else None
         if as_head:
             self.config_json = as_head(self.config_json, self._catalog or self._shards)
         architecture = registry.find_architecture(parse_config(self.config_json, Config))
+        lacks_vision = isinstance(self._shards, Shards) and not self._shards.has_vision
+        if recipe or (lacks_vision and registry.has_family(architecture)):  # The fallback's config is transformers'.
+            self.config_json = blinded(self.config_json)
         matrices = self._find_matrices()
-        if self._overlooks_a_head(matrices):
+        if not recipe and self._overlooks_a_head(matrices):
             self.config_json = untied(self.config_json)
             matrices = self._find_matrices()
         codings: Codings = {}

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from greenroom.kernels.device import Device
 from greenroom.kernels.devices import Choice, open_device
@@ -22,10 +24,17 @@ from greenroom.models.heads.eagle3 import Eagle3
 from greenroom.models.heads.eagle3_config import Eagle3Config
 from greenroom.models.heads.head import METHOD_KEY, Mounted
 from greenroom.models.layers.decoder import Decoder
+from greenroom.models.pooling.bert import ENCODERS, Bert
+from greenroom.models.pooling.pooled import Pooled
+from greenroom.models.pooling.recipe import find_recipe, has_modules, with_recipe
+from greenroom.models.pooling.trunk import DecoderTrunk, Trunk
 from greenroom.models.quantized.codings import Codings
 from greenroom.models.weights import Weights
 
 ENTRY_POINT_GROUP = "greenroom.families"
+
+_CLASSIFIER = "ForSequenceClassification"
+_POOLING_ARCHITECTURE = re.compile(rf"(\w+?)(?:Text)?(Model|ForMaskedLM|ForPreTraining|{_CLASSIFIER})")
 
 
 class Blueprint(NamedTuple):
@@ -69,6 +78,14 @@ def find_family(architecture: str) -> Family[Any]:
     return family
 
 
+def with_pooling(config_json: bytes, folder: Path) -> bytes:
+    """The same config, with a recipe if its architecture or its files are those of a model that pools."""
+    architecture = find_architecture(parse_config(config_json, Config))
+    if has_modules(folder) or (not has_family(architecture) and _find_trunk(architecture)):
+        return with_recipe(config_json, folder, classifies=architecture.endswith(_CLASSIFIER))
+    return config_json
+
+
 def find_device(choice: Choice = "cpu") -> Device:
     try:
         return open_device(choice)
@@ -96,12 +113,34 @@ def build(
     cache = Cache(getattr(torch, precision), kv_coding, target.cache if target else None)
     if target and (method := parse_config(config_json, dict[str, Any]).get(METHOD_KEY)):
         return Blueprint(_build_head(method, architecture, config_json, weights, cache, target.model), weights, cache)
+    if recipe := find_recipe(config_json):
+        trunk = _build_trunk(architecture, config_json, weights, cache)
+        return Blueprint(Pooled(trunk, recipe, weights, cache), weights, cache)
     if not has_family(architecture):
         from greenroom.models.fallback.model import Fallback  # It imports transformers, which takes seconds.
 
         return Blueprint(Fallback(architecture, config_json, code_folder, weights, cache), weights, cache)
     family = find_family(architecture)
     return Blueprint(family.build(parse_decoder_config(config_json, family.config), weights, cache), weights, cache)
+
+
+def _find_trunk(architecture: str) -> str | None:
+    """The encoder, or the family's architecture, that has the same layers under another head."""
+    stem = found[1] if (found := _POOLING_ARCHITECTURE.fullmatch(architecture)) else ""
+    relatives = (architecture, f"{stem}ForCausalLM", f"{stem}LMHeadModel")
+    return stem if stem in ENCODERS else next(filter(has_family, relatives), None)
+
+
+def _build_trunk(architecture: str, config_json: bytes, weights: Weights, cache: Cache) -> Trunk:
+    name = _find_trunk(architecture)
+    if name in ENCODERS:
+        return Bert(parse_decoder_config(config_json, ENCODERS[name]), weights, cache)
+    if name:
+        family = find_family(name)
+        headless = replace(parse_decoder_config(config_json, family.config), tie_word_embeddings=True)
+        if isinstance(model := family.build(headless, weights, cache), Decoder):
+            return DecoderTrunk(model)
+    raise ModelError(f"{architecture} can't pool: only {', '.join(ENCODERS)} and the decoders that have a family can")
 
 
 def _build_head(
@@ -123,8 +162,8 @@ def _build_head(
 def preload(folder: Path, *, trust_code: bool) -> None:
     """Does what is slow about building a checkpoint's model, so that no fork need do it. Loading reports any fault."""
     with suppress(ModelError):
-        config_json = read_config(folder)
-        if not has_family(find_architecture(parse_config(config_json, Config))):
+        config_json = with_pooling(read_config(folder), folder)
+        if not (find_recipe(config_json) or has_family(find_architecture(parse_config(config_json, Config)))):
             build(config_json, "float32", None, code_folder=folder if trust_code else None)
 
 

@@ -68,12 +68,14 @@ class StoredTensor(Entry):
 
 
 class Shards:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, subfolders: Collection[str] = ()) -> None:
+        """The names of a subfolder's tensors start with its own."""
         self._folder = folder
         self._tensors: dict[str, StoredTensor] = {}
         try:
-            for file in list_files(folder):
-                self._tensors |= {name: StoredTensor(**vars(entry)) for name, entry in read_header(file).items()}
+            for prefix, home in {"": folder, **{f"{name}.": folder / name for name in subfolders}}.items():
+                for file in list_files(home):
+                    self._tensors |= {prefix + name: StoredTensor(**vars(x)) for name, x in read_header(file).items()}
         except OSError as error:
             raise ModelError(f"can't read {error.filename or folder}: {error.strerror}") from None
 
@@ -83,6 +85,10 @@ class Shards:
     @property
     def largest_bytes(self) -> int:
         return max(tensor.offset_bytes + tensor.size_bytes for tensor in self._tensors.values())
+
+    @property
+    def has_vision(self) -> bool:
+        return any("vision" in name or "visual" in name for name in self._tensors)
 
     def get(self, name: str) -> StoredTensor:
         tensor = self.look_up(name)

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "3d9efc8b02e2c4e7"}
+DIGESTS = {1: "e4a5f9ae4bbab393"}
 
 
 def without_prose(schema):

@@ -93,7 +93,7 @@ def test_a_missing_or_wrong_tensor_is_named(folder, tensor, complaint):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"architectures": ["BertModel"]}, "BertModel is not supported, even by the fallback"),
+        ({"architectures": ["MPNetModel"]}, "MPNetModel is not supported, even by the fallback"),
         ({"architectures": None}, "names no architecture"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"vocab_size": 0}, "vocab_size"),
