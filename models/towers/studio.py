@@ -26,9 +26,9 @@ class Studio:
     def __init__(
         self, device: Device, precision: Precision, scratch: Cache, *, rows: int, threads: int, progress: memoryview
     ) -> None:
-        self._limits = StepLimits(tokens=rows, positions=rows)
-        self._routines = device.routines(self._limits, precision, threads, progress)
         self._pages = pages_for(rows)
+        self._limits = StepLimits(tokens=rows, positions=rows, seats=self._pages)  # Each piece takes a page at least.
+        self._routines = device.routines(self._limits, precision, threads, progress)
         self._memory = device.store.allocate(self._pages * scratch.page_bytes)
         scratch.memory = self._memory.tensor[: self._pages * scratch.page_bytes]
 
