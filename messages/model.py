@@ -44,11 +44,15 @@ class CacheGroup(Value, frozen=True):
     Between actors, a table has an entry for each page of tokens from position 0. The recurrent group's is the slot
     with the state at the end of that page, or as far as it is computed. A chunk gets only two of them: the slot that
     it reads its state from, and the slot that it leaves its state in.
+
+    With cross attention, a sequence opens with tokens that stand for what it attends to. The cross groups have pages
+    only for those, and as many other groups only for the rest.
     """
 
     kind: CacheKind
     layers: tuple[int, ...]
     window: int = 0  # In tokens, for the sliding, chunked and cross kinds.
+    start: int = 0  # The first position that it keeps, at a page's start.
 
     @property
     def pool(self) -> Pool:
@@ -58,17 +62,27 @@ class CacheGroup(Value, frozen=True):
         """The earliest page that a query at this position reads. No later query reads an earlier one."""
         if self.kind == "recurrent":
             return max(0, position - 1) // PAGE_TOKENS
-        return first_visible(self.kind, self.window, position) // PAGE_TOKENS
+        return max(first_visible(self.kind, self.window, position), min(self.start, position)) // PAGE_TOKENS
 
     def first_kept(self, full_pages: int) -> int:
         """The earliest entry that a sequence with so many full pages holds, and that one needs to start there."""
         first = self.first_page(full_pages * PAGE_TOKENS)
-        return first and min(first, full_pages - 1)
+        return first if self.start else first and min(first, full_pages - 1)
+
+    def kept(self, full_pages: int) -> range:
+        """All such entries."""
+        return range(self.first_kept(full_pages), self.paged(full_pages).stop)
+
+    def paged(self, entries: int) -> range:
+        """Which of a table's first entries ever get a page."""
+        return range(
+            self.start // PAGE_TOKENS, min(entries, pages_for(self.window)) if self.kind == "cross" else entries
+        )
 
     def most_pages(self, tokens: int, ahead_tokens: int = 0) -> int:
         """The most that a sequence of this length holds at once, with so many of its tokens in steps in flight."""
-        if not self.window:
-            return pages_for(tokens)
+        if not self.window or self.kind == "cross":
+            return len(self.paged(pages_for(tokens)))
         return min(pages_for(tokens), pages_for(self.window) + 1 + max(1, pages_for(ahead_tokens)))
 
 
@@ -101,6 +115,11 @@ class ModelInfo(Value, frozen=True):
     def whole_group(self) -> int | None:
         """The first that keeps every page of a sequence. A draft's keys and values are in its pages."""
         return next((index for index, group in enumerate(self.cache_groups) if group.kind in ("full", "latent")), None)
+
+    @property
+    def source_tokens(self) -> int:
+        """How many of every prompt's first tokens stand for what cross attention reads. No user counts them."""
+        return max((group.start for group in self.cache_groups), default=0)
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         return pages * self.page_bytes + slots * self.slot_bytes

@@ -9,6 +9,7 @@ from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.pages import Mark
 from greenroom.messages.prompts import Prompt, Settings
 from greenroom.messages.sampling import Sampling
+from greenroom.messages.speech import Recording
 from greenroom.messages.steps import Rules
 from greenroom.messages.structure import Content, Piece, Reading
 
@@ -62,6 +63,7 @@ class Job(Value, frozen=True):
     marks: tuple[Mark, ...] = ()
     spans: tuple[Span, ...] = ()  # In order.
     reads_cache: bool = True
+    recording: Recording | None = None  # For the gateway, if the prompt is a window of one.
 
     def written_tokens(self, cached_tokens: int, least_ttl_s: int = 0) -> int:
         """How much of the prompt, past what was cached, goes into pages that are marked for at least so long."""

@@ -12,6 +12,15 @@ class Grammar(Value, frozen=True):
     eos_ids: tuple[int, ...]  # What may follow once it is complete.
 
 
+class Timestamps(Value, frozen=True):
+    """The answer is segments of text, each between two times. Time never goes back."""
+
+    first_id: int  # That of time 0. Every later id is a later time.
+    stop_id: int  # One past the last.
+    text_stop_id: int  # The ids below it are text.
+    latest_opening_id: int
+
+
 class Rules(Value, frozen=True):
     """Which tokens may come next, given the answer so far."""
 
@@ -19,6 +28,8 @@ class Rules(Value, frozen=True):
     allowed_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0  # No stop id is sampled before so many.
+    bad_openings: tuple[int, ...] = ()  # None of them may be the first token.
+    timestamps: Timestamps | None = None  # It takes the place of a grammar and of `allowed_ids`.
 
 
 class Terms(Value, frozen=True):

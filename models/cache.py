@@ -25,6 +25,8 @@ class _Place(NamedTuple):
 class Room:
     """What one layer has of every page, or of every slot, of its group."""
 
+    start = 0  # As a `CacheGroup`'s.
+
     def __init__(self, cache: "Cache", layer: int, kind: CacheKind, elements: int, window: int = 0) -> None:
         self._cache = cache
         self.layer = layer
@@ -61,6 +63,15 @@ class KeysAndValues(Room):
     def pages(self) -> KVPages:
         heads = torch.unflatten(self.data, 1, (self.kv_heads, -1))
         return KVPages(heads, self.group, self.head_dim, *self._reach, self._cache.coding)
+
+
+class LaterKeysAndValues(KeysAndValues):
+    """Full attention among the tokens from `start` on, of which there may be no more than come before."""
+
+    def __init__(self, cache: "Cache", layer: int, kv_heads: int, head_dim: int, start: int) -> None:
+        super().__init__(cache, layer, kv_heads, head_dim, "full", 0)
+        self.start = start
+        self._reach = "chunked", start  # To the kernels they are the second chunk.
 
 
 class Latents(Room):
@@ -116,7 +127,7 @@ class Cache:
 
     def describe(self) -> tuple[CacheGroup, ...]:
         return tuple(
-            CacheGroup(rooms[0].kind, tuple(sorted({room.layer for room in rooms})), rooms[0].window)
+            CacheGroup(rooms[0].kind, tuple(sorted({room.layer for room in rooms})), rooms[0].window, rooms[0].start)
             for rooms in self._groups
         )
 

@@ -5,7 +5,7 @@ from operator import call
 from typing import Protocol
 
 from greenroom.kernels.step import Draft
-from greenroom.messages.steps import Grammar, Rules, Terms
+from greenroom.messages.steps import Grammar, Rules, Terms, Timestamps
 from greenroom.models.grammar import GrammarError
 
 Mask = bytes | None
@@ -44,7 +44,11 @@ class Steering:
         )
         self.idle = terms.rules == Rules() and not self._penalizes  # As for most requests.
         # Whether it needs the token just picked, and not only how many there are.
-        self.reads_tokens = self._penalizes or bool(terms.rules.grammar or self._bad_words.keys() - {None})
+        timestamps = terms.rules.timestamps
+        self.reads_tokens = self._penalizes or bool(
+            terms.rules.grammar or timestamps or self._bad_words.keys() - {None}
+        )
+        self.rivals = timestamps.first_id if timestamps else 0  # As a chunk's.
 
     def allowed(self, tokens: Sequence[int]) -> bytes | None:
         """With a grammar this may be slow, but only the first time that it is asked of the same tokens."""
@@ -56,6 +60,8 @@ class Steering:
 
     def allowed_after(self, tokens: Sequence[int], drafted: Sequence[int] = ()) -> Mask:
         """For the step's thread. A drafter and the step that verifies its draft make each mask once between them."""
+        if timestamps := self._rules.timestamps:
+            return _timestamp_mask(timestamps, [*tokens[self._terms.prompt_tokens :], *drafted])
         if self._rules.grammar is None:
             return self._allowed
         if self._masked != len(tokens):
@@ -90,6 +96,7 @@ class Steering:
             for *lead, last in self._bad_words.get(tokens[-1], ())
             if len(lead) <= produced and tokens[len(tokens) - len(lead) :] == lead
         ]
+        banned += () if produced else self._rules.bad_openings
         # An answer that has completed its grammar must be let end, however short it is.
         if produced < self._rules.min_tokens and (allowed is None or _bits(allowed) & ~_bits(_bitmask(stop_ids))):
             banned += stop_ids
@@ -104,6 +111,23 @@ class Steering:
             self._counts[token] = self._counts.get(token, 0) + (position >= self._terms.prompt_tokens)
         self._counted = len(tokens)
         return self._counts
+
+
+def _timestamp_mask(rule: Timestamps, output: Sequence[int]) -> bytes:
+    times = [token for token in output if token >= rule.first_id]
+    if not times:
+        bits = _run(rule.first_id, rule.latest_opening_id + 1)
+    elif output[-1] < rule.first_id:  # Within a segment, which can't end when it began.
+        bits = _run(0, rule.first_id) | _run(times[-1] + 1, rule.stop_id)
+    elif len(output) == 1 or output[-2] >= rule.first_id:  # One has just begun.
+        bits = _run(0, rule.first_id)
+    else:  # One has just ended, so the next begins or the answer ends.
+        bits = _run(rule.text_stop_id, rule.first_id) | _run(times[-1], rule.stop_id)
+    return bits.to_bytes(-(-rule.stop_id // 8), "little")
+
+
+def _run(first: int, stop: int) -> int:
+    return (1 << stop) - (1 << first)
 
 
 def _bitmask(ids: Sequence[int]) -> bytes:

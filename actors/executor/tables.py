@@ -76,6 +76,6 @@ def with_scratch(plan: Plan) -> Plan:
 
 
 def _scratch_for(group: CacheGroup, plan: Plan) -> int:
-    if group.window:
+    if group.window and group.kind != "cross":
         return min(pages_for(group.window + plan.most_step_tokens) + 1, pages_for(plan.context_tokens))
-    return int(group.pool is Pool.SLOTS)
+    return int(group.pool is Pool.SLOTS or group.start > 0)

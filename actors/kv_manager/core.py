@@ -137,15 +137,15 @@ class KvManager(Core[KvState]):
         held: list[Counter[tuple[bytes, int]]] = [Counter() for _ in Pool]
         for holder in state.holders.values():
             for number, (group, table) in enumerate(zip(self._groups, holder.tables, strict=True)):
-                first = group.first_kept(len(table))
-                assert table.count(NO_PAGE) == first and NO_PAGE not in table[first:], "a holder keeps the wrong pages"
-                keys = [node_key(digest, number) for digest in holder.digests[first:]]
-                held[group.pool].update(zip(keys, table[first:], strict=True))
+                kept = [index for index, page in enumerate(table) if page != NO_PAGE]
+                assert kept == list(group.kept(len(holder.digests))), "a holder keeps the wrong pages"
+                held[group.pool].update((node_key(holder.digests[index], number), table[index]) for index in kept)
         for key, page in self._tiers.restorer.held():
             held[self._groups[key[-1]].pool][key, page] += 1
         for stock, counts in zip(state.stocks, held, strict=True):
             stock.audit(counts)
-        state.stocks[Pool.PAGES].tree.audit_order({n for n, group in enumerate(self._groups) if not group.window})
+        from_the_root = {number for number, group in enumerate(self._groups) if not (group.window or group.start)}
+        state.stocks[Pool.PAGES].tree.audit_order(from_the_root)
         assert set(state.claimants.values()) <= state.holders.keys()
         assert state.tiers.restorer.restores.keys() <= state.parked.keys()
         self._tiers.audit()
@@ -190,8 +190,8 @@ class KvManager(Core[KvState]):
 
     def _cached_table(self, number: int, digests: list[bytes]) -> tuple[int, ...]:
         group = self._groups[number]
-        tree, first = self.state.stocks[group.pool].tree, group.first_kept(len(digests))
-        return (*[NO_PAGE] * first, *[tree.page(node_key(digest, number)) for digest in digests[first:]])
+        tree, kept = self.state.stocks[group.pool].tree, group.kept(len(digests))
+        return tuple([tree.page(node_key(x, number)) if index in kept else NO_PAGE for index, x in enumerate(digests)])
 
     def _add_holder(
         self, holder_id: str, salt: str, tokens: int, digests: list[bytes], pages: Pages, interest: Interest

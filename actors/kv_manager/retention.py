@@ -18,11 +18,11 @@ _NS_PER_S = 10**9
 
 def lifetimes(interest: Interest, group: CacheGroup, depth: int, pages: int) -> dict[int, int]:
     """For a sequence of so many pages that starts from this depth: each index that it uses or marks, with its TTL."""
-    ttls_s = dict.fromkeys(range(group.first_kept(depth), depth), 0)
+    ttls_s = dict.fromkeys(group.kept(depth), 0)
     for mark in sorted(interest.marks, key=lambda mark: mark.ttl_s):
         stop = min(mark.tokens // PAGE_TOKENS, pages)
         first = group.first_kept(min(max(0, mark.tokens - PREFACE_TOKENS) // PAGE_TOKENS, stop))
-        ttls_s.update(dict.fromkeys(range(first, stop), mark.ttl_s))
+        ttls_s.update(dict.fromkeys(range(first, group.kept(stop).stop), mark.ttl_s))
     return ttls_s
 
 

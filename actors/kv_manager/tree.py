@@ -43,8 +43,8 @@ def resumable_depth(groups: Sequence[CacheGroup], digests: Sequence[bytes], has:
         settled = True
         for number, group in enumerate(groups):
             # A page that is missing for one depth is missing for every depth down to its own.
-            index = group.first_kept(depth)
-            while index < depth:
+            index, stop = group.first_kept(depth), group.kept(depth).stop
+            while index < min(stop, depth):
                 if has(node_key(digests[index], number)):
                     index += 1
                 else:

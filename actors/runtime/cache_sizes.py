@@ -21,13 +21,16 @@ def least_bytes(model: ModelInfo, context_tokens: int) -> int:
 
 
 def longest_context(model: ModelInfo, cache_bytes: int) -> int:
-    contexts = range(PAGE_TOKENS, model.context_tokens + 1, PAGE_TOKENS)
+    """As --max-model-len counts it."""
+    contexts = range(model.source_tokens + PAGE_TOKENS, model.context_tokens + 1, PAGE_TOKENS)
     return bisect_right(contexts, cache_bytes, key=lambda tokens: least_bytes(model, tokens)) * PAGE_TOKENS
 
 
 def describe(model: ModelInfo, context_tokens: int, pages: int, slots: int) -> str:
     """The tokens are those of sequences that fill the context, so they include what a window has passed."""
     needed = context_pages(model, context_tokens)
+    if model.source_tokens:
+        return f"{pages // needed:,} windows of audio with their text"
     tokens = [f"{pages * pages_for(context_tokens) // needed * PAGE_TOKENS:,} tokens"] if needed else []
     return " and ".join([*tokens, f"the recurrent state of {slots // SLOTS_PER_SEAT:,} sequences"] if slots else tokens)
 
@@ -41,7 +44,7 @@ def usual_bytes(model: ModelInfo, context_tokens: int, seats: int, spare_bytes: 
 
 def _useful_bytes(model: ModelInfo, context_tokens: int, seats: int) -> int:
     """Room for a whole context on every seat. What a window has passed is still of use to the prefix cache."""
-    groups = sum(group.pool is Pool.PAGES for group in model.cache_groups)
+    groups = sum(group.pool is Pool.PAGES and not group.start for group in model.cache_groups)
     return model.cache_bytes(seats * groups * pages_for(context_tokens), _useful_slots(seats))
 
 

@@ -23,9 +23,9 @@ class Allocator:
         kinds = {(policy.group.kind, policy.group.window): policy for policy, _ in self._groups}
         alike = Counter((group.kind, group.window) for group in groups)
         self._kinds = [(policy, alike[kind]) for kind, policy in kinds.items()]
-        # The groups of one pool draw on it in step.
+        # The groups of one pool draw on it in step. Those with a later start take the place of the cross groups.
         pools = {policy.group.pool: policy for policy, _ in self._groups}
-        sharing = Counter(group.pool for group in groups)
+        sharing = Counter(group.pool for group in groups if not group.start)
         self._pools = [(policy, accounts[pool], sharing[pool]) for pool, policy in pools.items()]
 
     def lacks(self, entries: int) -> bool:
@@ -85,7 +85,8 @@ class Allocator:
         """Add up to so many entries to each of a sequence's tables."""
         if not (entries := self.afford(entries)):
             return ()
-        pages = tuple([policy.take(entries, account.free) for policy, account in self._groups])
+        added = range(track.pages, track.pages + entries)
+        pages = tuple([policy.take(added, account.free) for policy, account in self._groups])
         self.append(track, pages)
         return pages
 

@@ -11,7 +11,7 @@ _NOTICE_TOKENS = 4  # A stream's next slot is leased so long before it is needed
 
 
 class Full:
-    """Keeps a page for all its tokens."""
+    """Keeps every page that it gets."""
 
     spare = 4  # Asked for beyond the need, so that leases come in batches.
 
@@ -22,7 +22,7 @@ class Full:
 
     def pages_to_come(self, track: Track, final_tokens: int) -> int:
         """How many more pages than now a sequence will hold at once, on its way to this length."""
-        return max(0, pages_for(final_tokens) - track.pages)
+        return max(0, self.group.most_pages(final_tokens) - len(self.group.paged(track.pages)))
 
     def due(self, tracks: list[Track]) -> int:
         """How many pages or slots these sequences will take in the next steps."""
@@ -36,8 +36,9 @@ class Full:
         """How many of these entries can be added to a table."""
         return min(entries, free)
 
-    def take(self, entries: int, free: list[int]) -> tuple[int, ...]:
-        return tuple([free.pop() for _ in range(entries)])
+    def take(self, entries: range, free: list[int]) -> tuple[int, ...]:
+        paged = self.group.paged(entries.stop)
+        return tuple([free.pop() if index in paged else NO_PAGE for index in entries])
 
     def intact(self, computed: int) -> int:
         """How many of a sequence's computed tokens still count, if nobody knows how far the steps in flight got."""
@@ -79,8 +80,8 @@ class Recurrent(Full):
     def afford(self, entries: int, free: int) -> int:
         return entries if free > 0 else 0
 
-    def take(self, entries: int, free: list[int]) -> tuple[int, ...]:
-        return (*[NO_PAGE] * (entries - 1), free.pop())
+    def take(self, entries: range, free: list[int]) -> tuple[int, ...]:
+        return (*[NO_PAGE] * (len(entries) - 1), free.pop())
 
     def intact(self, computed: int) -> int:
         return computed - computed % PAGE_TOKENS
@@ -89,6 +90,7 @@ class Recurrent(Full):
 POLICIES: dict[CacheKind, type[Full]] = {
     "full": Full,
     "latent": Full,
+    "cross": Full,
     "sliding": Windowed,
     "chunked": Windowed,
     "recurrent": Recurrent,

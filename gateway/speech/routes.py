@@ -1,8 +1,18 @@
 """The routes."""
 
+from contextlib import aclosing
+from functools import partial
+
 from aiohttp import web
+from msgspec.structs import replace
 
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.speech.form import Form
+from greenroom.gateway.speech.listener import Listener
+from greenroom.gateway.speech.multipart import read_upload
+from greenroom.gateway.speech.reply import Reply
+from greenroom.messages.media import Medium
+from greenroom.messages.speech import SpeechTask
 
 
 class SpeechRoutes:
@@ -10,4 +20,24 @@ class SpeechRoutes:
         self._reception = reception
 
     def routes(self) -> list[web.RouteDef]:
-        return []
+        return [
+            web.post("/v1/audio/transcriptions", partial(self._write_down, "transcribe")),
+            web.post("/v1/audio/translations", partial(self._write_down, "translate")),
+        ]
+
+    async def _write_down(self, task: SpeechTask, request: web.Request) -> web.StreamResponse:
+        file, fields = await read_upload(request)
+        form = Form.read(fields, task)
+        async with (
+            self._reception.desk(form.model, "transcribe") as desk,
+            desk.intake.stored(Medium("audio", data=file)) as audio,
+        ):
+            del file  # The store has it, for what may be minutes.
+            ticket = desk.ticket(request, replace(form, file=audio.digest))
+            listener, reply = Listener(desk, request, ticket, form), Reply(form, ticket)
+            async with aclosing(listener.listen(form.speech(audio))) as arrivals:
+                if form.stream:
+                    return await reply.stream(request, arrivals)
+                async for arrived in arrivals:
+                    reply.take(arrived)
+            return reply.whole(listener.recording)

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "e4a5f9ae4bbab393"}
+DIGESTS = {1: "5a82d2a48a15db76"}
 
 
 def without_prose(schema):

@@ -32,7 +32,8 @@ class Tables:
         return fork
 
     def _pages_for(self, group: CacheGroup, table: list[int], start: int, end: int) -> list[int]:
-        table += [next(self._pages) for _ in range(len(table), pages_for(end))]
+        paged = group.paged(pages_for(end))
+        table += [next(self._pages) if index in paged else NO_PAGE for index in range(len(table), pages_for(end))]
         return [NO_PAGE] * group.first_page(start) + table[group.first_page(start) :]
 
     def _slots_for(self, fresh: bool) -> list[int]:

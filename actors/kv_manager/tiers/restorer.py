@@ -56,7 +56,7 @@ class Restorer:
             keys = [
                 node_key(digest, number)
                 for number, group in enumerate(self._groups)
-                for digest in digests[group.first_kept(depth) :]
+                for digest in digests[group.first_kept(depth) : group.kept(len(digests)).stop]
             ]
             restore.seek = depot.order(Seek(depot.ticket(), tuple(key for key in keys if not depot.on_device(key))))
         self._survey(restore)
@@ -145,12 +145,12 @@ class Restorer:
         depth = resumable_depth(
             self._groups, digests, lambda key: depot.on_device(key) or depot.on_host(key) or key in restore.on_disk
         )
-        firsts = [group.first_kept(depth) for group in self._groups]
+        kept = [group.kept(depth) for group in self._groups]
         restore.wanted = [
             Label(node_key(digests[index], number), node_key(digests[index - 1], number) if index else None)
-            for index in range(min(firsts), depth)
-            for number, first in enumerate(firsts)
-            if index >= first
+            for index in range(min(own.start for own in kept), depth)
+            for number, own in enumerate(kept)
+            if index in own
         ]
         self._hold_arrivals(restore, restore.wanted)
         restore.wanted = [label for label in reversed(restore.wanted) if label.key not in restore.held]
