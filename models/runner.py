@@ -6,7 +6,7 @@ from pathlib import Path
 from greenroom.kernels.device import Device, Launcher, Memory, Picks
 from greenroom.kernels.operations.adapters import PackedAdapter
 from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE, Chunk, Pick, StepLimits
-from greenroom.messages.model import pages_for
+from greenroom.messages.model import NO_PAGE, pages_for
 from greenroom.models import registry
 from greenroom.models.adapters.resident import Resident
 from greenroom.models.errors import ModelError
@@ -134,4 +134,5 @@ class Runner:
         first, end = pages_for(chunk.start), pages_for(chunk.start + len(chunk.tokens))
         for group, table in zip(self.info.cache_groups, chunk.pages, strict=False) if first < end else ():
             for page in table[first:end] if group.kind != "recurrent" else ():
-                self._cache.will_write(page * self.info.page_bytes, self.info.page_bytes)
+                if page != NO_PAGE:
+                    self._cache.will_write(page * self.info.page_bytes, self.info.page_bytes)

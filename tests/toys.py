@@ -35,7 +35,9 @@ class Segfault(BaseException):
 def toy_groups(kinds):
     """From words such as "full sliding:20 recurrent", where a number is a window."""
     words = [word.partition(":") for word in kinds.split()]
-    return tuple(CacheGroup(kind, (layer,), int(window or 0)) for layer, (kind, _, window) in enumerate(words))
+    groups = [CacheGroup(kind, (layer,), int(window or 0)) for layer, (kind, _, window) in enumerate(words)]
+    start = max(pages_for(group.window) * PAGE_TOKENS * (group.kind == "cross") for group in groups)
+    return tuple(group if group.kind == "cross" else replace(group, start=start) for group in groups)
 
 
 def toy_plan(
@@ -156,7 +158,7 @@ class ToyModel:
     def _read(self, group, table, position):
         if group.kind == "recurrent":
             return self.slots[table[0]][:] if position else []
-        first = _first_seen(group, position)
+        first, position = _first_seen(group, position), min(position, _end_of(group, position))
         values = [value for page in table[first // PAGE_TOKENS : pages_for(position)] for value in self.pages[page]]
         return values[first % PAGE_TOKENS :][: position - first]
 
@@ -165,6 +167,9 @@ class ToyModel:
         seen, written = self._read(group, table, chunk.start), []
         weights = layer, chunk.regime + 2 * self.adapters.get(chunk.adapter, -1)
         for position, token in enumerate(chunk.tokens, chunk.start):
+            if not group.start <= position < _end_of(group, position + 1):  # It keeps nothing of this token.
+                written.append(NAN if NAN in seen else hash(tuple(seen)))
+                continue
             del seen[: len(seen) - (position - _first_seen(group, position))]
             own = token, position, *seen_ahead(chunk, position)
             value = NAN if token == GIVES_NAN or NAN in seen else hash((*weights, *own, *seen))
@@ -189,7 +194,11 @@ def _first_seen(group, position):
     if group.kind == "chunked":
         return position // group.window * group.window
     reach = {"sliding": group.window - 1, "recurrent": 1}.get(group.kind, position)
-    return max(0, position - reach)
+    return min(position, max(group.start, position - reach))
+
+
+def _end_of(group, position):
+    return group.window if group.kind == "cross" else position
 
 
 class ToyGuide:

@@ -300,7 +300,7 @@ class Executor(Core[ExecutorState]):
             return chunk
         allowed = steering.allowed_after(lane.tokens)
         banned, counts = steering.banned(lane.tokens, allowed), steering.counts(lane.tokens)
-        return chunk._replace(allowed=allowed, banned=banned, counts=counts)
+        return chunk._replace(allowed=allowed, banned=banned, counts=counts, rivals=steering.rivals)
 
     def _launch(self, chunks: dict[str, Chunk]) -> Pass:
         for lane_id, chunk in chunks.items():

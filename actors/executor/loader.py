@@ -30,6 +30,7 @@ from greenroom.models.loading import Checkpoint
 from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
 from greenroom.models.software import software_digest
+from greenroom.models.towers.gallery import Supply
 
 log = structlog.get_logger()
 
@@ -73,7 +74,7 @@ def load(
             passed, used_bytes = _try_out(checkpoint, weights, plan, board)
         if passed:
             report(Loading(1.0, "The same-tokens check passed"))
-        else:
+        elif passed is not None:
             log.warning("the same-tokens check failed, so answers may depend on the load", kernel_path=device.path)
         if hardware.gpu:
             budget = hardware.gpu._replace(executor_bytes=hardware.gpu.executor_bytes + used_bytes)
@@ -106,8 +107,11 @@ def _check_adapters(setup: Setup, checkpoint: Checkpoint, report: Callable[[Load
     return linears
 
 
-def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) -> tuple[bool, int]:
-    """Does all that an executor will. Returns whether the bits held, and how much of a GPU's memory that took."""
+def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) -> tuple[bool | None, int]:
+    """Does all that an executor will. Returns whether the bits held, and how much of a GPU's memory that took.
+
+    The trial scores text, so it has no verdict on a model that does another task.
+    """
     context_tokens = min(plan.context_tokens, _CPU_TRIAL_TOKENS) if plan.device == "cpu" else plan.context_tokens
     device, pages = checkpoint.device, same_bits.pages_needed(plan.model, context_tokens)
     cache = device.store.allocate(plan.model.cache_bytes(pages, same_bits.SLOTS))
@@ -125,8 +129,9 @@ def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) 
         adapter_slots=plan.adapter_slots,
         threads=plan.threads,
         progress=board.progress_counter,
+        supply=Supply(step_patches=plan.step_patches),
     )
     runner.warm_up()
-    passed = same_bits.gives_same_bits(runner, plan.step_sequences)
+    passed = same_bits.gives_same_bits(runner, plan.step_sequences) if plan.model.task == "generate" else None
     after = device.store.gauge()
     return passed, max(0, before.free_bytes - after.free_bytes) if before and after else 0

@@ -33,7 +33,7 @@ class Hardware(NamedTuple):
 
 def make_claim(options: Options, model: ModelInfo, hardware: Hardware) -> Claim:
     available_bytes, overhead_bytes = _room(options, model, hardware)
-    context_tokens = min(options.max_model_len or model.context_tokens, model.context_tokens)
+    context_tokens = min(_context_tokens(options, model), model.context_tokens)
     cache_bytes = options.kv_cache_memory_bytes or cache_sizes.least_bytes(model, context_tokens)
     spoken_for_bytes = 0 if hardware.gpu else tier_sizes.host_bytes(options) + _IMPORTS_BYTES
     fixed_bytes = model.weight_bytes + overhead_bytes + spoken_for_bytes
@@ -41,9 +41,10 @@ def make_claim(options: Options, model: ModelInfo, hardware: Hardware) -> Claim:
 
 
 def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest: str, hardware: Hardware) -> Plan:
-    context_tokens = options.max_model_len or model.context_tokens
+    context_tokens = _context_tokens(options, model)
     if context_tokens > model.context_tokens:
-        raise StartError(f"--max-model-len {context_tokens} is past the model's context of {model.context_tokens}")
+        most_tokens = model.context_tokens - model.source_tokens
+        raise StartError(f"--max-model-len {options.max_model_len} is past the model's context of {most_tokens}")
     threads, on_gpu = options.threads or hardware.cores, hardware.device != "cpu"
     step_tokens = options.max_num_batched_tokens or (4096 if on_gpu else _cpu_step_tokens(model, threads))
     sequences = options.max_num_seqs or (256 if on_gpu else 64)
@@ -76,6 +77,10 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         step_patches=options.max_num_encoder_input_tokens or step_tokens,
         encoded_tokens=_encoded_tokens(options, model),
     )
+
+
+def _context_tokens(options: Options, model: ModelInfo) -> int:
+    return model.source_tokens + options.max_model_len if options.max_model_len else model.context_tokens
 
 
 def _cpu_step_tokens(model: ModelInfo, threads: int) -> int:
@@ -119,8 +124,8 @@ def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequen
     if kv_bytes < context_bytes:
         raise StartError(
             f"a KV cache of {size(kv_bytes)} holds {cache_sizes.longest_context(model, kv_bytes)} tokens, but "
-            f"one context of {context_tokens} needs {size(context_bytes)}: raise --kv-cache-memory-bytes or lower "
-            "--max-model-len"
+            f"one context of {context_tokens - model.source_tokens} needs {size(context_bytes)}: raise "
+            "--kv-cache-memory-bytes or lower --max-model-len"
         )
     if kv_bytes > spare_bytes:
         advice = _way_to_fit(options, model, spare_bytes)

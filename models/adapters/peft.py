@@ -23,7 +23,7 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _EXPERT = re.compile(r"(?<=\.experts\.)(0|[1-9][0-9]{0,8})(?=\.)")
 _OTHER_SENSES = re.compile(
-    r"(^|\.)(vision_\w+|visual|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector)\."
+    r"(^|\.)(vision_\w+|visual|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector|encoder)\."
 )
 _WRAPPED = ".base_layer"  # What PEFT calls the layer within each of its own.
 

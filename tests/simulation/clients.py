@@ -77,8 +77,10 @@ class Clients:
         prefix = rng.choice(self.prefixes)[: rng.choice((0, 15, 16, 32, 33, 48))]
         ids = prefix + [rng.randrange(1, 4) for _ in range(rng.choice((0, 1, 1, 5, 17)))] or [1]
         ids = self._with_spans(ids) if self.world.plan.model.senses else ids
+        if source_tokens := self.world.plan.model.source_tokens:
+            ids = [rng.choice((toy_media.RED, toy_media.BLUE))] * source_tokens + ids[-40:]
         if rng.random() < poison_odds:
-            ids.insert(rng.randrange(len(ids) + 1), rng.choice(POISONS))
+            ids.insert(rng.randrange(source_tokens, len(ids) + 1), rng.choice(POISONS))
         settings = Settings(
             max_tokens=rng.randint(1, min(room - len(ids), 48)),
             ignore_eos=rng.random() < 0.2,

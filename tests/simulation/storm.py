@@ -31,6 +31,7 @@ KINDS = (
     "sliding:5 chunked:16",
     "full sliding:17 sliding:17",
     "full chunked:40",
+    "full cross:30",
     "recurrent",
     "full recurrent",
     "latent sliding:32 chunked:24 recurrent",
@@ -50,9 +51,9 @@ class Storm:
         self.rng = rng = random.Random(seed)
         kinds, spare_pages = rng.choice(KINDS), rng.choice((0, 1, 3, 6, 40))
         paged = [group for group in toys.toy_groups(kinds) if group.pool is Pool.PAGES]
-        drafter = None if "recurrent" in kinds else DRAFTERS[seed % len(DRAFTERS)]
+        drafter = None if {"recurrent", "cross:30"} & set(kinds.split()) else DRAFTERS[seed % len(DRAFTERS)]
         spans = SPANS[seed % len(SPANS)]
-        whole_tokens = WHOLE_TOKENS * (spans == "whole" and "recurrent" not in kinds)
+        whole_tokens = WHOLE_TOKENS * (spans == "whole" and "recurrent" not in kinds and "cross" not in kinds)
         plan = toys.toy_plan(
             pages=sum(group.most_pages(CONTEXT_TOKENS, whole_tokens) + spare_pages for group in paged),
             context_tokens=CONTEXT_TOKENS,

@@ -175,10 +175,18 @@ SPAN_RULES = {
     "a text encoder's pages are not shared": (Track.salt, "if job.reads_cache", "if True"),
     "a text encoder's prompt reads no cache": (Track.matchable, "self.sequence.job.reads_cache and ", ""),
 }
+CROSS_RULES = {
+    "a cross group has pages only for its window": (
+        CacheGroup.paged,
+        "min(entries, pages_for(self.window))",
+        "entries",
+    ),
+}
 # These need one kind of model, and are found sooner if every seed has it.
 KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")
 KINDS |= dict.fromkeys(DRAFT_RULES | TIER_RULES | SPAN_RULES, "full")
-RULES |= WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES | TIER_RULES | SPAN_RULES
+KINDS |= dict.fromkeys(CROSS_RULES, "full cross:30")
+RULES |= CROSS_RULES | WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES | TIER_RULES | SPAN_RULES
 
 
 @pytest.mark.parametrize("rule", RULES)
