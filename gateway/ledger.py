@@ -12,7 +12,7 @@ from greenroom.gateway.poison import Standing, Strike, judge
 from greenroom.messages.cast import Actor, Drain, Progress, Roster, Verdict
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.prompts import Canary, Settings
+from greenroom.messages.prompts import Canary, Settings, media_of
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Job, Load, Request, Sequence
 from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
@@ -139,6 +139,8 @@ class Ledger(Core[LedgerState]):
         del self.state.entries[entry.request.id]
         if entry.job:  # The scheduler knows nothing of stop strings or of clients.
             self.send(Actor.SCHEDULER, Cancel(entry.request.id))
+        elif media_of(entry.request.prompt):
+            self.send(Actor.TOKENIZER, Cancel(entry.request.id))
         if entry.canary_roster is not None:
             self._hear_canary(Verdict(entry.canary_roster, error))
 
