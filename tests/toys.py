@@ -159,7 +159,8 @@ class ToyModel:
         if group.kind == "recurrent":
             return self.slots[table[0]][:] if position else []
         first, position = _first_seen(group, position), min(position, _end_of(group, position))
-        values = [value for page in table[first // PAGE_TOKENS : pages_for(position)] for value in self.pages[page]]
+        pages = table[first // PAGE_TOKENS : pages_for(position)] if first < position else ()
+        values = [value for page in pages for value in self.pages[page]]
         return values[first % PAGE_TOKENS :][: position - first]
 
     def _mix(self, chunk, layer, group, table):
