@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from greenroom.messages.adapters import Adapter
 from greenroom.messages.base import Value
-from greenroom.messages.media import Medium
+from greenroom.messages.media import Medium, Senses
 from greenroom.messages.pooling import Passage
 from greenroom.messages.speech import Speech
 from greenroom.messages.structure import Constraint, Toolset
@@ -102,6 +102,13 @@ def media_of(prompt: Prompt) -> list[Medium]:
     if isinstance(prompt, Chat):
         return [medium for turn in prompt.turns for medium in turn.media]
     return [prompt.audio] if isinstance(prompt, Speech) else []
+
+
+def media_refusal(media: Sequence[Medium], senses: Senses | None) -> str | None:
+    kinds = senses.kinds if senses else ()
+    if unread := [medium.kind for medium in media if medium.kind not in kinds]:
+        return f"This model takes no {unread[0]} input, only {' and '.join(('text', *kinds))}."
+    return None
 
 
 def with_media(prompt: Prompt, media: Sequence[Medium]) -> Prompt:

@@ -25,7 +25,7 @@ from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.media import Medium
-from greenroom.messages.prompts import Chat, media_of
+from greenroom.messages.prompts import Chat, media_of, media_refusal
 from greenroom.messages.requests import Cancel, Encoded, Failed, Request
 from greenroom.messages.steps import Grammar
 from greenroom.messages.wire import CoreMessage
@@ -115,9 +115,7 @@ class Tokenizer(Core[TokenizerState]):
         return in_foyer + sum(len(vetting.waiting) for vetting in self.state.vettings.values())
 
     def _admit(self, request: Request, media: Sequence[Medium]) -> None:
-        kinds = self.plan.model.senses.kinds if self.plan.model.senses and self._decoder else ()
-        if unread := [medium.kind for medium in media if medium.kind not in kinds]:
-            reason = f"This model takes no {unread[0]} input, only {' and '.join(('text', *kinds))}."
+        if reason := media_refusal(media, self.plan.model.senses if self._decoder else None):
             self._refuse(request, MediaError(reason))
         else:
             self.state.foyer.join(request)

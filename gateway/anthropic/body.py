@@ -63,7 +63,7 @@ class CountTokens(Order, kw_only=True):
 
     def chat(self) -> Chat:
         said = list(turns(self.system, self.messages))
-        if said and said[-1].role == "assistant" and not (said[-1].texts or said[-1].calls):
+        if said and said[-1].role == "assistant" and not (said[-1].texts or said[-1].media or said[-1].calls):
             said.pop()
         if not said:
             raise ApiError("`messages` has no content.", "messages")

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from greenroom.gateway.anthropic.signatures import hidden_thought
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.media.content import Said, turn_of
+from greenroom.messages.media import Medium
 from greenroom.messages.prompts import Breakpoint, Call, Turn
 
 # Claude Code opens its system prompt with this line. It differs in each request, so no prefix would ever be cached.
@@ -30,6 +32,7 @@ class CacheControl(msgspec.Struct):
 class Source(msgspec.Struct):
     type: str
     data: str | None = None
+    url: str | None = None
     content: "Content | None" = None
 
 
@@ -58,15 +61,22 @@ class Block(msgspec.Struct):
         inner = self.source.content if isinstance(self.source, Source) else self.content
         return max([self.cache_control.ttl_s if self.cache_control else 0, *(block.ttl_s for block in _blocks(inner))])
 
-    def texts(self) -> Iterable[str | None]:
+    def contents(self) -> Iterable[str | Medium | None]:
         match self:
             case Block(type="text", text=str(text)) | Block(type="tool_reference", tool_name=str(text)):
                 return [text]
+            case Block(type="image", source=Source(type="base64", data=str(data))):
+                return [Medium("image", url=f"data:;base64,{data}")]
+            case Block(type="image", source=Source(type="url", url=str(url))):
+                return [Medium("image", url=url)]
+            case Block(type="image"):
+                reason = "An `image` block needs a `source` of type `base64` with `data`, or of type `url` with `url`."
+                raise ApiError(reason, "messages")
             case Block(type="document", source=Source(type="text" | "content") as source):
-                return [self.title, self.context, *_texts(source.data or source.content)]
+                return [self.title, self.context, *_contents(source.data or source.content)]
             case Block(type="search_result", source=str(source)):
-                return [self.title, source, *_texts(self.content)]
-        raise ApiError(f"This model reads only text, and a block of type `{self.type[:50]}` here has none.", "messages")
+                return [self.title, source, *_contents(self.content)]
+        raise ApiError(f"Only text and images are read, and this `{self.type[:50]}` block has neither.", "messages")
 
     def call(self) -> Call:
         if not (self.id and self.name):
@@ -76,11 +86,12 @@ class Block(msgspec.Struct):
     def result(self) -> Turn:
         if not self.tool_use_id:
             raise ApiError("A `tool_result` block needs a `tool_use_id`.", "messages")
-        texts = _texts(self.content)
+        said = _contents(self.content)
         if self.is_error:  # No template has a place for the flag.
-            texts = ("Error: " + "\n".join(texts),)
-        marked = (Breakpoint(max(1, len(texts)), self.ttl_s),) if self.ttl_s else ()
-        return Turn("tool", texts, call_id=self.tool_use_id, breakpoints=marked)
+            said = [f"Error: {said[0]}", *said[1:]] if said and isinstance(said[0], str) else ["Error: ", *said]
+        turn = turn_of("tool", [*map(Said, said), Said("", self.ttl_s)])
+        marked = tuple(replace(point, texts=max(1, point.texts)) for point in turn.breakpoints)
+        return replace(turn, call_id=self.tool_use_id, breakpoints=marked)
 
 
 Content = str | list[Block]
@@ -99,17 +110,12 @@ def turns(system: Content, messages: Sequence[Message]) -> Iterator[Turn]:
             yield _assistant_turn(blocks)
         elif role == "user":
             yield from _user_turns(blocks)
-        elif (turn := _turn("system", [_unbilled(block) for block in blocks])).texts:
+        elif (turn := _turn("system", [_unbilled(block) for block in blocks])).texts or turn.media:
             yield turn
 
 
 def _turn(role: str, blocks: list[Block]) -> Turn:
-    texts: list[str] = []
-    marked = []
-    for block in blocks:
-        texts += _texts([block])
-        marked += [Breakpoint(len(texts), block.ttl_s)] if block.ttl_s else []
-    return Turn(role, tuple(texts), breakpoints=tuple(marked))
+    return turn_of(role, (part for block in blocks for part in (*map(Said, _contents([block])), Said("", block.ttl_s))))
 
 
 def _unbilled(block: Block) -> Block:
@@ -133,12 +139,12 @@ def _user_turns(blocks: list[Block]) -> list[Turn]:
     """Templates want results straight after their calls."""
     results = [block.result() for block in blocks if block.type == "tool_result"]
     said = _turn("user", [block for block in blocks if block.type != "tool_result"])
-    return [*results, said] if said.texts or not results else results
+    return [*results, said] if said.texts or said.media or not results else results
 
 
 def _blocks(content: Content | None) -> list[Block]:
     return [Block("text", content)] if isinstance(content, str) else content or []
 
 
-def _texts(content: Content | None) -> tuple[str, ...]:
-    return tuple(text for block in _blocks(content) for text in block.texts() if text)
+def _contents(content: Content | None) -> list[str | Medium]:
+    return [each for block in _blocks(content) for each in block.contents() if each]

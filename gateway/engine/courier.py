@@ -10,12 +10,18 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
 
 from msgspec.structs import replace
 
 from greenroom.gateway.engine.errors import EngineError
+from greenroom.gateway.engine.escorts import Escorts
 from greenroom.gateway.engine.frames import REHEARSAL, News, Relayed, read_frames, write_frame
-from greenroom.messages.requests import Cancel, Delta, Encoded, Request
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.media.intake import Intake
+from greenroom.messages.prompts import Prompt, media_of
+from greenroom.messages.requests import Cancel, Delta, Encoded, Failed, Request
 
 Post = list[tuple[int, News]] | EngineError  # Each message comes with its request's place in the call.
 
@@ -34,11 +40,12 @@ class _Errand:
 
 
 class Courier:
-    def __init__(self, socket_path: str, most_open: int) -> None:
+    def __init__(self, socket_path: str, most_open: int, intake: Intake | None = None) -> None:
         self._socket_path = socket_path
         self._most_open = most_open
         self._waiting: OrderedDict[_Errand, None] = OrderedDict()
         self._open: dict[str, _Errand] = {}
+        self._escorts = Escorts[_Errand](intake)
         self._numbers = itertools.count()
         self._writer: asyncio.StreamWriter | None = None
         self._fruitless_connections = 0
@@ -82,6 +89,7 @@ class Courier:
                     self._problem = self._problem or "The engine has stopped: its supervisor has gone."
                 self._loop.run_until_complete(asyncio.sleep(0))
                 self._fail_all(self._problem)
+                self._loop.run_until_complete(self._escorts.gone())
 
     async def _carry(self) -> None:
         while not self._problem:
@@ -101,12 +109,27 @@ class Courier:
                 self._fail_all("The gateway keeps crashing.")
 
     def _add(self, errands: list[_Errand]) -> None:
-        self._waiting |= dict.fromkeys(errands)
+        for _, group in itertools.groupby(errands, lambda errand: (id(errand.request.prompt), errand.rehearsal)):
+            choices = list(group)
+            if media_of(prompt := choices[0].request.prompt):
+                self._escorts.start(prompt, choices, partial(self._add_stored, choices))
+            else:
+                self._waiting |= dict.fromkeys(choices)
+        self._send_waiting()
+
+    def _add_stored(self, choices: list[_Errand], stored: Prompt | Exception) -> None:
+        if isinstance(stored, Exception):
+            choices[0].deliver([(choices[0].place, _failure(stored))])
+            return
+        for errand in choices:
+            errand.request = replace(errand.request, prompt=stored)
+            self._waiting[errand] = None
         self._send_waiting()
 
     def _drop(self, errands: list[_Errand]) -> None:
         for errand in errands:
             self._waiting.pop(errand, None)
+            self._escorts.dismiss(errand)
         self._send([Cancel(errand.sent_as) for errand in errands if self._open.pop(errand.sent_as, None)])
         self._send_waiting()
 
@@ -137,17 +160,26 @@ class Courier:
                 self._fruitless_connections = 0
             posts[errand.deliver].append((errand.place, message))
             if _is_last(message):
-                del self._open[message.id]
+                self._escorts.dismiss(self._open.pop(message.id))
         for deliver, post in posts.items():
             deliver(post)
         self._send_waiting()
 
     def _fail_all(self, reason: str) -> None:
-        for deliver in {errand.deliver for errand in (*self._open.values(), *self._waiting)}:
+        errands = [*self._open.values(), *self._waiting, *self._escorts.charges()]
+        for deliver in {errand.deliver for errand in errands}:
             deliver(EngineError(reason))
+        for errand in errands:
+            self._escorts.dismiss(errand)
         self._open.clear()
         self._waiting.clear()
         self._fruitless_connections = 0
+
+
+def _failure(error: Exception) -> Failed:
+    if isinstance(error, ApiError) and error.status == HTTPStatus.BAD_REQUEST:
+        return Failed("", "invalid", error.message, error.param)
+    return Failed("", "internal", f"Storing the prompt's media failed: {error}")
 
 
 def _is_last(message: News) -> bool:

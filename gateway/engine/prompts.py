@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from greenroom.gateway.engine import documents
+from greenroom.gateway.engine.pictures import inlined
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.openai.conversation import Conversation
 from greenroom.messages.prompts import Prompt, Text, TokenIds
@@ -44,7 +45,7 @@ def read_prompt(given: object) -> Prompt:
 
 
 def read_conversation(options: Mapping[str, object], given: object) -> Prompt:
-    return documents.read({**options, "messages": given}, Conversation).chat()
+    return documents.read({**options, "messages": inlined(given)}, Conversation).chat()
 
 
 def _items(given: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """JSON in and out. What `read_body` returns is safe to send to any actor."""
 
+import asyncio
 import json
 import re
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from greenroom.gateway.errors import ApiError
 Body = TypeVar("Body")
 ErrorShape = Callable[[ApiError], dict[str, Any]]
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 64 << 20
+MAX_TEXT_BYTES = 16 << 20  # Of a body, without its files in base64. One long string is quick to read, and many are not.
 MAX_JSON_DEPTH = 100
 MAX_JSON_BRACKETS = 500_000  # Millions of arrays or objects take seconds to build, and every stream would wait.
 
@@ -28,6 +30,9 @@ _ERROR_TYPES: dict[int, str] = {
     HTTPStatus.SERVICE_UNAVAILABLE: "service_unavailable_error",
 }
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+_FILE_START = re.compile(rb';base64,|"data"\s{0,9}:\s{0,9}"')
+_MOST_FILES = 1024
+_QUICK_BYTES = 1 << 20
 
 
 async def read_json(request: web.Request) -> dict[str, Any]:
@@ -37,11 +42,13 @@ async def read_json(request: web.Request) -> dict[str, Any]:
         raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=error.status) from error
     except web.RequestPayloadError as error:
         raise ApiError("The body's transfer or content encoding is broken.") from error
-    return parse_json(data)
+    # Each pass over the body holds the interpreter's lock, but from a thread the streams get it in between.
+    return parse_json(data) if len(data) < _QUICK_BYTES else await asyncio.to_thread(parse_json, data)
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
-    if data.count(b"[") + data.count(b"{") > MAX_JSON_BRACKETS:
+    text = data if len(data) < _QUICK_BYTES else _without_files(data)
+    if text.count(b"[") + text.count(b"{") > MAX_JSON_BRACKETS:
         raise ApiError(f"The body has more than {MAX_JSON_BRACKETS} opening brackets and braces.")
     try:
         document = _decode(data.removeprefix(b"\xef\xbb\xbf"))
@@ -84,6 +91,19 @@ def error_response(error: ApiError, shape: ErrorShape) -> web.Response:
     elif error.status == HTTPStatus.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+def _without_files(data: bytes) -> bytes:
+    """Only the insides of strings are left out, wherever they are."""
+    kept, at, room_bytes = [], 0, MAX_TEXT_BYTES
+    while len(kept) < _MOST_FILES and (start := _FILE_START.search(data, at, at + room_bytes)):
+        kept.append(data[at : start.end()])
+        room_bytes -= len(kept[-1])
+        at = end if (end := data.find(b'"', start.end())) >= 0 else len(data)
+    if len(data) - at > room_bytes:
+        reason = f"The body is over the limit of {MAX_TEXT_BYTES} bytes, not counting its images and videos."
+        raise ApiError(reason, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    return b"".join([*kept, data[at:]])
 
 
 def _decode(data: bytes) -> Any:

@@ -1,11 +1,8 @@
 """The fields with which chat and Responses ask to keep a prompt in the cache."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
-
-from greenroom.messages.prompts import Breakpoint
 
 Retention = Literal["in_memory", "24h"]
 
@@ -30,12 +27,3 @@ class CacheBreakpoint(msgspec.Struct, frozen=True):
 
 def ttl_of(point: CacheBreakpoint | None) -> int:
     return _TTL_S if point else 0
-
-
-def breakpoints(parts: Iterable[tuple[str, CacheBreakpoint | None]]) -> tuple[Breakpoint, ...]:
-    """From a message's texts, of which the empty ones aren't in its turn."""
-    texts, found = 0, []
-    for text, point in parts:
-        texts += bool(text)
-        found += [Breakpoint(texts, _TTL_S)] if point else []
-    return tuple(found)

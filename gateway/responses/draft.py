@@ -65,7 +65,8 @@ class Draft:
 def _extend(items: list[Item | Reference], text: str) -> None:
     last = items[-1] if items else None
     if isinstance(last, Message) and last.role == "user":
-        *parts, tail = last.parts() or [Part("input_text", "")]
+        parts = last.parts()
+        tail = parts.pop() if parts and not parts[-1].is_image else Part("input_text", "")
         items[-1] = replace(last, content=[*parts, replace(tail, text=tail.words() + text)])
     else:
         items.append(Message("user", text))

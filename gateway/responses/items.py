@@ -8,9 +8,12 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.openai.caching import CacheBreakpoint, breakpoints
+from greenroom.gateway.media.content import Said, turn_of
+from greenroom.gateway.openai.caching import CacheBreakpoint, ttl_of
+from greenroom.gateway.openai.conversation import Detail
 from greenroom.gateway.responses.tools import custom_arguments, flat_name
-from greenroom.messages.prompts import Breakpoint, Call, Turn
+from greenroom.messages.media import Medium
+from greenroom.messages.prompts import Call, Turn
 
 Id = Annotated[str, Meta(max_length=512)]
 
@@ -23,11 +26,32 @@ class Part(msgspec.Struct, omit_defaults=True):
     refusal: str | None = None
     annotations: list[Any] | None = None
     prompt_cache_breakpoint: CacheBreakpoint | None = None
+    image_url: str | None = None
+    detail: Detail | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type == "input_image"
+
+    def said(self) -> Said:
+        if self.is_image and not self.image_url:
+            raise ApiError(
+                "A part of type `input_image` needs an `image_url`. There are no files to name by id.", "input"
+            )
+        content = Medium("image", url=self.image_url or "") if self.is_image else self.words()
+        return Said(content, ttl_of(self.prompt_cache_breakpoint))
+
+    def in_full(self, role: str) -> "Part":
+        if self.is_image:
+            return replace(self, detail=self.detail or "auto")
+        if role == "assistant":
+            return Part("output_text", self.words(), annotations=[])
+        return Part("input_text", self.words(), prompt_cache_breakpoint=self.prompt_cache_breakpoint)
 
     def words(self) -> str:
         text = self.refusal if self.type == "refusal" else self.text
         if text is None or self.type not in _TEXT_PARTS:
-            raise ApiError(f"This model reads only text, and a part of type `{self.type[:50]}` has none.", "input")
+            raise ApiError(f"Only text and images are read, and this `{self.type[:50]}` part has no text.", "input")
         return text
 
 
@@ -43,9 +67,7 @@ class Message(_Item, tag="message"):
     def parts(self) -> list[Part]:
         """In the full form, which a client may have shortened."""
         given = [Part("text", self.content)] if isinstance(self.content, str) else self.content
-        if self.role == "assistant":
-            return [Part("output_text", part.words(), annotations=[]) for part in given]
-        return [Part("input_text", part.words(), None, None, part.prompt_cache_breakpoint) for part in given]
+        return [part.in_full(self.role) for part in given]
 
 
 class Reasoning(_Item, tag="reasoning", omit_defaults=False):
@@ -109,7 +131,9 @@ def turns(items: Iterable[Item]) -> list[Turn]:
     for turn in map(_turn, items):
         if said and _goes_on(last := said[-1], turn):
             thought = "\n".join(filter(None, (last.thought, turn.thought))) or None
-            said[-1] = replace(last, texts=last.texts + turn.texts, thought=thought, calls=last.calls + turn.calls)
+            media = (*last.media, *(replace(medium, texts=len(last.texts) + medium.texts) for medium in turn.media))
+            texts, calls = last.texts + turn.texts, last.calls + turn.calls
+            said[-1] = replace(last, texts=texts, thought=thought, calls=calls, media=media)
         else:
             said.append(turn)
     return said
@@ -122,21 +146,17 @@ def _goes_on(last: Turn, turn: Turn) -> bool:
 def _turn(item: Item) -> Turn:
     match item:
         case Message():
-            role = "system" if item.role == "developer" else item.role
-            return Turn(role, _texts(item.content), breakpoints=_breakpoints(item.content))
+            return _said("system" if item.role == "developer" else item.role, item.content)
         case Reasoning():
-            return Turn("assistant", thought="\n".join(_texts(item.content or item.summary)) or None)
+            return Turn(
+                "assistant", thought="\n".join(filter(None, map(Part.words, item.content or item.summary))) or None
+            )
         case FunctionOutput():
-            return Turn("tool", _texts(item.output), call_id=item.call_id, breakpoints=_breakpoints(item.output))
+            return replace(_said("tool", item.output), call_id=item.call_id)
         case FunctionCall() | CustomCall():
             arguments = item.arguments or "{}" if isinstance(item, FunctionCall) else custom_arguments(item.input)
             return Turn("assistant", calls=(Call(item.call_id, flat_name(item.namespace, item.name), arguments),))
 
 
-def _breakpoints(content: str | list[Part]) -> tuple[Breakpoint, ...]:
-    parts = [] if isinstance(content, str) else content
-    return breakpoints((part.words(), part.prompt_cache_breakpoint) for part in parts)
-
-
-def _texts(content: str | list[Part]) -> tuple[str, ...]:
-    return tuple(filter(None, [content] if isinstance(content, str) else map(Part.words, content)))
+def _said(role: str, content: str | list[Part]) -> Turn:
+    return turn_of(role, [Said(content)] if isinstance(content, str) else map(Part.said, content))

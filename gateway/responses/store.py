@@ -15,13 +15,14 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.bodies import MAX_BODY_BYTES
 from greenroom.gateway.responses.items import Item
 
 Result = TypeVar("Result")
 
 MAX_RESPONSES = 10_000
-MAX_STORED_BYTES = 256 << 20
-MAX_CONVERSATION_BYTES = 16 << 20
+MAX_STORED_BYTES = 1 << 30
+MAX_CONVERSATION_BYTES = MAX_BODY_BYTES  # Its images are stored as they were sent.
 
 # The log survives a killed process with no fsync, and the file isn't meant to survive the machine.
 # Documents are a table apart because SQLite rewrites a whole row to change `used`.
