@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ class StoredArrays(Arrays):
         return array
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._file.keys())
+        yield from self._file.keys()
 
     def __len__(self) -> int:
         return len(self._file.keys())
@@ -51,13 +52,14 @@ class MediaStore:
                 self._store.add(medium.digest, {self._name: io.BytesIO(data)})
             return StoredArrays(folder / self._name)
 
-    def prepared_bytes(self, digest: str) -> int:
-        """0 if the store has only the file."""
+    @contextmanager
+    def hold(self, digest: str) -> Iterator[Path]:
+        """Gives the file that has its arrays once it is prepared."""
         with self._store.hold(digest) as folder:
-            return (folder / self._name).stat().st_size if (folder / self._name).exists() else 0
+            yield folder / self._name
 
     def fetch(self, digest: str) -> Arrays:
-        with self._store.hold(digest) as folder:
-            if not (folder / self._name).exists():
+        with self.hold(digest) as arrays:
+            if not arrays.exists():
                 raise Missing(f"the store has no arrays of {digest}")
-            return StoredArrays(folder / self._name)
+            return StoredArrays(arrays)

@@ -8,14 +8,15 @@ from typing import Self
 import msgspec
 import structlog
 
+from greenroom.actors.runtime.album import Album
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
 from greenroom.actors.runtime.imports import let_torch_in
+from greenroom.actors.runtime.journal import JournalError
 from greenroom.actors.runtime.logs import describe
-from greenroom.actors.runtime.media import MediaStore
-from greenroom.actors.runtime.store import Missing, Store
-from greenroom.actors.tokenizer.decoding import Decoder, preload_decoders
+from greenroom.actors.runtime.store import Missing
+from greenroom.actors.tokenizer.decoding import AlbumDecoder, Decoder, open_decoder, preload_decoders
 from greenroom.actors.tokenizer.foyer import Foyer, Party
 from greenroom.actors.tokenizer.jobs import Encoder, Unrunnable
 from greenroom.actors.tokenizer.makers import Maker, find_maker
@@ -32,7 +33,6 @@ from greenroom.messages.wire import CoreMessage
 from greenroom.models.generation import GenerationDefaults, load_generation_defaults
 from greenroom.models.grammar import GrammarError
 from greenroom.models.processors.processor import MediaError, Prepared
-from greenroom.models.processors.registry import load_processor
 from greenroom.models.tokenizer import ChatError, load_text_encoder
 from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
@@ -83,9 +83,12 @@ class Tokenizer(Core[TokenizerState]):
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        processor = plan.model.senses and load_processor(Path(plan.folder))
-        decoder = processor and Decoder(MediaStore(Store(Path(setup.run_folder)), plan.fingerprint), processor)
-        return cls(plan, board, find_maker(plan, *_load(setup)), partial(vet, plan), decoder)
+        return cls(plan, board, find_maker(plan, *_load(setup)), partial(vet, plan), open_decoder(setup, plan))
+
+    @classmethod
+    def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
+        decoder = AlbumDecoder(Album(setup.options, plan.fingerprint))
+        return cls(plan, Board(), find_maker(plan, *_load(setup)), partial(vet, plan), decoder)
 
     def front(self, setup: Setup, submit: Submit) -> Front:
         return self.backstage.attach(submit)
@@ -122,9 +125,13 @@ class Tokenizer(Core[TokenizerState]):
 
     def _take_decoded(self, ticket: int, medium: Medium) -> None:
         assert self._decoder
-        parties = self.state.foyer.waiting_for(medium)
+        if not (parties := self.state.foyer.waiting_for(medium)):
+            self.backstage.drop(ticket)
+            return
         try:
             size_bytes = self.backstage.finish(ticket, partial(self._decoder.decode, medium))
+        except JournalError:
+            raise
         except Exception as error:
             for party in parties:
                 self._turn_away(party, _located(error, party.digests, medium))

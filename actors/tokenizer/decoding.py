@@ -4,9 +4,14 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Protocol
 
+from greenroom.actors.runtime.album import Album
 from greenroom.actors.runtime.media import MediaStore
+from greenroom.actors.runtime.store import Store
 from greenroom.actors.tokenizer.apart import run_apart
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Setup
 from greenroom.messages.media import Medium
 from greenroom.models.errors import ModelError
 from greenroom.models.processors.processor import MediaError, Prepared, Processor
@@ -16,16 +21,32 @@ MAX_DECODE_S = 120
 MAX_DECODE_BYTES = 4 << 30
 
 
-class Decoder:
-    def __init__(self, store: MediaStore, processor: Processor) -> None:
-        self._store = store
-        self._processor = processor
-
+class Decoder(Protocol):
     def decode(self, medium: Medium) -> int:
         """Slow, unless the arrays are stored already. Returns their size in bytes."""
-        if not self._store.prepared_bytes(medium.digest):
-            run_apart(partial(self._prepare, medium), MediaError, "Decoding the file", MAX_DECODE_S, MAX_DECODE_BYTES)
-        return self._store.prepared_bytes(medium.digest)
+
+    def fetch(self, medium: Medium) -> Prepared: ...
+
+
+class StoreDecoder:
+    def __init__(self, store: MediaStore, processor: Processor, album: Album | None) -> None:
+        self._store = store
+        self._processor = processor
+        self._album = album
+
+    def decode(self, medium: Medium) -> int:
+        with self._store.hold(medium.digest) as arrays:
+            try:
+                if not arrays.exists():
+                    work = partial(self._prepare, medium)
+                    run_apart(work, MediaError, "Decoding the file", MAX_DECODE_S, MAX_DECODE_BYTES)
+            except MediaError as error:
+                if self._album:
+                    self._album.keep_refusal(medium.digest, error)
+                raise
+            if self._album:
+                self._album.keep_arrays(medium.digest, arrays)
+            return arrays.stat().st_size
 
     def fetch(self, medium: Medium) -> Prepared:
         return Prepared(medium, self._store.fetch(medium.digest))
@@ -38,6 +59,27 @@ class Decoder:
         except Exception as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise MediaError(f"Decoding the file failed: {cause}.") from error
+
+
+class AlbumDecoder:
+    """For a replay."""
+
+    def __init__(self, album: Album) -> None:
+        self._album = album
+
+    def decode(self, medium: Medium) -> int:
+        return self._album.find(medium.digest).stat().st_size
+
+    def fetch(self, medium: Medium) -> Prepared:
+        return Prepared(medium, self._album.fetch(medium.digest))
+
+
+def open_decoder(setup: Setup, plan: Plan) -> Decoder | None:
+    """None for a model that reads only text."""
+    if not (plan.model.senses and (processor := load_processor(Path(plan.folder)))):
+        return None
+    album = Album(setup.options, plan.fingerprint) if setup.options.record else None
+    return StoreDecoder(MediaStore(Store(Path(setup.run_folder)), plan.fingerprint), processor, album)
 
 
 def preload_decoders(folder: Path) -> None:

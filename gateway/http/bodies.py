@@ -95,7 +95,8 @@ def error_response(error: ApiError, shape: ErrorShape) -> web.Response:
 
 def _without_files(data: bytes) -> bytes:
     """Only the insides of strings are left out, wherever they are."""
-    kept, at, room_bytes = [], 0, MAX_TEXT_BYTES
+    kept: list[bytes] = []
+    at, room_bytes = 0, MAX_TEXT_BYTES
     while len(kept) < _MOST_FILES and (start := _FILE_START.search(data, at, at + room_bytes)):
         kept.append(data[at : start.end()])
         room_bytes -= len(kept[-1])
