@@ -108,11 +108,7 @@ class RopeConfig(AttentionConfig, frozen=True, kw_only=True):
             head_dim = int(head_dim * rope.partial_rotary_factor)
         if head_dim <= 0 or head_dim % 2:
             raise ModelError(f"RoPE needs an even head_dim, times any partial_rotary_factor, and not {head_dim}")
-        # Each value is rounded to float32 where transformers rounds it. The power itself is taken in double precision,
-        # because a float32 one differs between instruction sets.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        powers = np.array([rope.rope_theta ** float(x) for x in exponents], dtype=np.float32)
-        return SCALINGS[rope.rope_type](np.float32(1) / powers, rope)
+        return SCALINGS[rope.rope_type](_frequencies(rope.rope_theta, head_dim), rope)
 
     @property
     def context_tokens(self) -> int:
@@ -130,6 +126,17 @@ class RopeConfig(AttentionConfig, frozen=True, kw_only=True):
 def yarn_magnitude(factor: float, weighting: float = 1.0) -> float:
     """How much YaRN lengthens queries and keys, to keep attention as sharp over a longer context."""
     return 1 + 0.1 * weighting * math.log(max(factor, 1))
+
+
+def plain_rope(theta: float, head_dim: int) -> Rope:
+    return _rope(_frequencies(theta, head_dim))
+
+
+def _frequencies(theta: float, head_dim: int) -> Frequencies:
+    # Each value is rounded to float32 where transformers rounds it. The power itself is taken in double precision,
+    # because a float32 one differs between instruction sets.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    return np.float32(1) / np.array([theta ** float(x) for x in exponents], dtype=np.float32)
 
 
 def _rope(*regimes: NDArray[Any], scale: float = 1.0) -> Rope:

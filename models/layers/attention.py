@@ -1,5 +1,6 @@
 """Grouped-query attention."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ from greenroom.models.errors import ModelError
 from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.protocols import Norm, Shared
 from greenroom.models.parts import View
-from greenroom.models.rope import Rope
 from greenroom.models.weights import Vector, Weights
+
+Rotation = Callable[[Operations], Tensor]  # Gives RoPE's angles, as a `Rope` does.
 
 
 class Projections(NamedTuple):
@@ -69,7 +71,7 @@ class Attention:
 
     projections: Projections
     kv: KeysAndValues
-    rope: Rope | None
+    rope: Rotation | None
     _: KW_ONLY
     scale: float | None = None  # By default, one over the root of the head's size.
     softcap: float | None = None
