@@ -1,6 +1,6 @@
 """The executor's side of the arena: opening it for each incarnation, or loading again where there is none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,20 +10,19 @@ from greenroom.actors.executor.checkpoints import open_checkpoint
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.media import MediaStore
-from greenroom.actors.runtime.store import Store
 from greenroom.kernels.device import Device, Memory
 from greenroom.kernels.step import Chunk
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.sampling import Sampling
 from greenroom.models.manifest import Manifest
+from greenroom.models.processors.processor import Arrays
 from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
 from greenroom.models.towers.gallery import Supply
 
 
-def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
+def open_runner(setup: Setup, plan: Plan, board: Board, fetch_medium: Callable[[str], Arrays]) -> Runner:
     """Returns one that is warm. It has written to no page that the plan counts, as another executor may be live."""
     with advising_on_memory("starting an executor", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
         device, cache = find_device(plan.device), None
@@ -34,7 +33,6 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
             cache = device.store.map(arena.kv_fd, plan.cache_bytes, writable=True)
         else:
             manifest, weights = _load_again(setup, plan, device, board)
-        media = MediaStore(Store(Path(setup.run_folder)), plan.fingerprint)
         runner = Runner(
             manifest,
             device,
@@ -48,7 +46,7 @@ def open_runner(setup: Setup, plan: Plan, board: Board) -> Runner:
             adapter_slots=plan.adapter_slots,
             threads=plan.threads,
             progress=board.progress_counter,
-            supply=Supply(media.fetch, plan.step_patches, plan.encoded_tokens),
+            supply=Supply(fetch_medium, plan.step_patches, plan.encoded_tokens),
         )
         runner.warm_up()
         if plan.scratch:  # A real step, for all that torch and the driver set up on first use.

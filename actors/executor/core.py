@@ -23,9 +23,11 @@ from greenroom.actors.executor.passes import Model, Pass, Results, launch, repor
 from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Guide, Steering
 from greenroom.actors.executor.tables import Tabler, with_scratch
+from greenroom.actors.runtime.album import Album
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
+from greenroom.actors.runtime.media import MediaStore
 from greenroom.actors.runtime.mover import Frames, Mover
 from greenroom.actors.runtime.store import Store
 from greenroom.kernels.devices import preload_device
@@ -98,15 +100,17 @@ class Executor(Core[ExecutorState]):
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        runner, fetch = arena.open_runner(setup, plan, board), partial(from_store, Store(Path(setup.run_folder)))
+        store = Store(Path(setup.run_folder))
+        runner = arena.open_runner(setup, plan, board, MediaStore(store, plan.fingerprint).fetch)
+        fetch = partial(from_store, store)
         executor = cls(plan, board, runner, partial(_make_guide, plan), fetch, open_drafter(plan, runner))
         executor.mover = DeviceMover(runner.blueprint.cache.memory, Frames(setup.frames_fd, plan), plan)
         return executor
 
     @classmethod
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
-        board = Board()
-        runner = arena.open_runner(replace(setup, arena_fds=()), with_scratch(plan), board)
+        board, album = Board(), Album(setup.options, plan.fingerprint)
+        runner = arena.open_runner(replace(setup, arena_fds=()), with_scratch(plan), board, album.fetch)
         drafter, fetch = open_drafter(plan, runner), partial(from_originals, setup.options)
         return cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter, cold_cache=True)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import structlog
 
 from greenroom.actors.executor.adapters import Rack
+from greenroom.actors.runtime.journal import JournalError
 from greenroom.actors.runtime.logs import describe
 from greenroom.kernels.device import DeviceError, Picks
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick
@@ -35,7 +36,7 @@ def launch(model: Model, chunks: dict[str, Chunk], undoing: Callable[[str], Iter
     """
     try:
         wait = model.launch(list(chunks.values())) if chunks else list
-    except DeviceError:
+    except (DeviceError, JournalError):
         raise
     except Exception as error:
         if len(chunks) > 1 or any(chunk.drafts for chunk in chunks.values()):

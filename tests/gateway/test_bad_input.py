@@ -97,7 +97,7 @@ BAD = [
     (
         CHAT,
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
-        "image_url",
+        "no image input",
     ),
     (CHAT, {**HI, "top_logprobs": 2}, "logprobs"),
     (CHAT, {**HI, "add_generation_prompt": True, "continue_final_message": True}, "both"),
