@@ -22,14 +22,14 @@ _TEMPLATE = (
 )
 
 
-def tiny_smolvlm(folder, *, seed=0, dtype="bfloat16", vision=None, **processor):
+def tiny_smolvlm(folder, *, seed=0, dtype="bfloat16", vision=None, scale_factor=2, **processor):
     """It cuts a square image into 2 by 2 tiles and a whole one, and a wide image into 1 by 2 and a whole one."""
     labels = ["<global-img>", *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2))]
     ids = _write_chat(folder, "<image>", ["<image>", "<fake_token_around_image>", "<end_of_utterance>", *labels])
     vision, width = _SIGLIP | (vision or {}), _TEXT["hidden_size"]
     config = {"architectures": ["Idefics3ForConditionalGeneration"], "model_type": "idefics3", "dtype": dtype}
-    config |= {"text_config": _TEXT, "vision_config": vision, "scale_factor": 2, "image_token_id": ids["<image>"]}
-    _write_json(folder / "config.json", config)
+    config |= {"text_config": _TEXT, "vision_config": vision, "scale_factor": scale_factor}
+    _write_json(folder / "config.json", config | {"image_token_id": ids["<image>"]})
     side = vision["image_size"]
     sizes = {"size": {"longest_edge": 2 * side}, "max_image_size": {"longest_edge": side}}
     _write_json(
@@ -39,13 +39,15 @@ def tiny_smolvlm(folder, *, seed=0, dtype="bfloat16", vision=None, **processor):
         folder / "processor_config.json", {"processor_class": "Idefics3Processor", "image_seq_len": TILE_TOKENS}
     )
     shapes = {name.replace("model.", "model.text_model."): shape for name, shape in _shapes(_TEXT).items()}
-    shapes["model.connector.modality_projection.proj.weight"] = (width, 4 * vision["hidden_size"])
+    shapes["model.connector.modality_projection.proj.weight"] = (width, scale_factor**2 * vision["hidden_size"])
     _write_weights(folder, shapes | _siglip_shapes("model.vision_model", vision), seed, dtype, 1)
     return folder
 
 
 def tiny_gemma3(folder, *, seed=0, dtype="bfloat16", window=21, **processor):
     """With the published checkpoints' names, and the newer layout of a processor's config."""
+    from safetensors.torch import load_file, save_file
+
     names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     ids = _write_chat(folder, names["boi_token"], list(names.values()), extra_special_tokens=names)
     text = _TEXT | {"model_type": "gemma3_text", "sliding_window": window, "query_pre_attn_scalar": 11}
@@ -66,6 +68,9 @@ def tiny_gemma3(folder, *, seed=0, dtype="bfloat16", window=21, **processor):
     shapes["multi_modal_projector.mm_input_projection_weight"] = (vision["hidden_size"], width)
     shapes["multi_modal_projector.mm_soft_emb_norm.weight"] = (vision["hidden_size"],)
     _write_weights(folder, shapes | _siglip_shapes("vision_tower.vision_model", vision), seed, dtype, 1)
+    tensors = load_file(folder / "model.safetensors")
+    centred = {name: x - 1 for name, x in tensors.items() if "norm" in name and "vision" not in name}
+    save_file(tensors | centred, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -22,6 +22,8 @@ def build(config: SmolVlmConfig, weights: Weights, cache: Cache) -> Model:
     text, outer = llama_decoder(config, weights, cache, "model.text_model"), config.outer
     if outer.vision_config is None:
         return text
+    if outer.vision_config.side_patches % outer.scale_factor:
+        raise ModelError(f"a tile's {outer.tiling.patches} patches can't be merged in squares of {outer.scale_factor}")
     width, inputs = config.hidden_size, outer.vision_config.hidden_size * outer.scale_factor**2
     projection = Linear(weights, {"model.connector.modality_projection.proj": width}, inputs, least_bits=8)
     connector = Connector(lambda squares: squares.flatten(1), inputs, projection, width)

@@ -7,11 +7,14 @@ import torch
 
 class Reference:
     def __init__(self, folder):
+        self._folder = folder
+
+    @cached_property
+    def processor(self):
         import transformers
 
         transformers.logging.disable_progress_bar()
-        self._folder = folder
-        self.processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+        return transformers.AutoProcessor.from_pretrained(self._folder, backend="pil")
 
     @cached_property
     def model(self):
@@ -30,8 +33,15 @@ class Reference:
         images = [part for part in parts if not isinstance(part, str)]
         return self.processor(images=[images], text=[self.text(*parts)], return_tensors="pt", **options)
 
-    def logprobs(self, inputs, answer):
-        """[token of the answer, vocabulary], from one pass over the prompt and the answer."""
+    def errors(self, parts, tops):
+        """`tops` has the logprobs by id at each place in a greedy answer, the likeliest first."""
+        logprobs = self._logprobs(self.inputs(*parts), [next(iter(top)) for top in tops])
+        ours = torch.tensor([list(top.values()) for top in tops], dtype=torch.float64)
+        theirs = logprobs.gather(1, torch.tensor([list(top) for top in tops]))
+        # The last column would show a likelier token that the answer passed over.
+        return torch.cat([ours - theirs, ours[:, :1] - logprobs.amax(1, keepdim=True)], 1).abs()
+
+    def _logprobs(self, inputs, answer):
         given = torch.tensor([answer[:-1]], dtype=torch.long)
         more = {"input_ids": given, "attention_mask": torch.ones_like(given), "token_type_ids": torch.zeros_like(given)}
         inputs = {name: torch.cat([x, more[name]], 1) if name in more else x for name, x in inputs.items()}

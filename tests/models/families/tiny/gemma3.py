@@ -18,7 +18,8 @@ CASES = [
         "Gemma3ForConditionalGeneration",
         {
             "text_config": TEXT | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-            "vision_config": SIGLIP,
+            "vision_config": SIGLIP | {"image_size": 28, "patch_size": 7},
+            "mm_tokens_per_image": 4,
         },
     ),
 ]
