@@ -2,7 +2,9 @@
 
 import random
 
+from greenroom.messages.media import Span
 from greenroom.messages.model import CacheGroup, ModelInfo, pages_for
+from greenroom.messages.pooling import Brief
 from greenroom.messages.sampling import Logprobs, Sampling
 from greenroom.models.runner import Chunk, Runner
 
@@ -22,11 +24,23 @@ def gives_same_bits(runner: Runner, sequences: int) -> bool:
     """
     length, largest = min(runner.limits.positions, _LONGEST_TOKENS), runner.limits.tokens
     tokens = random.Random(0).choices(range(runner.info.vocab_size), k=length + 1)
+    if runner.info.pooler:
+        return _pools_alike(runner, tokens[: max(1, min(length, largest // 2))], sequences)
     # Each step is a number of the prompt's tokens, and a number of other sequences.
     crowds = [(1, count - 1) for count in _doublings(min(sequences, largest))]
     chunks = [(count, 0) for count in _ladder(min(largest, length // 2))[1:]]
     whole = _scores(runner, tokens, [])
     return len(whole) == length and whole == _scores(runner, tokens, chunks + crowds)
+
+
+def _pools_alike(runner: Runner, tokens: list[int], sequences: int) -> bool:
+    """Whether a passage has the same vector alone, and in ever larger crowds."""
+    groups, spans = runner.info.cache_groups, [Span(0, len(tokens), runner.info.whole_tokens > 0, shape=Brief())]
+    own = Chunk(tokens, 0, _tables(groups, len(groups), pages_for(len(tokens)), slot=1), Sampling(), spans=spans)
+    other = Chunk(tokens[:1], 0, _tables(groups, first_page=0, pages=1, slot=0), Sampling())
+    crowds = _doublings(min(sequences, runner.limits.tokens - len(tokens) + 1))
+    picks = [runner.run([other] * (count - 1) + [own])[-1] for count in crowds]
+    return all(pick and pick.vector and pick == picks[0] for pick in picks)
 
 
 def _doublings(largest: int) -> list[int]:

@@ -76,9 +76,9 @@ def _digest(path):
 
 
 def _listing(name, folder, *, as_tree):
-    files = sorted(folder.iterdir())
+    files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
     if as_tree:
         return [
-            {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": _digest(file)} for file in files
+            {"type": "file", "path": path, "size": x.stat().st_size, "oid": _digest(x)} for path, x in files.items()
         ]
-    return {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file.name} for file in files]}
+    return {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}

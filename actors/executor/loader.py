@@ -110,7 +110,7 @@ def _check_adapters(setup: Setup, checkpoint: Checkpoint, report: Callable[[Load
 def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) -> tuple[bool | None, int]:
     """Does all that an executor will. Returns whether the bits held, and how much of a GPU's memory that took.
 
-    The trial scores text, so it has no verdict on a model that does another task.
+    The trial has no audio, so it gives no verdict on a model that transcribes.
     """
     context_tokens = min(plan.context_tokens, _CPU_TRIAL_TOKENS) if plan.device == "cpu" else plan.context_tokens
     device, pages = checkpoint.device, same_bits.pages_needed(plan.model, context_tokens)
@@ -132,6 +132,6 @@ def _try_out(checkpoint: Checkpoint, weights: Memory, plan: Plan, board: Board) 
         supply=Supply(step_patches=plan.step_patches),
     )
     runner.warm_up()
-    passed = same_bits.gives_same_bits(runner, plan.step_sequences) if plan.model.task == "generate" else None
+    passed = None if plan.model.source_tokens else same_bits.gives_same_bits(runner, plan.step_sequences)
     after = device.store.gauge()
     return passed, max(0, before.free_bytes - after.free_bytes) if before and after else 0

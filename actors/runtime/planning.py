@@ -9,11 +9,12 @@ from greenroom.actors.runtime import cache_sizes, tier_sizes
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.control import Claim
-from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo
+from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo, pages_for
 from greenroom.messages.speculation import Speculation
 
 _HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.
 _IMPORTS_BYTES = 300 << 20  # What a cast's understudies have already taken when it is planned.
+_POOLING_STEPS = 4  # Two in flight, and as much again that is admitted.
 
 
 class GpuBudget(NamedTuple):
@@ -53,6 +54,9 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
     digest = blake2b(repr((shapers, formats, model.fallback)).encode(), digest_size=6).hexdigest()
     number_types = (model.dtype, model.quantization, model.kv_coding and f"kv{model.kv_coding}")
     cache_bytes = _cache_bytes(options, model, context_tokens, sequences, hardware)
+    if model.pooler and model.whole_tokens and not options.kv_cache_memory_bytes:  # No page outlasts its step.
+        pages = len(model.cache_groups) * (_POOLING_STEPS * pages_for(step_tokens + context_tokens) + sequences)
+        cache_bytes = min(cache_bytes, model.cache_bytes(pages, 0))
     kv_pages, state_slots = cache_sizes.divide(model, context_tokens, sequences, cache_bytes)
     seats = min(sequences, state_slots // SLOTS_PER_SEAT or sequences)
     return Plan(
