@@ -6,20 +6,36 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 __all__ = [
     "Chunk",
+    "ClassificationOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
     "Engine",
     "EngineError",
     "InvalidRequestError",
     "Logprob",
+    "PoolingRequestOutput",
     "RequestOutput",
+    "RerankResult",
     "SamplingParams",
+    "ScoringOutput",
     "ToolCall",
 ]
 
 if TYPE_CHECKING:
     from greenroom.gateway.engine.api import Engine
     from greenroom.gateway.engine.errors import EngineError, InvalidRequestError
-    from greenroom.gateway.engine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput, ToolCall
+    from greenroom.gateway.engine.outputs import (
+        Chunk,
+        ClassificationOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+        RerankResult,
+        ScoringOutput,
+        ToolCall,
+    )
     from greenroom.gateway.engine.params import SamplingParams
 else:
     # Every actor imports this package, and none of them needs the API.

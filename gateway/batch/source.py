@@ -19,8 +19,9 @@ import msgspec
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import MAX_BODY_BYTES, parse_json
+from greenroom.gateway.pooling.routes import BODIES
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *BODIES)
 
 _PADDING = " \t\n\x00\x1a\ufeff\xa0\u200b"  # Files that were joined have byte-order marks inside, and DOS's end in ^Z.
 _UNDECODED = re.compile("[\ud800-\udfff]")

@@ -4,11 +4,11 @@ import asyncio
 import os
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Protocol, Self, TypedDict, TypeVar, Unpack
 
 from greenroom.actors.runtime.store import Store
 from greenroom.gateway.catalog import Catalog
@@ -16,7 +16,16 @@ from greenroom.gateway.engine.call import Call, Params
 from greenroom.gateway.engine.courier import Courier, Post
 from greenroom.gateway.engine.errors import EngineError
 from greenroom.gateway.engine.options import private_options
-from greenroom.gateway.engine.outputs import Chunk, RequestOutput
+from greenroom.gateway.engine.outputs import (
+    Chunk,
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    RerankResult,
+    ScoringOutput,
+)
+from greenroom.gateway.engine.pooling import OneOrMany, PoolingCall, PoolingCalls, PoolingOptions, Result
 from greenroom.gateway.engine.private import PrivateServer
 from greenroom.gateway.engine.progress import progress_bar
 from greenroom.gateway.engine.prompts import (
@@ -27,8 +36,18 @@ from greenroom.gateway.engine.prompts import (
     read_conversation,
     read_prompt,
 )
+from greenroom.messages.requests import Request
 
 _GATEWAY = "greenroom.gateway.engine.relay:RelayGateway"
+
+_Item = TypeVar("_Item", covariant=True)
+
+
+class _AnyCall(Protocol[_Item]):
+    requests: list[Request]
+    unfinished: int
+
+    def take(self, post: Post) -> Iterator[_Item]: ...
 
 
 class ChatOptions(TypedDict, total=False):
@@ -57,6 +76,7 @@ class Engine:
         self.max_model_len = server.plan.context_tokens
         self._owner_pid = os.getpid()
         self._catalog = Catalog(server.plan, chosen, Store(Path(server.socket_path).parent))
+        self._pooling = PoolingCalls(server.plan.model, self._catalog)
         self._courier = Courier(server.socket_path, chosen.max_num_queued_reqs)
         self._finalizer = weakref.finalize(self, _close, server, self._courier, self._owner_pid)
 
@@ -97,6 +117,36 @@ class Engine:
         """Like `chat`, a token at a time. Closing the generator cancels the rest."""
         return self._chunks(self._chat(messages, sampling_params, options))
 
+    def embed(
+        self, prompts: Prompts, *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for one prompt or many, each a text or token ids. There is a result for each, in order."""
+        return self._pooled(self._pooling.embed(prompts, options), use_tqdm)
+
+    def classify(
+        self, prompts: Prompts | Iterable[Sequence[str]], *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Like `embed`, with the probability of each class. In a list, a prompt may also be a pair of texts."""
+        return self._pooled(self._pooling.classify(prompts, options), use_tqdm)
+
+    def score(
+        self, queries: OneOrMany, documents: OneOrMany, *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Score each document against one query, or against its own. There is a result for each, in order."""
+        return self._pooled(self._pooling.score(queries, documents, options), use_tqdm)
+
+    def rerank(
+        self,
+        query: str,
+        documents: OneOrMany,
+        *,
+        top_n: int | None = None,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[RerankResult]:
+        """The documents by their score, best first."""
+        return self._pooled(self._pooling.rerank(query, documents, top_n, options), use_tqdm)
+
     async def agenerate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
@@ -124,6 +174,36 @@ class Engine:
         """`stream_chat`, for `async for`."""
         return self._achunks(self._chat(messages, sampling_params, options))
 
+    async def aembed(
+        self, prompts: Prompts, *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """`embed`, for asyncio."""
+        return await self._apooled(self._pooling.embed(prompts, options), use_tqdm)
+
+    async def aclassify(
+        self, prompts: Prompts | Iterable[Sequence[str]], *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """`classify`, for asyncio."""
+        return await self._apooled(self._pooling.classify(prompts, options), use_tqdm)
+
+    async def ascore(
+        self, queries: OneOrMany, documents: OneOrMany, *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """`score`, for asyncio."""
+        return await self._apooled(self._pooling.score(queries, documents, options), use_tqdm)
+
+    async def arerank(
+        self,
+        query: str,
+        documents: OneOrMany,
+        *,
+        top_n: int | None = None,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[RerankResult]:
+        """`rerank`, for asyncio."""
+        return await self._apooled(self._pooling.rerank(query, documents, top_n, options), use_tqdm)
+
     def _completion(self, prompts: Prompts, params: Params) -> Call:
         return Call(each_prompt(prompts), read_prompt, params, self._catalog)
 
@@ -145,14 +225,27 @@ class Engine:
                     collect(chunk)
         return results
 
-    def _chunks(self, call: Call) -> Generator[Chunk, None, None]:
+    def _pooled(self, call: PoolingCall[Result], use_tqdm: bool) -> list[Result]:
+        with progress_bar(call.unfinished, "input", shown=use_tqdm) as bar, closing(self._chunks(call)) as finished:
+            for _ in finished:
+                bar.update()
+        return call.results()
+
+    async def _apooled(self, call: PoolingCall[Result], use_tqdm: bool) -> list[Result]:
+        with progress_bar(call.unfinished, "input", shown=use_tqdm) as bar:
+            async with aclosing(self._achunks(call)) as finished:
+                async for _ in finished:
+                    bar.update()
+        return call.results()
+
+    def _chunks(self, call: _AnyCall[_Item]) -> Generator[_Item, None, None]:
         self._check_owner()
         inbox: queue.SimpleQueue[Post] = queue.SimpleQueue()
         with self._courier.ask(call.requests, inbox.put):
             while call.unfinished:
                 yield from call.take(inbox.get())
 
-    async def _achunks(self, call: Call) -> AsyncGenerator[Chunk, None]:
+    async def _achunks(self, call: _AnyCall[_Item]) -> AsyncGenerator[_Item, None]:
         self._check_owner()
         inbox: asyncio.Queue[Post] = asyncio.Queue()
         loop = asyncio.get_running_loop()

@@ -1,7 +1,9 @@
 """What the Python API returns. The names are vLLM's, where it has one."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
+
+Output = TypeVar("Output")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -67,3 +69,35 @@ class Chunk:
     logprobs: dict[int, Logprob] | None
     finish_reason: Literal["stop", "length", "tool_calls"] | None
     result: RequestOutput | None  # On a prompt's last chunk.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    label: str  # Of the likeliest class.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PoolingRequestOutput(Generic[Output]):
+    """One input's embedding or classes, or one pair's score."""
+
+    outputs: Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = field(compare=False)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RerankResult:
+    index: int  # The document's place in the call.
+    document: str
+    relevance_score: float

@@ -1,8 +1,22 @@
-"""The routes."""
+"""Embeddings, scores and classes, in the shapes of OpenAI, of Cohere and Jina, and of vLLM."""
+
+from functools import partial
 
 from aiohttp import web
 
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.bodies import json_response, read_json, validate
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.resume import Ticket
+from greenroom.gateway.pooling.bodies import Body, Classify, Embeddings, Rerank, Score
+
+BODIES: dict[str, type[Body]] = {
+    "/v1/embeddings": Embeddings,
+    "/classify": Classify,
+    **dict.fromkeys(["/score", "/v1/score"], Score),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], Rerank),
+}
+_UNSUPPORTED = ("messages", "max_chunks_per_doc", "max_tokens_per_query", "instruction", "mm_processor_kwargs")
 
 
 class PoolingRoutes:
@@ -10,4 +24,22 @@ class PoolingRoutes:
         self._reception = reception
 
     def routes(self) -> list[web.RouteDef]:
-        return []
+        return [web.post(path, partial(self._pool, schema)) for path, schema in BODIES.items()]
+
+    async def _pool(self, schema: type[Body], request: web.Request) -> web.Response:
+        document = await read_json(request)
+        for name in filter(document.get, _UNSUPPORTED):
+            raise ApiError.unsupported(f"`{name}`", name)
+        body = validate(document, schema)
+        async with self._reception.desk(body.model, *body.tasks) as desk:
+            plan = desk.plan
+            assert plan.model.pooler
+            passages, fields = body.work(plan.model.pooler)
+            ticket = Ticket.issue(b"", 0, plan.fingerprint, desk.catalog.find(body.model))
+            reply_id, settings = f"{body.id_prefix}-{ticket.nonce}", body.settings()
+            async with desk.answer(request, ticket, reply_id, passages, settings, timeout_s=body.timeout) as answer:
+                vectors = [delta.vector or b"" for [delta] in await answer.whole()]
+        tokens, cached = sum(len(job.prompt_ids) for job in answer.jobs.values()), sum(answer.cached_tokens)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
+        about = {"id": reply_id, "created": ticket.created_s, "model": body.model or plan.served_name}
+        return json_response(about | fields(vectors) | {"usage": usage, "system_fingerprint": ticket.fingerprint})
