@@ -8,6 +8,9 @@ MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
+VECTOR_TOLERANCE = 2e-6  # For each element of a unit vector.
+SCORE_TOLERANCE = 5e-5  # For a logit.
+
 TEXTS = [
     "Hi",
     "The Quick Brown Fox Jumps Over The LAZY DOG.",

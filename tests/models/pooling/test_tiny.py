@@ -15,7 +15,6 @@ TOLERANCE = 2e-5
 GROUPED = {"num_key_value_heads": 1, "head_dim": 18}
 MAMBA = {"mamba_d_state": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_key_value_heads": 1}
 PAIRS = list(zip(TEXTS[:3], TEXTS[2:5], strict=True))
-MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 
 def assert_close(ours, expected):
