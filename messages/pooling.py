@@ -39,3 +39,8 @@ class Brief(NamedTuple):
     paired_tokens: int = 0  # So many of its last have the second token type.
     dimensions: int = 0  # 0 keeps all.
     activates: bool = False
+
+
+def param_of(field: str) -> str:
+    """The parameter that a passage's `field` lies in."""
+    return field.partition("[")[0]

@@ -8,7 +8,7 @@ from tokenizers import normalizers
 from greenroom.actors.tokenizer.jobs import MAX_PROMPT_BYTES, JobMaker, Unrunnable
 from greenroom.messages.config import Plan
 from greenroom.messages.media import Span
-from greenroom.messages.pooling import Brief, Passage
+from greenroom.messages.pooling import Brief, Passage, param_of
 from greenroom.messages.prompts import Canary, Settings
 from greenroom.messages.requests import Encoded, Job, Request, Stopping
 from greenroom.messages.sampling import Sampling
@@ -19,18 +19,16 @@ from greenroom.models.vocabulary import Vocabulary
 
 
 class _Tokens(NamedTuple):
-    ids: Sequence[int]
-    texts: Sequence[int | None]  # For each, 0 or 1, or None if the tokenizer added it.
-    types: Sequence[int]
+    ids: list[int]
+    texts: list[int | None]  # For each, 0 or 1, or None if the tokenizer added it.
+    types: list[int]
 
-    def cut(self, limits: Sequence[int], side: str) -> "_Tokens":
-        """Each text keeps so many tokens, and what the tokenizer added stays."""
-        dropped: set[int] = set()
-        for text, limit in enumerate(limits):
-            own = [index for index, of in enumerate(self.texts) if of == text]
-            dropped.update(own[limit:] if side == "right" else own[: len(own) - limit])
-        kept = [index for index in range(len(self.ids)) if index not in dropped]
-        return _Tokens([self.ids[i] for i in kept], [self.texts[i] for i in kept], [self.types[i] for i in kept])
+    def cut(self, text: int, most_tokens: int, side: str) -> None:
+        """The tokenizer's own truncation keeps all that overflows, and for a pair every combination of that."""
+        if (excess := self.texts.count(text) - most_tokens) > 0:
+            start = self.texts.index(text) + (most_tokens if side == "right" else 0)
+            for column in (self.ids, self.texts, self.types):
+                del column[start : start + excess]
 
 
 class PoolingJobMaker:
@@ -56,10 +54,13 @@ class PoolingJobMaker:
 
     def _job(self, passage: Passage, settings: Settings) -> Job:
         pooler, prompt = self._pooler, self._prompt(passage)
+        if passage.dimensions and pooler.labels:
+            raise Unrunnable("`dimensions` is for a model that makes embeddings.", "dimensions")
         if (passage.dimensions or 0) > pooler.dimensions:
             raise Unrunnable(f"This model's vectors have {pooler.dimensions} dimensions, and no more.", "dimensions")
-        tokens = self._fit(self._tokenize(passage, prompt), passage, settings.truncate_prompt_tokens)
-        ids = list(tokens.ids)
+        tokens = self._tokenize(passage, prompt)
+        self._truncate(tokens, passage, settings.truncate_prompt_tokens)
+        self._check(ids := tokens.ids, passage)
         while len(ids) > 1 and ids[-1] == pooler.pad_id:
             ids.pop()
         brief = Brief(
@@ -103,15 +104,16 @@ class PoolingJobMaker:
         return _Tokens(encoding.ids, encoding.sequence_ids, encoding.type_ids)
 
     def _given(self, ids: tuple[int, ...], passage: Passage) -> _Tokens:
+        """A special token at either end outlasts truncation, as if the tokenizer had added it."""
         if len(ids) > MAX_PROMPT_BYTES:
             raise _refusal(passage, f"is too long: it has {len(ids)} tokens")
         texts: list[int | None] = [0] * len(ids)
         for end in (0, -1) if ids else ():
             texts[end] = None if ids[end] in self._special_ids else 0
-        return _Tokens(ids, texts, [0] * len(ids))
+        return _Tokens(list(ids), texts, [0] * len(ids))
 
-    def _fit(self, tokens: _Tokens, passage: Passage, truncation: int | None) -> _Tokens:
-        context_tokens, vocab_size = self._plan.context_tokens, self._plan.model.vocab_size
+    def _truncate(self, tokens: _Tokens, passage: Passage, truncation: int | None) -> None:
+        context_tokens = self._plan.context_tokens
         lengths = [tokens.texts.count(text) for text in range(1 if passage.pair is None else 2)]
         limits = [*lengths[:-1], min(lengths[-1], passage.most_document_tokens or lengths[-1])]
         if truncation:
@@ -121,17 +123,20 @@ class PoolingJobMaker:
                 reason = f"`truncate_prompt_tokens` leaves no room for text beside the {added} special tokens."
                 raise Unrunnable(reason, "truncate_prompt_tokens")
             limits = _share(room, limits)
-        if limits != lengths:
-            tokens = tokens.cut(limits, passage.truncation_side or self._encoder.truncation_side)
-        if not tokens.ids:
+        for text, limit in enumerate(limits):
+            tokens.cut(text, limit, passage.truncation_side or self._encoder.truncation_side)
+
+    def _check(self, ids: list[int], passage: Passage) -> None:
+        context_tokens, vocab_size = self._plan.context_tokens, self._plan.model.vocab_size
+        if not ids:
             raise _refusal(passage, "is empty")
-        if len(tokens.ids) > context_tokens:  # Clients look for these words.
-            reason = f"This model's maximum context length is {context_tokens} tokens, and `{passage.field}` has "
-            raise Unrunnable(f"{reason}{len(tokens.ids)}. `truncate_prompt_tokens: -1` cuts it.", _param(passage))
-        for token in (min(tokens.ids), max(tokens.ids)):
+        if len(ids) > context_tokens:
+            limit = f"This model's maximum context length is {context_tokens} tokens"  # Clients look for these words.
+            reason = f"{limit}, and `{passage.field}` has {len(ids)}. `truncate_prompt_tokens: -1` cuts it to fit."
+            raise Unrunnable(reason, param_of(passage.field))
+        for token in (min(ids), max(ids)):
             if not 0 <= token < vocab_size:
                 raise _refusal(passage, f"has the token id {token}, outside the vocabulary, 0 to {vocab_size - 1}")
-        return tokens
 
     def _count(self, prompt: str, passage: Passage) -> int:
         """The tokens that a prompt takes, with those that are added before it."""
@@ -147,9 +152,5 @@ def _share(room: int, lengths: list[int]) -> list[int]:
     return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
 
 
-def _param(passage: Passage) -> str:
-    return passage.field.partition("[")[0]
-
-
 def _refusal(passage: Passage, fault: str) -> Unrunnable:
-    return Unrunnable(f"`{passage.field}` {fault}.", _param(passage))
+    return Unrunnable(f"`{passage.field}` {fault}.", param_of(passage.field))

@@ -1,13 +1,14 @@
 """The fields that every request to pool shares, over HTTP and on an Engine."""
 
-from typing import Annotated, Any, Literal
+from array import array
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.order import Int64, TokenCount
-from greenroom.messages.pooling import Passage
+from greenroom.messages.pooling import Passage, param_of
 from greenroom.messages.prompts import Settings
 
 Input = str | tuple[int | str, ...]  # A text, token ids, or a pair of texts.
@@ -51,12 +52,12 @@ class PoolingOrder(msgspec.Struct, kw_only=True):
 
     def read(self, field: str, given: Input, *, takes_pairs: bool) -> Passage:
         """One input to embed or classify."""
-        param = field.partition("[")[0]
+        param = param_of(field)
         if not given:
             raise ApiError(f"`{field}` is empty.", param)
         kinds = {str} if isinstance(given, str) else set(map(type, given))
         if isinstance(given, str) or kinds == {int}:
-            return self.passage(field, given)  # type: ignore[arg-type]
+            return self.passage(field, cast(str | tuple[int, ...], given))
         if takes_pairs and kinds == {str} and len(given) == 2:
             return self.passage(field, str(given[0]), pair=given[1])
         forms = "a text, a list of token ids or a pair of texts" if takes_pairs else "a text or a list of token ids"
@@ -64,4 +65,4 @@ class PoolingOrder(msgspec.Struct, kw_only=True):
 
 
 def floats(vector: bytes) -> list[float]:
-    return memoryview(vector).cast("f").tolist()
+    return array("f", vector).tolist()

@@ -70,7 +70,7 @@ class Pooled:
         self._trunk.feed(chunks)
         with np.errstate(all="ignore"):  # What isn't finite fails its own request.
             vectors = iter(self._vectors(chunks))
-            picks = [chunk.sampling and self._pick(next(vectors), brief_of(chunk)) for chunk in chunks]
+            picks = [self._pick(next(vectors), brief_of(chunk)) if chunk.sampling else None for chunk in chunks]
         return lambda: picks
 
     def _record(self, routines: Routines) -> Callable[[Sequence[Chunk]], Sequence[Floats]]:

@@ -3,11 +3,11 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 
-from greenroom.models.config import Count, Natural, convert_config, decode_options, parse_config
+from greenroom.models.config import Count, convert_config, decode_options, parse_config
 from greenroom.models.errors import ModelError
 
 KEY = "greenroom_pooling"
@@ -28,6 +28,7 @@ _MODE_FLAGS: dict[str, Mode] = {
 }
 _TRANSFORMER_FILES = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
 _MODULE_ORDER = re.compile("Transformer( Pooling( Dense)*( Normalize)?)?")
+_GENERATING = ("text-generation", "any-to-any")
 _POOLED = "sentence_embedding"
 
 
@@ -108,7 +109,7 @@ class _ClassifierConfig(msgspec.Struct):
     id2label: dict[int, str] | None = None
     num_labels: Annotated[int, msgspec.Meta(gt=0, le=1 << 20)] = 2
     problem_type: str | None = None
-    pad_token_id: Natural | None = None
+    pad_token_id: int | None = None
     sentence_transformers: _ModelFile | None = None
     sbert_ce_default_activation_function: str | None = None
 
@@ -119,7 +120,7 @@ def find_recipe(config_json: bytes) -> Recipe | None:
 
 def has_modules(folder: Path) -> bool:
     """Whether sentence-transformers saved it to pool. A reranker that it saved to pick a word still generates."""
-    return (folder / "modules.json").exists() and _read_transformer(folder).transformer_task != "text-generation"
+    return (folder / "modules.json").exists() and _read_transformer(folder).transformer_task not in _GENERATING
 
 
 def with_recipe(config_json: bytes, folder: Path, *, classifies: bool) -> bytes:
@@ -188,7 +189,7 @@ def _dense(folder: Path) -> Dense:
     dense = _read(folder / "config.json", _DenseFile, required=True)
     if (dense.module_input_name, dense.module_output_name or _POOLED) != (_POOLED, _POOLED):
         raise ModelError(f"{folder.name} doesn't map {_POOLED} to itself, which is not supported")
-    activation = _activation(dense.activation_function, ("identity", "tanh", "relu", "gelu", "silu", "sigmoid"))
+    activation = _activation(dense.activation_function, get_args(DenseActivation))
     return Dense(f"{folder.name}.linear", dense.out_features, cast(DenseActivation, activation), dense.bias)
 
 

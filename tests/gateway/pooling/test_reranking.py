@@ -79,6 +79,7 @@ def test_a_text_or_a_pair_is_classified(post, score):
         ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "text_1", "one for each of the 3"),
         ("/score", {"text_1": "a"}, "text_2", "exactly one of"),
         ("/classify", {"input": [["a", "b", "c"]]}, "input", "a pair of texts"),
+        ("/classify", {"input": "a", "dimensions": 1}, "dimensions", "makes embeddings"),
         ("/v1/embeddings", {"input": "a"}, "model", "classifies or scores"),
     ],
 )

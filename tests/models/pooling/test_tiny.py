@@ -72,6 +72,16 @@ def test_a_classifier_takes_texts_and_pairs(tmp_path, stem, options, activation)
         assert_close(rig.vectors([Passage(TEXTS[0], activates=False)]), logits[:1])
 
 
+def test_a_cross_encoder_keeps_the_activation_and_the_length_that_it_was_saved_with(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    tiny_pooler(tmp_path / "bare", "BertForSequenceClassification", num_labels=1)
+    reference = CrossEncoder(str(tmp_path / "bare"), max_length=40, activation_fn=torch.nn.Identity(), device="cpu")
+    reference.save(str(tmp_path / "saved"), create_model_card=False)
+    pairs = [(TEXTS[0], text) for text in TEXTS]
+    assert_close(vectors(tmp_path / "saved", [Passage(*pair) for pair in pairs], -1)[:, 0], reference.predict(pairs))
+
+
 def test_norms_may_have_their_old_names(tmp_path):
     tiny_pooler(tmp_path, "BertForMaskedLM")
     expected, file = vectors(tmp_path, TEXTS), tmp_path / "model.safetensors"
