@@ -36,6 +36,7 @@ from greenroom.gateway.engine.prompts import (
     read_conversation,
     read_prompt,
 )
+from greenroom.gateway.media.intake import Intake
 from greenroom.messages.requests import Request
 
 _GATEWAY = "greenroom.gateway.engine.relay:RelayGateway"
@@ -75,9 +76,10 @@ class Engine:
         self.fingerprint = server.plan.fingerprint  # Engines and servers with the same one give the same answers.
         self.max_model_len = server.plan.context_tokens
         self._owner_pid = os.getpid()
-        self._catalog = Catalog(server.plan, chosen, Store(Path(server.socket_path).parent))
+        store = Store(Path(server.socket_path).parent)
+        self._catalog = Catalog(server.plan, chosen, store)
         self._pooling = PoolingCalls(server.plan.model, self._catalog)
-        self._courier = Courier(server.socket_path, chosen.max_num_queued_reqs)
+        self._courier = Courier(server.socket_path, chosen.max_num_queued_reqs, Intake(server.plan, chosen, store))
         self._finalizer = weakref.finalize(self, _close, server, self._courier, self._owner_pid)
 
     def __enter__(self) -> Self:

@@ -12,6 +12,7 @@ from greenroom.models.errors import ModelError
 from greenroom.models.hub import find_model
 from greenroom.models.loading import Checkpoint
 from greenroom.models.vocabulary import load_vocabulary, vocabulary_of
+from tests.checkpoints import tiny_checkpoint
 from tests.mock_hub import mock_hub
 from tests.models.arena import digest_of
 from tests.models.pooling.rig import Rig
@@ -82,6 +83,20 @@ def test_a_module_that_cannot_be_run_is_refused_by_name(folder, module, complain
     (folder / "modules.json").write_text(json.dumps([*json.loads((folder / "modules.json").read_text()), module]))
     with pytest.raises(ModelError, match=complaint):
         Checkpoint(folder, "auto")
+
+
+def test_recurrent_layers_pool_only_the_last_token(tmp_path):
+    config = {"architectures": ["MambaModel"], "vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 1}
+    edit_json(tmp_path / "config.json", **config)
+    write_modules(tmp_path, {"pooling_mode": "mean"})
+    with pytest.raises(ModelError, match="by lasttoken, not mean"):
+        Checkpoint(tmp_path, "auto", dummy=True)
+
+
+def test_a_reranker_that_picks_a_word_still_generates(tmp_path):
+    write_modules(tiny_checkpoint(tmp_path), {}, "LogitScore")
+    edit_json(tmp_path / "sentence_bert_config.json", transformer_task="text-generation")
+    assert Checkpoint(tmp_path, "auto").info.task == "generate"
 
 
 def test_a_snapshot_that_transformers_left_gets_its_pooling_files(folder, tmp_path):
