@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from greenroom.kernels.step import NOT_FINITE
 from greenroom.messages.pooling import Passage
+from greenroom.models.same_bits import gives_same_bits
 from tests.models.pooling.rig import Rig, vectors
 from tests.pooling import TEXTS, edit_json, tiny_pooler, tiny_qwen3_embedding, write_modules
 
@@ -158,6 +159,7 @@ def test_a_vector_has_the_same_bits_in_any_batch_on_any_threads(tmp_path, archit
         alone = np.concatenate([rig.vectors([text]) for text in TEXTS])
         assert rig.vectors(TEXTS, threads=3).tobytes() == alone.tobytes()
         assert rig.vectors(TEXTS[::-1], threads=2)[::-1].tobytes() == alone.tobytes()
+        assert gives_same_bits(rig.runner(max_model_len=100, max_step_tokens=100), 8)  # As a GPU is tried at its start.
 
 
 @pytest.mark.parametrize("architecture", ["BertModel", "BertForSequenceClassification"])
