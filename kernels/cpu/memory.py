@@ -53,6 +53,7 @@ class HostStore(Store):
         return None
 
     def allocate(self, size_bytes: int) -> SharedMemory:
+        size_bytes = max(1, size_bytes)  # A mapping can't be empty.
         fd = self.create("private", size_bytes)
         try:
             return self.map(fd, size_bytes, writable=True)

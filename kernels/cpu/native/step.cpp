@@ -6,9 +6,8 @@ namespace greenroom {
 
 Step::Step(const std::vector<Chunk>& chunks) {
   for (const Chunk& chunk : chunks) {
-    const int first_row = tokens.size(), rows = chunk.tokens.size();
+    const int rows = chunk.tokens.size();
     for (int i = 0; i < rows; i++) tokens.push_back({chunk.tokens[i], chunk.start + i, &chunk});
-    for (int i = 0; i < rows; i += kMaxRunRows) runs.push_back({first_row + i, std::min(kMaxRunRows, rows - i)});
   }
   for (size_t row = 0; row < tokens.size(); row++) {
     if (tokens[row].is_sampled() || tokens[row].has_target()) sampled_rows.push_back(row);

@@ -60,8 +60,6 @@ enum class Rows { kTokens, kSamples };
 
 // The chunks, laid out as rows.
 struct Step {
-  static constexpr int kMaxRunRows = 8;
-
   struct Token {
     int id, position;
     const Chunk* chunk;
@@ -72,11 +70,6 @@ struct Step {
     bool is_sampled() const { return rows_after() < chunk->samplings.size(); }
     const Sampling& sampling() const { return chunk->samplings.rbegin()[rows_after()]; }
     bool has_target() const { return offset() < chunk->targets.size(); }
-  };
-
-  // Neighbouring rows of one chunk, which can share their reads of the cache.
-  struct Run {
-    int first_row, rows;
   };
 
   explicit Step(const std::vector<Chunk>& chunks);
@@ -90,7 +83,6 @@ struct Step {
   }
 
   std::vector<Token> tokens;
-  std::vector<Run> runs;
   std::vector<int> sampled_rows;
   std::vector<const Adapter*> token_adapters, sample_adapters;
   std::vector<Outcome> outcomes;  // One for each sampled row.

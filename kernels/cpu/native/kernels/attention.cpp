@@ -35,7 +35,8 @@ class HeadAttention {
 
  public:
   static int64_t scratch_floats(const Attend& op) {
-    return round_up(Step::kMaxRunRows * group_size_of(op) * (3 * share_floats_of(op) + kStagedInputs), 1024);
+    const int queries = most_run_rows(group_size_of(op)) * group_size_of(op);
+    return round_up(queries * (3 * share_floats_of(op) + kStagedInputs), 1024);
   }
 
   // `next` is what this thread will most likely do afterwards. `expanded` is null unless the cache holds codes.
@@ -135,18 +136,21 @@ class HeadAttention {
       if (expanded_) expanded_->expand(task_.team, task_.head, span);
     }
     for (int batch = 0; batch < batches_.count; batch++) {
-      const int first = batches_.first(batch);
-      with_constant<kMaxTileRows>(batches_.size(batch), [&]<int kQueries>() {
-        attend_batch<kQueries>(first, span * kSpanTokens, latest_ + first * share_floats_);
-      });
+      const int first = batches_.first(batch), size = batches_.size(batch), start = span * kSpanTokens;
+      if (batch > 0 && size == kMaxTileRows) {  // The first batch has fetched the pages.
+        attend_batch<kMaxTileRows, false>(first, start);
+      } else {
+        with_constant<kMaxTileRows>(size, [&]<int kQueries>() { attend_batch<kQueries, true>(first, start); });
+      }
     }
   }
 
-  template <int kQueries>
-  void attend_batch(int first, int start, float* shares) {
+  template <int kQueries, bool kFetches>
+  void attend_batch(int first, int start) {
+    float* shares = latest_ + first * share_floats_;
     Range visible[kQueries];
     for (int i = 0; i < kQueries; i++) visible[i] = visible_tokens(first + i, start);
-    score<kQueries>(first, start, {visible[0].begin, visible[kQueries - 1].end});
+    score<kQueries, kFetches>(first, start, {visible[0].begin, visible[kQueries - 1].end});
 
     // The whole rows of values that every query sees are done together, and each query does its own on either side.
     const int begin = round_up(visible[kQueries - 1].begin, kRowTokens), end = visible[0].end / kRowTokens * kRowTokens;
@@ -157,12 +161,12 @@ class HeadAttention {
       gather_alone(shares + i * share_floats_, i, start, {visible[i].begin, begin < end ? begin : visible[i].end});
     }
     if (begin >= end) return;
-    gather<kQueries>(shares, 0, start, {begin, end}, kWholeWords, from_zero);
+    gather<kQueries, kFetches>(shares, 0, start, {begin, end}, kWholeWords, from_zero);
     for (int i = 0; i < kQueries; i++) gather_alone(shares + i * share_floats_, i, start, {end, visible[i].end});
   }
 
   // Scores whole pages. What lands beside a query's own tokens may be anything, NaN included.
-  template <int kQueries>
+  template <int kQueries, bool kFetches>
   [[gnu::noinline]] void score(int first, int start, Range tokens) {
     constexpr int kPages = panels_that_fit(kQueries);
     const Factor<T>* queries = staged_ + first * round_up(head_dim_, kStagedInputs);
@@ -177,6 +181,7 @@ class HeadAttention {
 
       Floats sums[kQueries][kPages * kPanelVectors] = {};
       add_lines(sums, keys, lines, queries, [&]() INLINED {
+        if constexpr (!kFetches) return;
         UNROLLED for (const T*& next : ahead) prefetch(next), next += kLineElements<T>;
       });
       UNROLLED for (int i = 0; i < kQueries; i++) {
@@ -226,18 +231,18 @@ class HeadAttention {
   }
 
   // Adds whole rows of values to the shares, each token times its weight.
-  template <int kQueries>
+  template <int kQueries, bool kFetches = true>
   void gather(float* shares, int first, int start, Range tokens, uint32_t mask, bool from_zero = false) {
     constexpr int kVectors = std::min<int>(std::bit_floor<unsigned>(kAccumulators / kQueries), 64 / kLanes);
     int dim = 0;
     for (; dim + kVectors * kLanes <= padded_dim_; dim += kVectors * kLanes) {
-      gather_dims<kQueries, kVectors>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
+      gather_dims<kQueries, kVectors, kFetches>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
     }
     for (; dim < padded_dim_; dim += kPairLanes)
-      gather_dims<kQueries, 2>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
+      gather_dims<kQueries, 2, kFetches>(shares, weights_ + first, start, tokens, mask, from_zero, dim);
   }
 
-  template <int kQueries, int kVectors>
+  template <int kQueries, int kVectors, bool kFetches>
   [[gnu::noinline]] void gather_dims(float* shares, const Factor<T> (*weights)[kSpanTokens], int start, Range tokens,
                                      uint32_t mask, bool from_zero, int dim) {
     const int64_t head_dim = head_dim_, stride = share_floats_;
@@ -256,7 +261,10 @@ class HeadAttention {
       }
       const uint64_t page_end = std::min<uint64_t>(tokens.end, (token / kPageTokens + 1) * kPageTokens);
       for (; token < page_end; token += kRowTokens, values += kRowTokens * head_dim) {
-        UNROLLED for (const T*& next : ahead) prefetch(next), next += kVectors * kLanes * kRowTokens / kLookAheadPages;
+        constexpr int kPace = kVectors * kLanes * kRowTokens / kLookAheadPages;
+        if constexpr (kFetches) {
+          UNROLLED for (const T*& next : ahead) prefetch(next), next += kPace;
+        }
         const auto words = [&](int v) INLINED {
           return load<Words>(values + v * kLanes * kRowTokens) & (kQueries == 1 ? mask : kWholeWords);
         };
@@ -292,7 +300,7 @@ class HeadAttention {
 template <>
 void run(const Attend& op, Step& step, Pool& pool) {
   with_read_type(op.cache, [&]<class T>() {
-    const AttentionPlan plan(op.cache, step, pool.threads());
+    const AttentionPlan plan(op.cache, group_size_of(op), step, pool.threads());
     const int64_t own_floats = HeadAttention<T>::scratch_floats(op);
     const int64_t floats = own_floats + ExpandedHeads<T>::scratch_floats(op.cache);
     const int64_t row_floats = group_size_of(op) * share_floats_of(op);

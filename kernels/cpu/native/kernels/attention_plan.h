@@ -8,6 +8,11 @@
 namespace greenroom::KERNEL_PATH {
 
 constexpr int kSpanTokens = 256, kSpanPages = kSpanTokens / kPageTokens;
+constexpr int kTeamRows = 8;
+
+// A run is neighbouring rows of one chunk. Those with horizons come by the hundred and often have one query for each KV
+// head, so it takes more of them to fill whole tiles and to pay for fetching the pages.
+inline int most_run_rows(int group_size) { return std::max(kTeamRows, 48 / group_size); }
 
 struct Range {
   int begin, end;
@@ -32,11 +37,14 @@ struct Team {
 // thread busy while the others wait, or if other sequences have the same pages there.
 class AttentionPlan {
  public:
-  AttentionPlan(const KVPages& cache, const Step& step, int threads) : step_(step), rows_(step.tokens.size()) {
+  AttentionPlan(const KVPages& cache, int group_size, const Step& step, int threads)
+      : step_(step), rows_(step.tokens.size()) {
     std::iota(rows_.begin(), rows_.end(), 0);
     int64_t work = 0;
-    for (const auto [first_row, rows] : step.runs) {
+    for (int first_row = 0, rows; first_row < int(rows_.size()); first_row += rows) {
       const Step::Token& token = step.tokens[first_row];
+      const int most_rows = token.chunk->horizons.empty() ? kTeamRows : most_run_rows(group_size);
+      rows = std::min<int>(most_rows, token.rows_after() + 1);
       const Range pages{cache.first_visible(token.position) / kPageTokens,
                         cache.last_visible(step.tokens[first_row + rows - 1].horizon()) / kPageTokens + 1};
       runs.push_back({{&rows_[first_row], size_t(rows)}, token.chunk->page_tables[cache.group].data(), pages});
@@ -46,8 +54,8 @@ class AttentionPlan {
     if (cache.reach == Reach::kFull) share_prefixes();
     for (const Team& run : runs) {
       const int64_t rows = run.rows.size(), spans = run.spans().size();
-      // A chunk has only one run that isn't full, which bounds the memory for shares by a part of the cache's.
-      if (threads == 1 || spans == 1 || rows == Step::kMaxRunRows || is_ahead(run)) continue;
+      // A chunk has only one run that is this short, which bounds the memory for shares by a part of the cache's.
+      if (threads == 1 || spans == 1 || rows >= kTeamRows || is_ahead(run)) continue;
       if (8 * threads * rows * spans < work) continue;
       reserve_shares(run);
       for (int span = run.spans().begin; span < run.spans().end; span++) add_span(run, run.rows, span);
@@ -94,7 +102,7 @@ class AttentionPlan {
   int count_alike(std::span<const Team* const> sorted, int span) const {
     const auto pages_of = [&](const Team* run) { return std::span(run->table + span * kSpanPages, kSpanPages); };
     int count = 1;
-    while (count < std::min<int>(sorted.size(), Step::kMaxRunRows) &&
+    while (count < std::min<int>(sorted.size(), kTeamRows) &&
            span < std::min(whole_spans(*sorted[0]), whole_spans(*sorted[count])) &&
            std::ranges::equal(pages_of(sorted[0]), pages_of(sorted[count]))) {
       count++;

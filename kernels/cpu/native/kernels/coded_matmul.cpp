@@ -83,7 +83,7 @@ template <int kPanels, int kVectors>
     for (int panel = column; panel < panels * columns; panel += columns, sums += kPanelVectors) {
       const uint32_t* row_scales = layout.panel(op.weight.data, panel)->words;
       for (int v = 0; v < kPanelVectors; v++) sums[v] *= load(row_scales + v * kLanes) * unit;
-      write_out(op, sums, row, panel * kPanelOutputs);
+      write_out(op, sums, row, 1, panel * kPanelOutputs);
     }
   }
 }

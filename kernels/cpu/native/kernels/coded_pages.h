@@ -97,7 +97,7 @@ class alignas(kLineBytes) ExpandedHeads {
 
   // After this, `values` has the team's pages in that span, by their entries in its table.
   void expand(const Team& team, int head, int span) {
-    place_mask_ = (team.rows.size() == Step::kMaxRunRows ? kManyPages : kSpanPages) - 1;
+    place_mask_ = (team.rows.size() >= kTeamRows ? kManyPages : kSpanPages) - 1;
     const Range entries = team.pages_in(span);
     with_codes(cache_.coding, [&]<class Codes>() {
       for (int entry = entries.begin; entry < entries.end; entry++) {

@@ -23,7 +23,7 @@ inline Floats gelu(Floats x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-inline Floats activate(Activation kind, Floats x) {
+[[gnu::always_inline]] inline Floats activate(Activation kind, Floats x) {
   switch (kind) {
     case Activation::kSilu: return silu(x);
     case Activation::kGeluTanh: return x / (1 + exp_of_negative(1.59576912f * (x + 0.044715f * x * x * x)));

@@ -35,12 +35,20 @@ void multiply(std::span<const Product> products, Pool&);
 // Adds what their adapters add, which `multiply` does last.
 void adapt(std::span<const Product> products, Pool&);
 
-// Calls work(row) for each row. A few rows are done sooner than another thread can hear of them.
+constexpr int kFewRows = 4;  // These are done sooner than another thread can hear of them.
+
+// Calls work(first, end) for each tile of rows.
+template <class Work>
+void for_each_tile(Pool& pool, int rows, int tile_rows, const Work& work) {
+  pool.for_each(ceil_div(rows, tile_rows), [&](int tile, int) {
+    work(tile * tile_rows, std::min(rows, (tile + 1) * tile_rows));
+  });
+}
+
 template <class Work>
 void for_each_row(Pool& pool, int rows, const Work& work) {
-  constexpr int kTileRows = 4;
-  pool.for_each(ceil_div(rows, kTileRows), [&](int tile, int) {
-    for (int row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); row++) work(row);
+  for_each_tile(pool, rows, kFewRows, [&](int first, int end) {
+    for (int row = first; row < end; row++) work(row);
   });
 }
 

@@ -34,7 +34,7 @@ class Multiplier {
 
   void stage(int batch) const {
     const auto row_at = [&, first = batches_.first(batch)](int row) { return input_row(op_, first + row); };
-    F::stage_rows(batches_.size(batch), op_.x.width, row_at, inputs_of(batch));
+    F::stage_rows(batches_.size(batch), op_.x.width, row_at, inputs_of(batches_.first(batch)));
   }
 
   void run_tile(int tile) const {
@@ -43,7 +43,7 @@ class Multiplier {
   }
 
  private:
-  typename F::Staged* inputs_of(int batch) const { return staged_ + batches_.first(batch) * blocks_; }
+  typename F::Staged* inputs_of(int first_row) const { return staged_ + first_row * blocks_; }
 
   const char* panel_at(int panel) const {
     return static_cast<const char*>(op_.weight.data) + panel * lines_ * kLineBytes;
@@ -58,9 +58,10 @@ class Multiplier {
     const int batches = std::min(kBandBatches, batches_.count - first_batch);
     // Fewer rows would have taken more panels, and batches differ by one row at most.
     constexpr int kLeastRows = kPanels == kMaxTilePanels ? 1 : std::max(1, rows_that_fit(2 * kPanels, F::kSums));
-    for (int i = 0; i < batches; i++) {
-      with_constant<rows_that_fit(kPanels, F::kSums), kLeastRows>(batches_.size(first_batch + i), [&]<int kRows>() {
-        multiply<kRows, kPanels>(first_batch + i, panel, plan_prefetch(panel, i, batches));
+    for (int i = 0, first_row = batches_.first(first_batch), end_row; i < batches; i++, first_row = end_row) {
+      end_row = batches_.first(first_batch + i + 1);
+      with_constant<rows_that_fit(kPanels, F::kSums), kLeastRows>(end_row - first_row, [&]<int kRows>() {
+        multiply<kRows, kPanels>(first_row, panel, plan_prefetch(panel, i, batches));
       });
     }
   }
@@ -73,15 +74,19 @@ class Multiplier {
   }
 
   template <int kRows, int kPanels>
-  [[gnu::noinline]] void multiply(int batch, int first_panel, Prefetch ahead) const {
+  [[gnu::noinline]] void multiply(int first_row, int first_panel, Prefetch ahead) const {
     const int64_t columns = columns_of(kPanels), gap_bytes = columns * lines_ * kLineBytes;
     const T* panels[kPanels];
     UNROLLED for (int p = 0; p < kPanels; p++) {
       panels[p] = reinterpret_cast<const T*>(panel_at(first_panel + p * columns));
+      // Many rows' results don't stay in cache, and the sums take long enough to hide fetching them.
+      UNROLLED for (int row = 0; row < kRows; row++) {
+        prefetch(op_.out[first_row + row] + (first_panel + p * columns) * kPanelOutputs);
+      }
     }
 
     Floats sums[kRows][kPanels * kPanelVectors] = {};
-    F::add_panels(sums, panels, op_.weight.inputs, inputs_of(batch), [&]() INLINED {
+    F::add_panels(sums, panels, op_.weight.inputs, inputs_of(first_row), [&]() INLINED {
       UNROLLED for (int p = 0; p < kPanels; p++) prefetch(ahead.next + p * gap_bytes);
       ahead.next += ahead.stride_bytes;
     });
@@ -92,14 +97,13 @@ class Multiplier {
         UNROLLED for (int v = 0; v < kPanelVectors; v++) results[row][v] = sums[row][p * kPanelVectors + v];
       }
       if constexpr (requires { F::add_exceptions; })
-        F::add_exceptions(results, kRows, panels[p], op_.weight.inputs, inputs_of(batch));
-      write_rows(results, batch, (first_panel + p * columns) * kPanelOutputs);
+        F::add_exceptions(results, kRows, panels[p], op_.weight.inputs, inputs_of(first_row));
+      write_rows(results, first_row, kRows, (first_panel + p * columns) * kPanelOutputs);
     }
   }
 
-  [[gnu::noinline]] void write_rows(const Floats (*results)[kPanelVectors], int batch, int first_output) const {
-    const int first_row = batches_.first(batch), rows = batches_.size(batch);
-    for (int row = 0; row < rows; row++) write_out(op_, results[row], first_row + row, first_output);
+  [[gnu::noinline]] void write_rows(const Floats (*results)[kPanelVectors], int first_row, int rows, int output) const {
+    write_out(op_, *results, first_row, rows, output);
   }
 
   const Product& op_;

@@ -12,16 +12,19 @@ constexpr int kBandRows = 192;  // Keeps a band's inputs in cache while all the 
 
 inline const float* input_row(const Product& op, int row) { return op.x[op.x_rows ? op.x_rows[row] : row]; }
 
-// Finishes one panel's outputs for one row.
-inline void write_out(const Product& op, const Floats* results, int row, int first_output) {
-  const int wanted = std::min(kPanelOutputs, op.weight.outputs - first_output);
-  float* out = op.out[row] + first_output;
-  for (int i = 0; i < wanted; i += kLanes) {
-    Floats result = results[i / kLanes];
-    if (op.bias) result += load_up_to(wanted - i, op.bias + first_output + i);
-    if (op.accumulate) result += load_up_to(wanted - i, out + i);
-    store_up_to(wanted - i, out + i, result);
-  }
+// Finishes one panel's outputs for some rows, whose results lie end to end.
+inline void write_out(const Product& op, const Floats* results, int first_row, int rows, int first_output) {
+  const Activations out{op.out[first_row] + first_output, op.out.stride, kPanelOutputs};
+  const float* bias = op.bias ? op.bias + first_output : nullptr;
+  const bool accumulates = op.accumulate;
+  for_each_vector(std::min(kPanelOutputs, op.weight.outputs - first_output), [&](int i, int lanes) INLINED {
+    for (int row = 0; row < rows; row++) {
+      Floats result = results[row * kPanelVectors + i / kLanes];
+      if (bias) result += load_up_to(lanes, bias + i);
+      if (accumulates) result += load_up_to(lanes, out[row] + i);
+      store_up_to(lanes, out[row] + i, result);
+    }
+  });
 }
 
 // One job for the pool, of the parts that each multiplier has.

@@ -10,7 +10,7 @@ namespace {
 
 float mean_of(const float* x, int count) {
   Floats sums = {};
-  for (int i = 0; i < count; i += kLanes) sums += load_up_to(count - i, x + i);
+  for_each_vector(count, [&](int i, int lanes) INLINED { sums += load_up_to(lanes, x + i); });
   return sum_of(sums) / count;
 }
 
@@ -19,18 +19,26 @@ void norm_span(const Norm op, const float* x, float* out, int first) {
   const int span = op.span, offset = first % op.weight_size;
   const float mean = op.centered ? mean_of(x, span) : 0;
   Floats squares = {};
-  for (int i = 0; i < span; i += kLanes) {
-    const Floats part = load_up_to(span - i, x + i, mean) - mean;
+  for_each_vector(span, [&](int i, int lanes) INLINED {
+    const Floats part = load_up_to(lanes, x + i, mean) - mean;
     squares = multiply_add(part, part, squares);
-  }
+  });
   const float scale = 1 / std::sqrt(sum_of(squares) / span + op.epsilon);
-  for (int i = 0; i < span; i += kLanes) {
-    Floats result = (load_up_to(span - i, x + i) - mean) * scale;
-    if (op.weight) result *= load_up_to(span - i, op.weight + offset + i);
-    if (op.bias) result += load_up_to(span - i, op.bias + offset + i);
-    if (op.accumulate) result += load_up_to(span - i, out + i);
-    store_up_to(span - i, out + i, result);
-  }
+  for_each_vector(span, [&](int i, int lanes) INLINED {
+    Floats result = (load_up_to(lanes, x + i) - mean) * scale;
+    if (op.weight) result *= load_up_to(lanes, op.weight + offset + i);
+    if (op.bias) result += load_up_to(lanes, op.bias + offset + i);
+    if (op.accumulate) result += load_up_to(lanes, out + i);
+    store_up_to(lanes, out + i, result);
+  });
+}
+
+template <Activation kKind>
+void activate_row(int width, const float* x, const float* times, float* out) {
+  for_each_vector(width, [&](int i, int lanes) INLINED {
+    const Floats result = activate(kKind, load_up_to(lanes, x + i));
+    store_up_to(lanes, out + i, times ? result * load_up_to(lanes, times + i) : result);
+  });
 }
 
 }  // namespace
@@ -61,27 +69,21 @@ void run(const Norm& op, Step& step, Pool& pool) {
 
 template <>
 void run(const Activate& op, Step& step, Pool& pool) {
-  for_each_row(pool, step.count(op.rows), [&](int row) {
-    const int width = op.out.width;
-    const Activation kind = op.kind;
-    const float *x = op.x[row], *times = op.times[row];
-    float* out = op.out[row];
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats result = activate(kind, load_up_to(width - i, x + i));
-      store_up_to(width - i, out + i, times ? result * load_up_to(width - i, times + i) : result);
-    }
+  with_constant<int(Activation::kLast), 0>(int(op.kind), [&]<int kKind>() {
+    for_each_row(pool, step.count(op.rows), [&](int row) {
+      activate_row<Activation(kKind)>(op.out.width, op.x[row], op.times[row], op.out[row]);
+    });
   });
 }
 
 template <>
 void run(const Combine& op, Step& step, Pool& pool) {
   for_each_row(pool, step.count(op.rows), [&](int row) {
-    const int width = op.out.width;
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats x = load_up_to(width - i, op.x[row] + i);
-      const Floats y = op.y.width == 1 ? broadcast(*op.y[row]) : load_up_to(width - i, op.y[row] + i);
-      store_up_to(width - i, op.out[row] + i, op.multiply ? x * y : x + y);
-    }
+    const bool spreads = op.y.width == 1, multiplies = op.multiply;
+    for_each_vector(op.out.width, [=, xs = op.x[row], ys = op.y[row], out = op.out[row]](int i, int lanes) INLINED {
+      const Floats x = load_up_to(lanes, xs + i), y = spreads ? broadcast(*ys) : load_up_to(lanes, ys + i);
+      store_up_to(lanes, out + i, multiplies ? x * y : x + y);
+    });
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace greenroom {
 
-enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kRelu2, kSigmoid };
+enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kRelu2, kSigmoid, kLast = kSigmoid };
 
 struct Embed {
   Matrix table;

@@ -60,6 +60,14 @@ inline void store_up_to(int count, float* to, Floats vector) {
   for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
 }
 
+// Calls work(first, count) for each vector of so many floats. Only the last call's count isn't a constant.
+template <class Work>
+[[gnu::always_inline]] inline void for_each_vector(int floats, Work work) {
+  int first = 0;
+  for (; first + kLanes <= floats; first += kLanes) work(first, kLanes);
+  if (first < floats) work(first, floats - first);
+}
+
 // The first (0) or second (1) bfloat16 of each word, as floats.
 inline Floats widen(Words pairs, int half) { return (Floats)(half == 0 ? pairs << 16 : upper_halves(pairs)); }
 
