@@ -45,6 +45,16 @@ def record_odd_sizes(ops):
     ops.sample(ops.keep_sampled(ops.multiply(hidden, 2.0)), matrix(ops, 1001, 1001), untouched(1001), 30.0)
 
 
+def record_siglip(ops):
+    """Patches of a width that TMA can't load, and heads of 72."""
+    qkv = ops.matmul(ops.given(588), matrix(ops, 3 * 1152, 588), untouched(3 * 1152))
+    attention(ops, qkv, 16, 16, 72, ops.given(72, exact=True))
+
+
+def record_whisper(ops):
+    attention(ops, activations(ops, 3 * 384), 6, 6, 64, None, "cross", 1500)
+
+
 def record_eagle3(ops):
     both = ops.concatenate([activations(ops, 4096), activations(ops, 4096)])
     ops.guess(ops.keep_sampled(ops.matmul(both, matrix(ops, 4096, 8192))), matrix(ops, 32_000, 4096), untouched(32_000))
