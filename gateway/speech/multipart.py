@@ -1,7 +1,6 @@
 """A multipart form with one file, read within limits."""
 
 from collections.abc import AsyncIterator
-from http import HTTPStatus
 from typing import NamedTuple
 
 from aiohttp import BodyPartReader, web
@@ -55,7 +54,7 @@ async def _parts(request: web.Request) -> AsyncIterator[tuple[str, BodyPartReade
         if not (isinstance(part, BodyPartReader) and part.name):
             raise ApiError("Each part of the form must be a field with a name.")
         yield part.name, part
-    raise ApiError(f"The form has more than {MAX_PARTS} parts.", status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    raise ApiError(f"The form has more than {MAX_PARTS} parts.")
 
 
 async def _read(part: BodyPartReader, name: str, most_bytes: int) -> bytes:

@@ -60,7 +60,8 @@ class Window:
         deltas, self._open = self._open, []
         words = list(filter(self._is_text, deltas))
         yield from words if self._is_timed else ()
-        if text := "".join(delta.text for delta in words):
+        if words:
+            text = "".join(delta.text for delta in words)
             start_s, end_s = (round(frame * self._recording.frame_s, 3) for frame in (start_frame, end_frame))
             yield Segment(self._frame, start_s, end_s, deltas, text, self._no_speech_prob)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from greenroom.models.processors.containers import open_stream
 from greenroom.models.processors.processor import MediaError
 
 if TYPE_CHECKING:
-    from av import AudioFrame
+    from av import AudioFrame, Packet
 
 Samples = NDArray[np.float64]
 
@@ -21,6 +21,7 @@ MAX_SAMPLES = 1 << 31  # Over all channels. Silence compresses so well that a fi
 SAMPLE_RATES_HZ = range(1000, 768_001)
 
 _PIECE_SAMPLES = 1 << 16
+_MOST_BAD_PACKETS = 16
 
 
 def read_samples(path: Path, rate_hz: int) -> Iterator[Samples]:
@@ -28,7 +29,7 @@ def read_samples(path: Path, rate_hz: int) -> Iterator[Samples]:
     with open_stream(path, "audio") as (container, stream):
         from av import AudioResampler
 
-        frames = _within_limits(cast("Iterator[AudioFrame]", container.decode(stream)))
+        frames = _within_limits(_decode(container.demux(stream)))
         # Files that were joined end to end may change their form midway, which one resampler can't follow.
         for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
             resampler = AudioResampler("flt", rate=rate_hz, frame_size=_PIECE_SAMPLES)
@@ -37,6 +38,19 @@ def read_samples(path: Path, rate_hz: int) -> Iterator[Samples]:
                 if not np.isfinite(channels).all():
                     raise MediaError("The audio has samples that are not finite numbers.")
                 yield channels.mean(axis=1, dtype=np.float64)
+
+
+def _decode(packets: Iterable["Packet[Any]"]) -> Iterator["AudioFrame"]:
+    """Ordinary files have a few bad packets: a stray tag, or the last of a recording that was cut off."""
+    from av import InvalidDataError
+
+    bad_packets = 0
+    for packet in packets:
+        try:
+            yield from cast("list[AudioFrame]", packet.decode())
+        except InvalidDataError:
+            if (bad_packets := bad_packets + 1) > _MOST_BAD_PACKETS:
+                raise
 
 
 def _within_limits(frames: Iterable["AudioFrame"]) -> Iterator["AudioFrame"]:
@@ -54,4 +68,4 @@ def _within_limits(frames: Iterable["AudioFrame"]) -> Iterator["AudioFrame"]:
         frame.pts = None  # Gaps and jumps in a container's clock mean nothing here.
         yield frame
     if not samples:
-        raise MediaError("The audio is empty: it has no samples.")
+        raise MediaError("The audio is empty or damaged: it has no samples.")
