@@ -7,8 +7,8 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.media.intake import MAX_FILE_BYTES
 
-MAX_FILE_BYTES = 128 << 20
 MAX_FIELD_BYTES = 32 << 10
 MAX_PARTS = 256
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer, WhisperForConditionalGeneration
 
-from greenroom.gateway.speech.multipart import MAX_FILE_BYTES
+from greenroom.gateway.media.intake import MAX_FILE_BYTES
 from tests.calls import call, metric
 from tests.checkpoints import real_checkpoint
 from tests.servers import serve
@@ -97,9 +97,8 @@ def test_a_translation_matches_transformers(server, model, spanish):
     assert reply.language == "english" and "family" in reply.text
 
 
-@pytest.mark.parametrize("container", ["mp3", "m4a"])  # test_features.py compares the samples of each container.
-def test_compressed_audio_is_understood(server, container):
-    file = encode(clip("spanish"), *CONTAINERS[container])
+def test_compressed_audio_is_understood(server):
+    file = encode(clip("spanish"), *CONTAINERS["mp3"])  # test_features.py compares the samples of each container.
     assert "a la playa con la familia" in transcribe(server, file, language="es").text
 
 
