@@ -71,13 +71,12 @@ class Whisper:
 
     def __init__(self, config: WhisperConfig, weights: Weights, cache: Cache) -> None:
         _check(config)
-        width, heads, activation = config.hidden_size, config.decoder_attention_heads, config.activation_function
+        width, heads = config.hidden_size, config.decoder_attention_heads
+        activation = find_activation(config.activation_function)
         self.vocab_size, self.context_tokens = config.vocab_size, config.context_tokens
         self._source_tokens = source_tokens = config.source_tokens
-        token_bytes = width * torch.float32.itemsize
-        self.traits = Traits(
-            "transcribe", senses=Senses(("audio",), config.max_source_positions, source_tokens, token_bytes)
-        )
+        senses = Senses(("audio",), config.max_source_positions, source_tokens, width * torch.float32.itemsize)
+        self.traits = Traits("transcribe", senses=senses)
         self.tower: Tower = WhisperTower(
             weights,
             mel_bins=config.num_mel_bins,
@@ -86,7 +85,7 @@ class Whisper:
             inner=config.encoder_ffn_dim,
             heads=config.encoder_attention_heads,
             layers=config.encoder_layers,
-            activation=find_activation(activation),
+            activation=activation,
         )
         self._inlet = Inlet(width)
         self._crosses: list[CrossAttention] = []
@@ -98,10 +97,10 @@ class Whisper:
             norm = LayerNorm(weights, f"{name}.self_attn_layer_norm", width, NORM_EPSILON)
             opening = MixerBlock(norm, SelfAttention(weights, f"{name}.self_attn", own_kv))
             self._crosses.append(cross := CrossAttention(weights, f"{name}.encoder_attn", audio_kv))
-            sizes = width, config.decoder_ffn_dim, find_activation(activation)
+            sizes = width, config.decoder_ffn_dim, activation
             return _Layer(opening, closing_block(weights, name, "encoder_attn", cross, *sizes))
 
-        table = Part(
+        table = Part(  # With a row for each placeholder, which nothing reads.
             "model.decoder.embed_positions.weight",
             (config.max_position_embeddings, width),
             view=lambda stored: pad(stored, (0, 0, source_tokens, 0)),
@@ -138,6 +137,8 @@ class Whisper:
             self._write()
             for index, pick in zip(text, self._routines.finish(), strict=True):
                 picks[index] = pick
+        elif audio:  # A step is answered only once its pages are written.
+            self._routines.finish()
         return lambda: picks
 
     def _audio_parts(self, chunks: Sequence[Chunk]) -> list[Chunk]:
