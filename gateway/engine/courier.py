@@ -40,7 +40,7 @@ class _Errand:
 
 
 class Courier:
-    def __init__(self, socket_path: str, most_open: int, intake: Intake | None = None) -> None:
+    def __init__(self, socket_path: str, most_open: int, intake: Intake) -> None:
         self._socket_path = socket_path
         self._most_open = most_open
         self._waiting: OrderedDict[_Errand, None] = OrderedDict()

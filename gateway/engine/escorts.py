@@ -17,7 +17,7 @@ Charge = TypeVar("Charge")
 class Escorts(Generic[Charge]):
     """However long a call is, it has only as many media stored at once as one request may."""
 
-    def __init__(self, intake: Intake | None) -> None:
+    def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self._room = asyncio.Semaphore(MAX_MEDIA)
         self._turnstile = asyncio.Lock()  # Or several prompts might each have part of the room that they need.
@@ -44,7 +44,6 @@ class Escorts(Generic[Charge]):
         await asyncio.gather(*self._unfinished, return_exceptions=True)
 
     async def _escort(self, prompt: Prompt, tell: Callable[[Prompt | Exception], None]) -> None:
-        assert self._intake
         async with AsyncExitStack() as stack:
             async with self._turnstile:
                 for _ in media_of(prompt)[:MAX_MEDIA]:
