@@ -38,7 +38,7 @@ def fields_in_transformers(architecture):
 
 def test_every_architecture_has_a_case():
     covered = {case.architecture for tiny in OWN.values() for case in tiny.CASES}
-    assert covered == registry.own_families().keys()
+    assert covered == registry.own_families().keys() - {"WhisperForConditionalGeneration"}  # It continues no text.
 
 
 @each_family
