@@ -16,6 +16,7 @@ _OWN_FILES = {"image_processor": "preprocessor_config.json", "video_processor": 
 def read_settings(folder: Path, kind: type[T], part: str = "image_processor") -> T:
     """Newer checkpoints keep each part within one file. What is missing or null takes its default."""
     options = _read(folder / _JOINT_FILE).get(part) or _read(folder / _OWN_FILES[part])
+    options = options or _read(folder / _OWN_FILES["image_processor"])  # The oldest have that one for video too.
     try:
         return msgspec.convert({name: x for name, x in options.items() if x is not None}, kind)
     except (msgspec.ValidationError, AttributeError) as error:

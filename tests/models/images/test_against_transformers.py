@@ -13,6 +13,8 @@ from tests.models.adapters.serving import check, runner_with
 from tests.models.adapters.written import Written
 from tests.models.arena import Arena
 from tests.models.images.prompts import Prompt, answer
+from tests.models.images.reference import Reference
+from tests.models.quantized import writers
 from tests.vision import noise, tiny_gemma3, tiny_smolvlm
 
 FIRST, SECOND = noise(50, 70), noise(90, 20, seed=1)
@@ -67,6 +69,16 @@ def test_the_bits_are_the_same_however_transformers_saves_it(tiny, tmp_path, ori
 def test_bfloat16_and_quantized_weights_are_near(tiny, quantization, most):
     picks = picks_of(tiny, dtype="bfloat16", quantization=quantization)
     assert tiny.reference.errors(PARTS, [dict(pick.logprobs.top) for pick in picks]).median() < most
+
+
+@pytest.mark.parametrize("plain", [writers.NOT_LINEAR, ("embed",)], ids=["plain tower", "quantized tower"])
+def test_a_quantized_checkpoint_matches_its_dequantized_weights(tiny, tmp_path, monkeypatch, plain):
+    monkeypatch.setattr(writers, "NOT_LINEAR", plain)
+    quantized, dequantized = (edited(tiny.folder, tmp_path / name) for name in ("quantized", "dequantized"))
+    weights = writers.compressed_tensors(quantized, "W8A8")
+    assert any("vision" in name for name in weights) == ("vision" not in plain)
+    writers.write(dequantized, {name: x.float() for name, x in (writers.read(dequantized) | weights).items()})
+    check_picks(Reference(dequantized), picks_of(tiny, quantized))
 
 
 def test_a_tower_keeps_8_bits_or_more(tiny):
