@@ -42,7 +42,7 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
 def read_image(path: Path) -> "Image":
     """As a viewer shows it: upright, and on white where it is transparent. Of an animation, the first frame."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         raise MediaError("Reading images needs Pillow: pip install 'greenroom[images]'.") from None
 
@@ -53,7 +53,7 @@ def read_image(path: Path) -> "Image":
             image.load()
         except (MediaError, MemoryError):
             raise
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise MediaError("The image is not a PNG, JPEG, WebP or GIF file, or its header is broken.") from None
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise MediaError(f"The image has more than {MAX_PIXELS:,} pixels, which is the limit.") from None
