@@ -49,7 +49,7 @@ def read_image(path: Path) -> "Image":
     with path.open("rb") as file:
         try:
             image = Image.open(file, formats=_FORMATS)
-            check_size(*image.size)
+            _check_size(*image.size)
             image.load()
         except (MediaError, MemoryError):
             raise
@@ -64,7 +64,7 @@ def read_image(path: Path) -> "Image":
     return _on_white(_narrowed(image) if image.mode.startswith("I") else image)
 
 
-def check_size(width: int, height: int) -> None:
+def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE_PIXELS:
         raise MediaError(
             f"The image has {width} by {height} pixels, "
