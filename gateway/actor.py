@@ -1,24 +1,29 @@
-"""The gateway as the supervisor starts it: the ledger, with HTTP in front."""
+"""The gateway as the supervisor starts it: a ledger for each cast, with HTTP in front of them all."""
 
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from greenroom.actors.runtime.core import Front, Submit
+from greenroom.actors.runtime.core import Front, Lobby, Submit
 from greenroom.actors.runtime.store import Store as ContentStore
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.anthropic.errors import error_event
 from greenroom.gateway.anthropic.routes import AnthropicRoutes
 from greenroom.gateway.catalog import Catalog
+from greenroom.gateway.directory import Directory
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import load_access
+from greenroom.gateway.http.booth import Booth
 from greenroom.gateway.http.desk import Desk
 from greenroom.gateway.http.reception import Reception
-from greenroom.gateway.http.server import HttpFront
+from greenroom.gateway.http.server import HttpServer
+from greenroom.gateway.http.status import StatusRoutes
 from greenroom.gateway.ledger import Ledger
 from greenroom.gateway.media.intake import Intake
-from greenroom.gateway.metrics import Metrics
+from greenroom.gateway.metrics import Meter
 from greenroom.gateway.openai.adapters import AdapterRoutes
+from greenroom.gateway.openai.models import ModelRoutes
 from greenroom.gateway.openai.routes import OpenAiRoutes
 from greenroom.gateway.openai.tokens import TokenRoutes
 from greenroom.gateway.pooling.routes import PoolingRoutes
@@ -26,31 +31,54 @@ from greenroom.gateway.responses.responder import Responder
 from greenroom.gateway.responses.routes import ResponsesRoutes
 from greenroom.gateway.responses.store import Store
 from greenroom.gateway.speech.routes import SpeechRoutes
-from greenroom.messages.control import Setup
+from greenroom.messages.cast import Drain
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Bill, Demand, Setup
 
 
 class Gateway(Ledger):
     @classmethod
     def preload(cls, setup: Setup) -> None:
         load_access(setup.options)
-        if setup.options.lora_folder:
+        if any(listing.takes_adapters for listing in setup.bill.listings):
             import_module("greenroom.models.adapters.peft")
 
-    def front(self, setup: Setup, submit: Submit) -> Front:
+    @classmethod
+    def lobby(cls, setup: Setup, tell: Callable[[Demand], None]) -> Lobby:
+        return HttpLobby(setup, tell)
+
+
+class HttpLobby:
+    def __init__(self, setup: Setup, tell: Callable[[Demand], None]) -> None:
         access = load_access(setup.options)
-        exchange = Exchange(submit, Admission(setup.options, access.tenants), Metrics(self.plan))
-        catalog = Catalog(self.plan, setup.options, ContentStore(Path(setup.run_folder)))
-        intake = Intake(self.plan, setup.options, ContentStore(Path(setup.run_folder)))
-        desk = Desk(self.plan, catalog, intake, exchange, setup.options.request_timeout)
-        reception = Reception(desk)
-        front = HttpFront(setup.listener_fd, exchange, access)
-        front.add(OpenAiRoutes(reception, desk).routes())
-        front.add(PoolingRoutes(reception).routes())
-        front.add(SpeechRoutes(reception).routes())
-        front.add(TokenRoutes(reception).routes())
-        front.add(AdapterRoutes(catalog).routes())
-        front.add(AnthropicRoutes(reception).routes(), error_event)
-        store = Store(Path(setup.run_folder) / "responses.sqlite")
-        responder = partial(Responder, reception, store, access)
-        front.add(ResponsesRoutes(responder, front.closing).routes())
-        return front
+        self._contents = ContentStore(Path(setup.run_folder))
+        self._admission = Admission(setup.options, access.tenants)
+        self._meters = {listing.name: Meter() for listing in setup.bill.listings}
+        directory = Directory(setup.bill, self._contents)
+        self._reception = reception = Reception(directory, self._admission, setup.options, tell)
+        self._server = server = HttpServer(setup.listener_fd, reception, access)
+        server.add(StatusRoutes(reception, self._meters).routes())
+        server.add(ModelRoutes(directory).routes())
+        server.add(OpenAiRoutes(reception).routes())
+        server.add(PoolingRoutes(reception).routes())
+        server.add(SpeechRoutes(reception).routes())
+        server.add(TokenRoutes(reception).routes())
+        server.add(AdapterRoutes(reception, self._contents).routes())
+        server.add(AnthropicRoutes(reception).routes(), error_event)
+        responder = partial(Responder, reception, Store(Path(setup.run_folder) / "responses.sqlite"), access)
+        server.add(ResponsesRoutes(responder, server.closing).routes())
+
+    async def run(self) -> None:
+        await self._server.run()
+
+    def hear(self, news: Bill | Drain) -> None:
+        if isinstance(news, Bill):
+            self._reception.update(news)
+        else:
+            self._server.drain(news.grace_s)
+
+    def welcome(self, setup: Setup, plan: Plan, submit: Submit) -> Front:
+        options = setup.options
+        exchange = Exchange(plan, submit, self._admission, self._meters[plan.served_name], setup.label)
+        catalog, intake = Catalog(plan, options, self._contents), Intake(plan, options, self._contents)
+        return Booth(Desk(plan, catalog, intake, exchange, options.request_timeout), self._reception)

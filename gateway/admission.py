@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 
 from greenroom.gateway.errors import ApiError
@@ -40,7 +41,7 @@ class Admission:
         self.tokens = Allowance("tokens", options.rate_limit_tokens, clock)
         self._most = options.max_num_queued_reqs
         self._share = self._most // max(1, tenants)
-        self._held: Counter[str] = Counter()
+        self._held: Counter[str | None] = Counter()  # None has those that wait for a model.
 
     def enter(self, tenant: str, sequences: int, *, counted: bool = True) -> None:
         """Unless this raises, `leave` must follow."""
@@ -51,10 +52,24 @@ class Admission:
         self.tokens.check(tenant)
         # A tenant within its share gets in regardless, or one that filled the queue would lock the others out.
         if self._held.total() + sequences > self._most and self._held[tenant] + sequences > self._share:
-            reason = f"The server is overloaded: it holds at most {self._most} sequences."
-            raise ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")
+            raise self._overloaded()
         self.requests.spend(tenant, counted)
         self._held[tenant] += sequences
 
     def leave(self, tenant: str, sequences: int) -> None:
         self._held[tenant] -= sequences
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A request that waits for its model to load counts as one sequence."""
+        if self._held.total() >= self._most:
+            raise self._overloaded()
+        self._held[None] += 1
+        try:
+            yield
+        finally:
+            self._held[None] -= 1
+
+    def _overloaded(self) -> ApiError:
+        reason = f"The server is overloaded: it holds at most {self._most} sequences."
+        return ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")

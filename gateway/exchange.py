@@ -1,4 +1,4 @@
-"""Where a protocol hands in requests and awaits their answers."""
+"""Where a protocol hands in requests for one cast, and awaits their answers."""
 
 import asyncio
 import time
@@ -10,11 +10,13 @@ from http import HTTPStatus
 import structlog
 
 from greenroom.actors.runtime.core import Submit
+from greenroom.actors.runtime.logs import about_model
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.answer import Answer
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.metrics import Metrics
+from greenroom.gateway.metrics import Meter, Readings
 from greenroom.messages.cast import Roster
+from greenroom.messages.config import Plan
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Load, Request
 from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
@@ -34,9 +36,10 @@ class _Slot:
 
 
 class Exchange:
-    def __init__(self, submit: Submit, admission: Admission, metrics: Metrics) -> None:
-        self.metrics = metrics
-        self.problem: str | None = None  # Why no request can be served.
+    def __init__(self, plan: Plan, submit: Submit, admission: Admission, meter: Meter, label: str) -> None:
+        self._meter = meter
+        self._readings = Readings(plan)
+        self._log = log.bind(**about_model(label))
         self._submit = submit
         self._admission = admission
         self._slots: dict[str, _Slot] = {}
@@ -83,17 +86,16 @@ class Exchange:
                 elif isinstance(message, Encoded) and message.job and not slot.request.choice:
                     self._admission.tokens.spend(slot.request.tenant, len(message.job.prompt_ids))
             case Roster():
-                self.problem = message.problem
-                self.metrics.roster = message
+                self._readings.roster = message
             case Load():
-                self.metrics.load = message
+                self._readings.load = message
                 self._counted.set()
             case Tallies():
-                self.metrics.tallies = message
+                self._readings.tallies = message
                 self._tallied.set()
 
-    async def take_census(self) -> None:
-        """Bring the metrics up to date. While an actor is being replaced, its last answer stands."""
+    async def take_census(self) -> Readings:
+        """While an actor is being replaced, its last answer stands."""
         self._counted.clear()
         self._tallied.clear()
         self._submit(Census())
@@ -101,21 +103,24 @@ class Exchange:
             async with asyncio.timeout(_CENSUS_PATIENCE_S):
                 await self._counted.wait()
                 await self._tallied.wait()
+        return self._readings
 
-    def refuse_new(self, reason: str) -> None:
-        self._refusal = reason
+    def close(self, reason: str) -> None:
+        """The ledger has gone. If that is because the server has, open streams are to be cut, and can be resumed."""
+        self._refusal, self._submit = reason, lambda *_: None
 
     def cut_short(self, reason: str) -> None:
+        self._refusal = reason
         for request_id in self._slots:
             self.deliver(Failed(request_id, "unavailable", reason))
 
     def _count(self, slot: _Slot, delta: Delta) -> None:
         now_s = time.monotonic()
         if delta.index:
-            self.metrics.next_token(now_s - slot.last_token_s)
+            self._meter.next_token(now_s - slot.last_token_s)
         else:
             prompt_tokens = len(slot.answer.jobs[slot.choice].prompt_ids)
-            self.metrics.first_token(now_s - slot.opened_s, prompt_tokens, delta.cached_tokens)
+            self._meter.first_token(now_s - slot.opened_s, prompt_tokens, delta.cached_tokens)
             if not slot.request.choice:
                 self._admission.tokens.spend(slot.request.tenant, -delta.cached_tokens)
         slot.last_token_s = now_s
@@ -128,8 +133,8 @@ class Exchange:
 
     def _account_for(self, request_id: str, answer: Answer, seconds: float) -> None:
         outcome = answer.failure.kind if answer.failure else "cancelled" if answer.unfinished else "finished"
-        self.metrics.ended(outcome, seconds if answer.output_tokens else None)
-        log.info(
+        self._meter.ended(outcome, seconds if answer.output_tokens else None)
+        self._log.info(
             outcome,
             request_id=request_id,
             prompt_tokens=len(answer.jobs[0].prompt_ids) if 0 in answer.jobs else None,

@@ -1,7 +1,7 @@
 """What `/metrics` shows. No label holds anything that a client wrote, except the names of adapters in use."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from greenroom.messages.cast import Roster
 from greenroom.messages.config import Plan
+from greenroom.messages.control import Listing
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.requests import Load
 from greenroom.messages.tiers import Tallies
@@ -36,13 +37,11 @@ _VLLM_NAMES = {
 }
 
 
-class Metrics(Collector):
-    def __init__(self, plan: Plan) -> None:
+class Meter:
+    """What the gateway counts of one model's requests. It lasts while the model's casts come and go."""
+
+    def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.load = Load()
-        self.tallies = Tallies()
-        self.roster = Roster()
-        self._plan = plan
         self._registry = CollectorRegistry()
         self._first_token_s = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
         self._between_tokens_s = self._histogram("inter_token", "From one token of a sequence to the next.")
@@ -67,32 +66,41 @@ class Metrics(Collector):
         if seconds is not None:
             self._request_s.observe(seconds)
 
-    def page(self) -> bytes:
-        return generate_latest(self)
-
-    def collect(self) -> Iterator[Metric]:
-        for family in (*self._registry.collect(), *self._readings(), *self._tier_readings()):
-            yield self._labelled(family, family.name)
-            if family.name in _VLLM_NAMES:
-                yield self._labelled(family, _VLLM_NAMES[family.name])
-
-    def _readings(self) -> Iterator[Metric]:
-        load, plan = self.load, self._plan
-        yield GaugeMetricFamily("greenroom_sequences_running", "Sequences that have a seat.", load.running)
-        yield GaugeMetricFamily("greenroom_sequences_waiting", "Sequences in the queue.", load.waiting)
-        usage = max(load.used_pages / max(plan.kv_pages, 1), load.used_slots / max(plan.state_slots, 1))
-        meaning = "The share of pages that sequences hold, or of state slots if that is larger."
-        yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", meaning, usage)
+    def families(self) -> Iterator[Metric]:
+        yield from self._registry.collect()
         for name, meaning, count in (
-            ("preemptions", "Sequences that gave up their pages.", load.preemptions),
-            ("computed_tokens", "Tokens run through the model, less wrong drafts.", load.computed_tokens),
             ("prompt_tokens", "Tokens in the prompts of answered sequences.", self._prompt_tokens),
             ("output_tokens", "Tokens generated.", self._output_tokens),
             ("prefix_cache_queried_tokens", "Prompt tokens looked for in the cache.", self._prompt_tokens),
             ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.", self._cached_tokens),
         ):
             yield CounterMetricFamily(f"greenroom_{name}", meaning, count)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"greenroom_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)
+
+
+class Readings:
+    """What one cast's actors last said of themselves."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.load = Load()
+        self.tallies = Tallies()
+        self.roster = Roster()
+
+    def families(self) -> Iterator[Metric]:
+        load, plan = self.load, self.plan
+        yield GaugeMetricFamily("greenroom_sequences_running", "Sequences that have a seat.", load.running)
+        yield GaugeMetricFamily("greenroom_sequences_waiting", "Sequences in the queue.", load.waiting)
+        usage = max(load.used_pages / max(plan.kv_pages, 1), load.used_slots / max(plan.state_slots, 1))
+        meaning = "The share of pages that sequences hold, or of state slots if that is larger."
+        yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", meaning, usage)
+        yield CounterMetricFamily("greenroom_preemptions", "Sequences that gave up their pages.", load.preemptions)
+        meaning = "Tokens run through the model, less wrong drafts."
+        yield CounterMetricFamily("greenroom_computed_tokens", meaning, load.computed_tokens)
         yield from self._speculation()
+        yield from self._tier_readings()
         restarts = CounterMetricFamily("greenroom_actor_restarts", "Deaths of each actor.", labels=["actor"])
         for actor, count in {member.actor: member.restarts for member in self.roster.members}.items():
             restarts.add_metric([actor.value], count)
@@ -113,7 +121,7 @@ class Metrics(Collector):
         meaning = "Drafted tokens that the model picked too."
         yield CounterMetricFamily("greenroom_accepted_tokens", meaning, sum(counts.accepted_tokens))
         by_position = CounterMetricFamily("greenroom_accepted_tokens_by_position", meaning, labels=["position"])
-        for position, count in zip_longest(range(self._plan.draft_tokens), counts.accepted_tokens, fillvalue=0):
+        for position, count in zip_longest(range(self.plan.draft_tokens), counts.accepted_tokens, fillvalue=0):
             by_position.add_metric([str(position)], count)
         yield by_position
 
@@ -130,15 +138,35 @@ class Metrics(Collector):
                 family.add_metric([tally.tier], getattr(tally, name))
             yield family
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"greenroom_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)
 
-    def _labelled(self, family: Metric, name: str) -> Metric:
-        copy = Metric(name, family.documentation, family.type)
-        for sample in family.samples:
-            labels = {"model_name": self._plan.served_name, **sample.labels}
-            copy.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
-        return copy
+class Page(Collector):
+    def __init__(self, listings: Mapping[str, Listing], meters: Mapping[str, Meter], casts: Iterable[Readings]) -> None:
+        self._families: dict[str, Metric] = {}
+        for name, listing in listings.items():
+            self._add(name, meters[name].families())
+            self._add(name, _standing(listing))
+        for cast in casts:
+            self._add(cast.plan.served_name, cast.families())
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+    def _add(self, model: str, families: Iterable[Metric]) -> None:
+        for family in families:
+            for name in filter(None, (family.name, _VLLM_NAMES.get(family.name))):
+                merged = self._families.setdefault(name, Metric(name, family.documentation, family.type))
+                for sample in family.samples:
+                    labels = {"model_name": model, **sample.labels}
+                    merged.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
+
+
+def _standing(listing: Listing) -> Iterator[Metric]:
+    yield GaugeMetricFamily("greenroom_model_loaded", "1 while the model is loaded.", listing.status == "loaded")
+    meaning = "0 while it is starting, can't be loaded or keeps crashing."
+    yield GaugeMetricFamily("greenroom_model_healthy", meaning, listing.problem is None)
 
 
 def _info(name: str, meaning: str, labels: dict[str, str], value: float) -> Metric:

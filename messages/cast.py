@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from greenroom.messages.base import Message, Value
 
+STARTING = "The model is starting."  # A roster's problem, until a first canary has come back.
+
 
 class Actor(StrEnum):
     GATEWAY = "gateway"
@@ -71,6 +73,6 @@ class Verdict(Message, frozen=True):
 
 
 class Drain(Message, frozen=True):
-    """Supervisor to gateway: finish what is open, then exit."""
+    """Supervisor to gateway, or to one of its ledgers if that cast is to be unloaded: finish what is open, then go."""
 
     grace_s: float | None = None  # None when another gateway takes over, so that there is no hurry.

@@ -18,12 +18,33 @@ _StoredFormat = Literal[
 QuantizationFlag = Literal[Quantization, _StoredFormat]
 EvictionPolicy = Literal["lru", "lfu", "priority"]
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
+# The options that are the server's, and so the same for all its models.
+SERVER_WIDE = (
+    "host",
+    "port",
+    "allowed_media_domains",
+    "memory_budget_bytes",
+    "load_timeout",
+    "api_key",
+    "api_key_file",
+    "rate_limit_requests",
+    "rate_limit_tokens",
+    "max_num_queued_reqs",
+    "request_timeout",
+    "allowed_origins",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "shutdown_timeout",
+    "hang_timeout",
+    "record",
+    "log_level",
+)
 
 
 class Options(Value, frozen=True):
-    """The one source of `greenroom serve`'s flags and of their reference page."""
+    """The one source of `greenroom serve`'s flags and of their reference page. Each model has its own."""
 
-    model: Annotated[str, Meta(description="A Hugging Face name or a checkpoint folder.")] = DEFAULT_MODEL
+    model: Annotated[str, Meta(description="A Hugging Face name or a checkpoint folder, or several.")] = DEFAULT_MODEL
     revision: Annotated[str | None, Meta(description="The hub branch, tag or commit to download.")] = None
     served_model_name: Annotated[str | None, Meta(description="The name clients ask for. Default: MODEL.")] = None
     host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
@@ -81,6 +102,20 @@ class Options(Value, frozen=True):
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="The share of a GPU's memory to use. The KV cache gets what is left of it.")
     ] = 0.9
+    memory_budget_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 60)] | None,
+        Meta(description="The memory that all loaded models share. Default: what is available at the first load."),
+    ] = None
+    lazy_load: Annotated[
+        bool, Meta(description="Load a model at its first request, and unload it when it is idle and room is needed.")
+    ] = False
+    idle_timeout: Annotated[
+        Annotated[float, Meta(ge=0, le=1e9)] | None,
+        Meta(description="Seconds with no request after which a model is unloaded, or sooner if room is needed."),
+    ] = None
+    load_timeout: Annotated[
+        float, Meta(gt=0, le=1e9, description="Seconds that a request waits for its model to load, and for room.")
+    ] = 300.0
     kv_offloading_size: Annotated[
         Annotated[float, Meta(ge=0, le=1 << 20)] | None,
         Meta(description="GiB of host memory that keeps pages after the device has evicted them. Default: none."),
@@ -166,6 +201,10 @@ class Options(Value, frozen=True):
         return self.served_model_name or self.model
 
     @property
+    def unloads(self) -> bool:
+        return self.lazy_load or self.idle_timeout is not None
+
+    @property
     def kv_coding(self) -> KVCoding | None:
         if self.kv_cache_dtype == "auto":
             return None
@@ -173,7 +212,7 @@ class Options(Value, frozen=True):
 
 
 class Plan(Value, frozen=True):
-    """The sizes that every actor of a cast works to. It never changes while the server runs."""
+    """The sizes that every actor of a cast works to. It never changes while the cast lives."""
 
     served_name: str
     folder: str
@@ -197,6 +236,11 @@ class Plan(Value, frozen=True):
     speculation: Speculation = Speculation("none")
     step_patches: int = 0  # What the tower may encode for one step, unless a single piece is larger.
     encoded_tokens: int = 0  # The size of the cache of what it has encoded.
+
+    @property
+    def max_model_len(self) -> int:
+        """The context as a client counts it."""
+        return self.context_tokens - self.model.source_tokens
 
     @property
     def most_step_tokens(self) -> int:

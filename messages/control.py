@@ -1,16 +1,52 @@
 """Between the supervisor and its children or the debug commands. None of this reaches a core."""
 
+from typing import Literal
+
 from msgspec import Raw
 
 from greenroom.messages.base import Message, Value
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Options, Plan
+from greenroom.messages.model import Task
 
 
 class Hello(Message, frozen=True):
     """Understudy to supervisor, once its code is imported. Every message version keeps this one as it is."""
 
     message_version: int
+
+
+class Listing(Value, frozen=True):
+    """A model that the server offers."""
+
+    name: str
+    status: Literal["unloaded", "loading", "loaded", "failed"] = "unloaded"
+    problem: str | None = None  # Why it can't serve.
+    unloads: bool = False
+    takes_adapters: bool = False  # From clients.
+    task: Task | None = None  # These two are known from its first load on.
+    max_model_len: int | None = None
+
+
+class Bill(Message, frozen=True):
+    """Supervisor to every gateway, whenever a listing changes."""
+
+    listings: tuple[Listing, ...] = ()
+
+
+class Demand(Message, frozen=True):
+    """Gateway to supervisor, at its start and on each change: those models that unload and have requests."""
+
+    models: tuple[str, ...] = ()
+
+
+class Engage(Message, frozen=True):
+    """Supervisor to gateway, with the descriptors of a link and a board: keep a ledger for one more cast.
+
+    The link has that cast's Setup, and is from then on like any actor's.
+    """
+
+    address: str
 
 
 class Setup(Message, frozen=True):
@@ -25,6 +61,8 @@ class Setup(Message, frozen=True):
     arena_fds: tuple[int, ...] = ()  # Filled in at each fork, for an actor that reaches into the arena.
     frames_fd: int = -1  # The host memory that pages are copied to.
     run_folder: str = ""  # Private to this server, and removed when it stops.
+    label: str = ""  # The model's name, if the server has several.
+    bill: Bill = Bill()  # For the gateway.
 
 
 class Claim(Message, frozen=True):
@@ -62,7 +100,7 @@ class Loaded(Message, frozen=True):
 class Fork(Message, frozen=True):
     """Supervisor to understudy, with the descriptors of a link, a board and any arena: make me a process."""
 
-    plan: Plan
+    plan: Plan | None = None  # The gateway's process belongs to no cast.
 
 
 class Born(Message, frozen=True):
@@ -97,6 +135,7 @@ class Tap(Message, frozen=True):
     """`greenroom tap` to supervisor: have the actors copy to this address for as long as I stay connected."""
 
     address: str
+    model: str | None = None  # None is all.
 
 
 class Tapped(Message, frozen=True):
@@ -106,6 +145,7 @@ class Tapped(Message, frozen=True):
     sender: str
     receiver: str
     message: Raw
+    model: str = ""
 
 
 class Inspect(Message, frozen=True):
@@ -113,6 +153,7 @@ class Inspect(Message, frozen=True):
 
     actor: Actor
     address: str
+    model: str | None = None
 
 
 class Snapshot(Message, frozen=True):
@@ -134,6 +175,7 @@ class ProcessRow(Value, frozen=True, omit_defaults=False):
     restarts: int | None = None
     queue_depth: int | None = None
     implementation: str | None = None
+    model: str | None = None  # Only if the server has several.
 
 
 class Processes(Message, frozen=True):
@@ -141,6 +183,7 @@ class Processes(Message, frozen=True):
 
     url: str
     rows: tuple[ProcessRow, ...]
+    bill: Bill
 
 
 class Swap(Message, frozen=True):
@@ -149,6 +192,7 @@ class Swap(Message, frozen=True):
     actor: Actor
     implementation: str | None = None
     search_path: tuple[str, ...] = ()
+    model: str | None = None
 
 
 class Keep(Message, frozen=True):

@@ -58,6 +58,9 @@ CoreMessage = (
 ControlMessage = (
     control.Hello
     | control.Setup
+    | control.Bill
+    | control.Demand
+    | control.Engage
     | control.Claim
     | control.Allowance
     | control.Loading

@@ -9,12 +9,12 @@ from typing import IO
 
 import msgspec
 
-from greenroom.actors.runtime.store import Files, Table
+from greenroom.actors.runtime.names import file_name
+from greenroom.actors.runtime.store import Files, Store, Table
 from greenroom.messages.config import Options
 from greenroom.models.errors import ModelError
 from greenroom.models.hub import ADAPTER_FILES
 
-TABLE = "adapters"
 MAX_ADAPTERS = 4096
 MAX_NAME_CHARACTERS = 256
 
@@ -38,20 +38,24 @@ class Module(msgspec.Struct, forbid_unknown_fields=True):
 
 def table_of(model: str) -> str:
     """The store's table of the adapters of the model with this name."""
-    return TABLE
+    return f"adapters-{file_name(model)}"
 
 
 def read_modules(words: Iterable[str]) -> list[Module]:
     return [_read_module(word) for word in words if word]
 
 
-def check_name(name: str, table: Table, options: Options) -> None:
+def check_name(name: str, table: Table, options: Options, models: Iterable[str], store: Store) -> None:
+    """A request names only the adapter, so no other model of the server may have that name, or an adapter with it."""
     if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()) or "," in name:  # Metrics join them by commas.
         raise ModelError(f"a name must be 1 to {MAX_NAME_CHARACTERS} printable characters, with no comma")
-    if name == (options.served_model_name or options.model):
+    if name == options.name:
         raise ModelError("that is the name of the base model")
+    for other in models:
+        if other != options.name and (name == other or name in store.table(table_of(other))):
+            raise ModelError(f"that name belongs to the model {other}")
     if name not in table and len(table) >= MAX_ADAPTERS:
-        raise ModelError(f"a server holds at most {MAX_ADAPTERS} adapters")
+        raise ModelError(f"a model has at most {MAX_ADAPTERS} adapters")
 
 
 @contextmanager

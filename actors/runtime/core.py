@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -10,9 +10,9 @@ import msgspec
 
 from greenroom.actors.runtime.board import Board
 from greenroom.messages.base import Message
-from greenroom.messages.cast import Actor, Cue, Roster, Suspect
+from greenroom.messages.cast import Actor, Cue, Drain, Roster, Suspect
 from greenroom.messages.config import Plan
-from greenroom.messages.control import Setup, Snapshot
+from greenroom.messages.control import Bill, Demand, Setup, Snapshot
 from greenroom.messages.wire import MESSAGE_VERSION, CoreMessage, encode
 
 State = TypeVar("State", bound=msgspec.Struct)
@@ -43,11 +43,22 @@ class Submit(Protocol):
 
 
 class Front(Protocol):
-    """The I/O that a core has with clients, or with its own threads. The process ends when `run` returns."""
+    """The I/O that a core has with clients, or with its own threads. Its shell ends when `run` returns."""
 
     async def run(self) -> None: ...
 
     def deliver(self, message: CoreMessage) -> None: ...
+
+
+class Lobby(Protocol):
+    """The I/O that a gateway has with clients, on behalf of all its ledgers. The process ends when `run` returns."""
+
+    async def run(self) -> None: ...
+
+    def hear(self, news: Bill | Drain) -> None: ...
+
+    def welcome(self, setup: Setup, plan: Plan, submit: Submit) -> Front:
+        """Makes the front of the ledger of one cast."""
 
 
 class Core(ABC, Generic[State]):
@@ -80,6 +91,11 @@ class Core(ABC, Generic[State]):
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
         """Make a core that needs nothing of the server that it once ran in."""
         return cls.build(setup, plan, Board())
+
+    @classmethod
+    def lobby(cls, setup: Setup, tell: Callable[[Demand], None]) -> Lobby:
+        """For the gateway, whose process has a core for each cast, and one of these in front of them all."""
+        raise StartError(f"{setup.implementation} has no lobby for clients")
 
     def front(self, setup: Setup, submit: Submit) -> Front | None:
         return None

@@ -77,6 +77,11 @@ class Recorder:
     def sent(self, sends: Sequence[Send]) -> None:
         self._append(Sent(time.time_ns(), sends))
 
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
+
     def _append(self, record: Received | Sent) -> None:
         if self._failed:
             return
@@ -93,8 +98,7 @@ class Recorder:
         # A segment holds at least as much as its snapshot, or a large state would be written again at every turn.
         self._room_bytes = max(self._share_bytes // _SEGMENTS_KEPT, len(header))
         self._delete_oldest(keep_bytes=self._share_bytes - len(header) - self._room_bytes)
-        if self._fd >= 0:
-            os.close(self._fd)
+        self.close()
         path = self._folder / f"{self._core.actor}-{time.time_ns()}.journal"
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._write(MAGIC + header)

@@ -35,6 +35,11 @@ def configure_logs(level: str, actor: str) -> None:
     structlog.contextvars.bind_contextvars(actor=actor)
 
 
+def about_model(label: str) -> dict[str, str]:
+    """The field that tells apart the lines of a server's models, if it has several."""
+    return {"model": label} if label else {}
+
+
 def describe(error: BaseException) -> str:
     """An exception's type and where it was raised. Its text is left out, since that may quote a prompt."""
     while isinstance(error, BaseExceptionGroup):

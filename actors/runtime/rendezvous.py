@@ -35,6 +35,10 @@ def run_folder(port: int) -> Iterator[tuple[Path, socket.socket]]:
         os.close(lock)
 
 
+def address_of(folder: Path, name: int | str) -> str:
+    return f"ipc://{folder}/{name}"
+
+
 def find_servers(port: int) -> list[tuple[Path, Link]]:
     """Connects to each of this user's servers on that port. Servers on different addresses may share one."""
     found = []

@@ -1,21 +1,21 @@
 """The one asyncio shell that does the I/O for every actor's core."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import anyio
 import msgspec
 import structlog
 
-from greenroom.actors.runtime.core import Core, Outside, Send
+from greenroom.actors.runtime.core import Core, Front, Outside, Send, Submit
 from greenroom.actors.runtime.journal import Recorder
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.transport import Transport
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Cue, Drain, Member, Roster
-from greenroom.messages.control import Inspect, Ready, Setup, Tapped, Taps
+from greenroom.messages.control import Inspect, Setup, Tapped, Taps
 from greenroom.messages.requests import Delta
 from greenroom.messages.wire import CoreMessage, Envelope, decode_envelope, encode
 
@@ -25,18 +25,19 @@ _PROBE_INTERVAL_S = 1.0
 
 
 class Shell:
-    def __init__(self, core: Core[Any], setup: Setup, link: Link, address: str) -> None:
+    def __init__(
+        self, core: Core[Any], setup: Setup, link: Link, address: str, front: Callable[[Submit], Front | None]
+    ) -> None:
+        self.on_stage = anyio.Event()
         self._core = core
         self._setup = setup
         self._link = link
-        self._address = address
         self._transport = Transport(address)
         self._mailroom = Mailroom(core.actor, self._transmit)
-        self._front = core.front(setup, self._turn)
+        self._front = front(self._turn)
         self._recorder = Recorder(core, setup) if setup.options.record else None
         self._taps: Sequence[str] = ()
         self._posted = anyio.Event()
-        self._on_stage = anyio.Event()
 
     async def run(self) -> None:
         """Stand by until cued, then act until the supervisor goes or the front has drained."""
@@ -44,10 +45,13 @@ class Shell:
             tasks.start_soon(self._transport.listen, lambda data: self._open(decode_envelope(data)))
             tasks.start_soon(self._probe_quiet_edges)
             tasks.start_soon(self._serve_clients, tasks.cancel_scope)
-            self._link.send(Ready(self._address))
             while message := await self._link.receive():
                 self._obey(message)
             tasks.cancel_scope.cancel()
+        self._transport.close()
+        self._link.close()
+        if self._recorder:
+            self._recorder.close()
 
     async def _probe_quiet_edges(self) -> None:
         while True:
@@ -58,7 +62,7 @@ class Shell:
 
     async def _serve_clients(self, scope: anyio.CancelScope) -> None:
         if self._front:
-            await self._on_stage.wait()
+            await self.on_stage.wait()
             await self._front.run()
             scope.cancel()
 
@@ -74,7 +78,7 @@ class Shell:
                 self._turn(message)
                 for envelope in early:
                     self._open(envelope)
-                self._on_stage.set()
+                self.on_stage.set()
                 self._close_unused_outlets()
             case Drain():
                 self._turn(message)
@@ -111,7 +115,7 @@ class Shell:
 
     def _copy_to_taps(self, sends: list[Send]) -> None:
         for to, message, _ in sends:
-            data = encode(Tapped(time.time_ns(), self._core.actor, to, msgspec.Raw(encode(message))))
+            data = encode(Tapped(time.time_ns(), self._core.actor, to, msgspec.Raw(encode(message)), self._setup.label))
             for address in self._taps:
                 self._transport.offer(address, data)
 

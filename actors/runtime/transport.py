@@ -18,7 +18,7 @@ _REPLY_LINGER_MS = 10_000
 
 class Transport:
     def __init__(self, address: str) -> None:
-        self._context = zmq.Context()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()  # One for all of a gateway's ledgers.
         self._context.setsockopt(zmq.LINGER, 0)
         self._inbox = self._context.socket(zmq.PULL)
         self._inbox.bind(address)
@@ -43,6 +43,10 @@ class Transport:
     def keep_only(self, addresses: Iterable[str]) -> None:
         for address in self._outlets.keys() - set(addresses):
             self._outlets.pop(address).close()
+
+    def close(self) -> None:
+        self.keep_only(())
+        self._inbox.close()
 
     async def listen(self, take: Callable[[bytes], None]) -> None:
         """Hands over each arrival until cancelled, or until `take` raises.

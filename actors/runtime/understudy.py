@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,18 +24,20 @@ from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, StartError, import_core
 from greenroom.actors.runtime.fates import ended_early
+from greenroom.actors.runtime.foyer import Foyer
 from greenroom.actors.runtime.link import Link
-from greenroom.actors.runtime.logs import configure_logs, describe
+from greenroom.actors.runtime.logs import about_model, configure_logs, describe
 from greenroom.actors.runtime.prctl import set_name, signal_when_parent_dies
+from greenroom.actors.runtime.rendezvous import address_of
 from greenroom.actors.runtime.shell import Shell
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
-from greenroom.messages.control import Born, Fork, Hello, Loaded, Loading, Ready, Refused, Setup
+from greenroom.messages.control import Allowance, Born, Claim, Fork, Hello, Loaded, Loading, Ready, Refused, Setup
 from greenroom.models.errors import ModelError
 
 log = structlog.get_logger()
 
-Load = Callable[[Setup, Board, Callable[[Loading], None]], tuple[Plan, Arena | None]]
+Load = Callable[[Setup, Board, Callable[[Loading], None], Callable[[Claim], int]], tuple[Plan, Arena | None]]
 
 _PROGRESS_INTERVAL_S = 5.0
 
@@ -67,6 +70,7 @@ class Understudy:
         if not isinstance(setup, Setup):
             return
         configure_logs(setup.options.log_level, self._actor)
+        structlog.contextvars.bind_contextvars(**about_model(setup.label))
         core.preload(setup)
         gc.freeze()  # The collector has been off since the entrance, and need never look at what the imports made.
         gc.enable()
@@ -97,13 +101,20 @@ class Understudy:
             if os.getppid() == understudy_pid:
                 set_name("gr-loader")
                 threading.Thread(target=self._pass_on_progress, args=(board := Board(),), daemon=True).start()
-                plan, arena = load(setup, board, self._link.send)
+                plan, arena = load(setup, board, self._link.send, self._claim)
                 self._link.send(Loaded(plan), arena or ())
                 status = 0
         except Exception as error:
             self._link.send(_refusal(error))
         finally:
             os._exit(status)
+
+    def _claim(self, claim: Claim) -> int:
+        self._link.send(claim)
+        allowance, _ = self._link.wait()
+        if not isinstance(allowance, Allowance):
+            raise StartError("the supervisor has gone")
+        return allowance.total_bytes
 
     def _pass_on_progress(self, board: Board) -> None:
         """The supervisor gives up on a loader that is silent, as one that compiles kernels would be for minutes."""
@@ -113,7 +124,7 @@ class Understudy:
             if board.progress != seen:
                 self._link.send(Loading(1.0))
 
-    def _fork(self, core: type[Core[Any]], setup: Setup, plan: Plan, link_fd: int, board_fd: int) -> None:
+    def _fork(self, core: type[Core[Any]], setup: Setup, plan: Plan | None, link_fd: int, board_fd: int) -> None:
         """Fork twice, so that the supervisor adopts the actor: only a parent can reap it and learn how it died."""
         if go_between := os.fork():
             os.waitpid(go_between, 0)
@@ -132,7 +143,7 @@ class Understudy:
         finally:
             os._exit(status)
 
-    def _act(self, core_type: type[Core[Any]], setup: Setup, plan: Plan, link: Link, board_fd: int) -> None:
+    def _act(self, core_type: type[Core[Any]], setup: Setup, plan: Plan | None, link: Link, board_fd: int) -> None:
         signal_when_parent_dies(signal.SIGKILL)
         if os.getppid() != self._supervisor_pid:
             return
@@ -144,14 +155,21 @@ class Understudy:
         with suppress(OSError):  # A core dump that held the arena would put off recovery for as long as it took.
             Path("/proc/self/coredump_filter").write_text("0x11")
         link.send(Born(os.getpid()))
+        address, board = address_of(self._run_folder, os.getpid()), Board(board_fd)
         try:
-            core = core_type.build(setup, plan, Board(board_fd))
+            core = plan and core_type.build(setup, plan, board)
         except Exception as error:
             link.send(_refusal(error))
             return
 
         async def act() -> None:
-            await Shell(core, setup, link, f"ipc://{self._run_folder}/{os.getpid()}").run()
+            shell = (
+                Shell(core, setup, link, address, partial(core.front, setup))
+                if core
+                else Foyer(core_type, setup, link, board)
+            )
+            link.send(Ready(address))
+            await shell.run()
 
         anyio.run(act, backend_options={"use_uvloop": True})
 

@@ -32,6 +32,9 @@ def chaos(
     port: Annotated[
         int | None, typer.Option(help="Kill the actors of your server on this port, and start none.")
     ] = None,
+    name: Annotated[
+        str | None, typer.Option("--model", metavar="NAME", help="Which model, if that server has several.")
+    ] = None,
     kills: Annotated[int, typer.Option(min=1, help="How many signals to send.")] = 10,
     streams: Annotated[int, typer.Option(min=1, max=256, help="How many streams to keep open.")] = 4,
     seed: Annotated[int | None, typer.Option(help="Repeats a run's choice of actors and signals.")] = None,
@@ -42,19 +45,22 @@ def chaos(
     seed = random.randrange(1 << 32) if seed is None else seed
     with _server(model, port) as port:
         with connect(port) as server:
-            url = server.ask(ListProcesses(), Processes).url
+            found = server.ask(ListProcesses(), Processes)
+        names = [listing.name for listing in found.bill.listings]
+        if name not in names and (name or len(names) > 1):
+            raise CommandError(f"give --model with one of {', '.join(names)}")
         try:
-            asyncio.run(_show(url, port, kills, streams, seed))
+            asyncio.run(_show(found.url, port, name or names[0], kills, streams, seed))
         except StreamError as error:
             raise CommandError(f"a stream was lost, with --seed {seed}: {error}") from error
 
 
-def signal_actor(port: int, actor: Actor, number: int) -> int | None:
+def signal_actor(port: int, actor: Actor, number: int, model: str | None = None) -> int | None:
     """Returns the pid that was signalled, or None if the actor is between incarnations."""
     with connect(port) as server:
         rows = server.ask(ListProcesses(), Processes).rows
     with suppress(ProcessLookupError, StopIteration):
-        os.kill(pid := next(row.pid for row in rows if row.actor == actor), number)
+        os.kill(pid := next(row.pid for row in rows if row.actor == actor and row.model in (None, model)), number)
         return pid
     return None
 
@@ -69,14 +75,14 @@ def _server(model: str | None, port: int | None) -> Iterator[int]:
         yield server.port
 
 
-async def _show(url: str, port: int, kills: int, streams: int, seed: int) -> None:
+async def _show(url: str, port: int, model: str, kills: int, streams: int, seed: int) -> None:
     async with open_session(url) as http:
-        bodies = [_body(index) for index in range(streams)]
+        bodies = [{"model": model, **_body(index)} for index in range(streams)]
         print(f"A calm run of {streams} streams, to compare with.", flush=True)
         calm = await asyncio.gather(*(read_stream(http, body) for body in bodies))
         print(f"The same again, with {kills} signals (--seed {seed}). The first stream:", flush=True)
         advanced = asyncio.Event()
-        killer = asyncio.create_task(_kill(port, kills, random.Random(seed), advanced))
+        killer = asyncio.create_task(_kill(port, model, kills, random.Random(seed), advanced))
 
         def show(text: str) -> None:
             print("".join(c if c.isprintable() else " " for c in text), end="", flush=True)
@@ -96,13 +102,13 @@ async def _show(url: str, port: int, kills: int, streams: int, seed: int) -> Non
     print(f"The longest pause was {pause_s:.2f} s.")
 
 
-async def _kill(port: int, kills: int, rng: random.Random, advanced: asyncio.Event) -> None:
+async def _kill(port: int, model: str, kills: int, rng: random.Random, advanced: asyncio.Event) -> None:
     while kills:
         for _ in range(rng.randint(5, 20)):
             advanced.clear()
             await advanced.wait()
         actor, number = rng.choice(VICTIMS), rng.choice(_SIGNALS)
-        if signal_actor(port, actor, number):
+        if signal_actor(port, actor, number, model):
             kills -= 1
             note = f"[{number.name} {actor}]"
             print(typer.style(note, fg="red") if sys.stdout.isatty() else note, end="", flush=True)

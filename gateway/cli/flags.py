@@ -16,6 +16,13 @@ from greenroom.messages.speculation import Speculation, parse_speculation
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 
 
+class InvalidOption(CommandError):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{flag_name(field)}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
 class Flag(NamedTuple):
     field: str
     kind: Any
@@ -24,7 +31,7 @@ class Flag(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "MODEL" if self.field == "model" else "--" + self.field.replace("_", "-")
+        return flag_name(self.field)
 
 
 def flags() -> list[Flag]:
@@ -53,15 +60,42 @@ def signature() -> inspect.Signature:
     return inspect.Signature(parameters)
 
 
-def to_options(values: dict[str, Any]) -> Options:
-    sizes = {name: parse_size(value) for name, value in values.items() if name.endswith("_bytes") and value is not None}
-    lists = {flag.field: spread(values[flag.field] or ()) for flag in flags() if flag.default == ()}
-    speculation = {"speculative_config": to_speculation(values["speculative_config"])}
+def to_options(values: Mapping[str, Any]) -> Options:
+    return read_options(from_words(values))
+
+
+def from_words(values: Mapping[str, Any]) -> dict[str, Any]:
+    """From what typer gives to what a file would."""
+    lists = {flag.field for flag in flags() if flag.default == ()}
+    return {field: spread(value or ()) if field in lists else value for field, value in values.items()}
+
+
+def read_options(values: Mapping[str, Any]) -> Options:
+    typed = dict(values)
+    for field, value in values.items():
+        try:
+            if field.endswith("_bytes") and isinstance(value, str):
+                typed[field] = parse_size(value)
+            elif field == "speculative_config" and isinstance(value, str | Mapping):
+                typed[field] = parse_speculation(value)
+        except (CommandError, ValueError) as error:
+            raise InvalidOption(field, str(error)) from error
     try:
-        return msgspec.convert({**values, **sizes, **lists, **speculation}, Options)
+        return msgspec.convert(typed, Options)
     except msgspec.ValidationError as error:
         problem, _, field = str(error).partition(" - at `$.")
-        raise CommandError(f"--{field.rstrip('`').replace('_', '-')}: {problem.replace('`', '')}") from error
+        raise InvalidOption(field.rstrip("`"), problem.replace("`", "")) from error
+
+
+def for_one_model(values: Mapping[str, Any]) -> list[str]:
+    """Those of the fields that make no sense for several models at once."""
+    drafting = read_options(values).speculative_config
+    own = ["model", "revision", "served_model_name", "chat_template", "lora_modules"]
+    return [field for field in own if field in values] + ["speculative_config"] * bool(drafting and drafting.model)
+
+
+def flag_name(field: str) -> str:
+    return "MODEL" if field == "model" else "--" + field.replace("_", "-")
 
 
 def to_speculation(config: str | Mapping[str, Any] | None) -> Speculation | None:

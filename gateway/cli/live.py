@@ -18,6 +18,7 @@ from greenroom.messages.cast import Actor
 from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, Swap, Tap
 
 Port = Annotated[int, typer.Option(help="The server's HTTP port.")]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if the server has several.")]
 Full = Annotated[bool, typer.Option("--full", help="Don't shorten long lists and texts.")]
 RequestId = Annotated[str | None, typer.Option(metavar="ID", help="Only what concerns this request: a response's id.")]
 
@@ -31,12 +32,12 @@ def ps(port: Port = 8000, as_json: Annotated[bool, typer.Option("--json", help="
     if as_json:
         print(to_json([{**msgspec.to_builtins(row), "memory_bytes": proportional_bytes(row.pid)} for row in rows], 2))
         return
-    table = [("ACTOR", "PID", "EPOCH", "RESTARTS", "QUEUE", "MEMORY")]
+    table = [("ACTOR", "PID", "EPOCH", "RESTARTS", "QUEUE", "MEMORY", "MODEL" * any(row.model for row in rows))]
     for row in rows:
         pid, epoch, restarts, queue = ("-" if n is None else str(n) for n in msgspec.structs.astuple(row)[1:5])
-        table.append((row.actor, pid, epoch, restarts, queue, size(proportional_bytes(row.pid))))
+        table.append((row.actor, pid, epoch, restarts, queue, size(proportional_bytes(row.pid)), row.model or ""))
     for line in table:
-        print("{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}".format(*line))
+        print("{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}  {}".format(*line).rstrip())
 
 
 def swap(
@@ -44,24 +45,26 @@ def swap(
     implementation: Annotated[
         str | None, typer.Argument(help="A class, as package.module:Name. Default: the present one, imported afresh.")
     ] = None,
+    model: Model = None,
     port: Port = 8000,
 ) -> None:
     """Replace a live actor with the code that is installed now, or with another implementation."""
     folders = [".", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     search_path = tuple(str(Path(folder).resolve()) for folder in folders)
     with connect(port) as server:
-        print(server.ask(Swap(actor, implementation, search_path), Done, timeout_s=None).note)
+        print(server.ask(Swap(actor, implementation, search_path, model), Done, timeout_s=None).note)
 
 
 def tap(
     actor: Annotated[Actor | None, typer.Argument(help="Only what this actor sends or receives.")] = None,
     request: RequestId = None,
     full: Full = False,
+    model: Model = None,
     port: Port = 8000,
 ) -> None:
     """Print the messages between the actors as they are sent."""
     with connect(port) as server, server.mailbox() as (address, inbox):
-        server.ask(Tap(address), Done)
+        server.ask(Tap(address, model), Done)
         typer.echo("Listening. Ctrl-C ends it.", err=True)
         poller = zmq.Poller()
         poller.register(inbox, zmq.POLLIN)
@@ -71,13 +74,15 @@ def tap(
             message = about(tapped["message"], request) if request else tapped["message"]
             if message and actor in (None, tapped["sender"], tapped["receiver"]):
                 clock = datetime.fromtimestamp(tapped["time_ns"] / 1e9).strftime("%H:%M:%S.%f")
-                print(clock, tapped["sender"], "->", tapped["receiver"], one_line(message, full=full), flush=True)
+                label = [f"[{tapped['model']}]"] if tapped.get("model") and model is None else []
+                way = tapped["sender"], "->", tapped["receiver"]
+                print(clock, *label, *way, one_line(message, full=full), flush=True)
 
 
-def inspect(actor: Actor, port: Port = 8000) -> None:
+def inspect(actor: Actor, model: Model = None, port: Port = 8000) -> None:
     """Print all that an actor remembers, as JSON."""
     with connect(port) as server, server.mailbox() as (address, inbox):
-        server.ask(Inspect(actor, address), Done)
+        server.ask(Inspect(actor, address, model), Done)
         if not inbox.poll(_INSPECT_TIMEOUT_MS):
             raise CommandError(f"the {actor} did not answer")
         snapshot = unpack(inbox.recv())

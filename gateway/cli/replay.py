@@ -11,9 +11,11 @@ import typer
 from greenroom.actors.runtime.imports import keep_torch_out
 from greenroom.actors.runtime.journal import JournalError
 from greenroom.actors.runtime.logs import configure_logs
+from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.replay import Addressed, Turn, first_difference, turns
 from greenroom.gateway.cli.documents import one_line, unpack
 from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.live import Model
 from greenroom.messages.cast import Actor
 from greenroom.messages.wire import encode
 
@@ -29,8 +31,10 @@ def replay(
     stop_at: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Open a debugger just before the Nth message received.")
     ] = None,
+    model: Model = None,
 ) -> None:
     """Run one actor again from its journal, alone, and compare what it sends with what it sent."""
+    folder = journal_of(folder, model)
     configure_logs("error", actor)
     keep_torch_out(actor)
     sys.path.append(str(Path.cwd()))
@@ -65,6 +69,19 @@ def replay(
     if stop_at and stop_at > received:
         raise CommandError(f"there is no message {stop_at}: the {actor} received {received}")
     print(f"Compared {compared} messages that the {actor} sent, in answer to {received}: all match.")
+
+
+def journal_of(folder: Path, model: str | None) -> Path:
+    """A server with several models records each in a folder of its own."""
+    within = sorted({path.parent.name for path in folder.glob("*/*.journal")})
+    if model is None and (not within or any(folder.glob("*.journal"))):
+        return folder
+    if model is not None and file_name(model) in within:
+        return folder / file_name(model)
+    problem = "the journals of several models: give --model" if model is None else f"no journal of the model {model}"
+    raise CommandError(
+        f"{folder} has {problem}" + f", or choose a folder within it: {', '.join(within)}" * bool(within)
+    )
 
 
 def _run(turn: Turn, *, debug: bool) -> list[Addressed]:

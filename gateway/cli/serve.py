@@ -1,68 +1,57 @@
 """`greenroom serve`."""
 
-import json
-import os
-import shlex
-import sys
-import time
-from typing import Any
+import inspect
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
 
-from greenroom.actors.runtime import cache_sizes
-from greenroom.actors.runtime.planning import size
+import typer
+
 from greenroom.actors.runtime.supervisor.main import supervise
-from greenroom.gateway.cli.flags import signature, to_options
-from greenroom.messages.config import KEY_VARIABLES, Options, Plan
-from greenroom.messages.control import Loaded, Loading
+from greenroom.gateway.cli.config_file import read_config
+from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.flags import flag_name, flags, for_one_model, from_words, read_options, signature
+from greenroom.gateway.cli.terminal import Terminal
+from greenroom.messages.config import DEFAULT_MODEL, Options
+
+MAX_MODELS = 256
+
+Models = Annotated[
+    list[str] | None, typer.Argument(metavar="[MODEL]...", help=f"{flags()[0].help} Default: {DEFAULT_MODEL}.")
+]
+Config = Annotated[Path | None, typer.Option(help="A TOML file that lists the models, with settings for each.")]
 
 
-def serve(**values: Any) -> None:
-    """Serve a model behind the OpenAI API."""
-    options = to_options(values)
-    supervise(options, Terminal(options))
+def serve(context: typer.Context, names: Models = None, config: Config = None, **values: Any) -> None:
+    """Serve one model or several behind the OpenAI API."""
+    given = {name: value for name, value in values.items() if _was_given(context, name)}
+    models = choose_models(names or [], config, from_words(given))
+    supervise(models, Terminal(models))
 
 
-serve.__signature__ = signature()  # type: ignore[attr-defined]
+serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [*inspect.signature(serve).parameters.values()][:-1] + [*signature().parameters.values()][1:]
+)
 
 
-class Terminal:
-    """Start-up as the operator sees it."""
+def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) -> list[Options]:
+    if names and config:
+        raise CommandError("give MODEL or --config, not both")
+    read_options(given)  # So that a flag's fault isn't put down to the file.
+    if config:
+        models = read_config(config, given)
+    else:
+        models = [read_options({**given, "model": name}) for name in names or [DEFAULT_MODEL]]
+    for field in for_one_model(given) if len(models) > 1 else ():
+        raise CommandError(f"{flag_name(field)} can only mean one model: set it for that model in a --config file")
+    name, count = Counter(options.name for options in models).most_common(1)[0]
+    if count > 1:
+        raise CommandError(f"{count} models are named {name}: give each a served_model_name in a --config file")
+    if len(models) > MAX_MODELS:
+        raise CommandError(f"a server lists at most {MAX_MODELS} models")
+    return models
 
-    def __init__(self, options: Options) -> None:
-        self._keyed = options.api_key or options.api_key_file or any(map(os.getenv, KEY_VARIABLES))
-        self._started_s = time.monotonic()
-        self._shown_percent = 0
-        self._plan: Plan | None = None
-        print(f"Starting {options.model}", flush=True)
 
-    def loading(self, news: Loading | Loaded) -> None:
-        if isinstance(news, Loading):
-            self._show_progress(int(news.share * 100))
-            if news.note:
-                print(news.note, flush=True)
-            return
-        self._show_progress(100)
-        self._plan = plan = news.plan
-        model = plan.model
-        room = cache_sizes.describe(model, plan.context_tokens, *plan.pool_sizes)
-        threads = f"{plan.threads} threads, " if plan.device == "cpu" else ""
-        print(f"Weights: {size(model.weight_bytes)} of {model.dtype}; {threads}{model.kernel_path}")
-        print(f"KV cache: up to {size(model.cache_bytes(*plan.pool_sizes))}, {room}", flush=True)
-
-    def ready(self, url: str) -> None:
-        assert self._plan
-        messages = [{"role": "user", "content": "Tell me a joke."}]
-        body = json.dumps({"model": self._plan.served_name, "messages": messages, "max_tokens": self._example_tokens()})
-        print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Try:\n")
-        headers = "-H 'Content-Type: application/json'" + (' -H "Authorization: Bearer $KEY"' if self._keyed else "")
-        print(f"curl {url}/v1/chat/completions {headers} -d {shlex.quote(body)}", flush=True)
-
-    def _example_tokens(self) -> int:
-        assert self._plan
-        return min(64, self._plan.context_tokens // 4)
-
-    def _show_progress(self, percent: int) -> None:
-        redraws = sys.stdout.isatty()  # A log file gets a line for each quarter.
-        percent -= 0 if redraws else percent % 25
-        if percent > self._shown_percent:
-            self._shown_percent = percent
-            print(f"Loading weights: {percent}%", end="\r" if redraws and percent < 100 else "\n", flush=True)
+def _was_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

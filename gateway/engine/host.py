@@ -19,7 +19,7 @@ from greenroom.actors.runtime.fence import open_pidfd
 from greenroom.actors.runtime.supervisor.main import supervise
 from greenroom.gateway.engine.private import Report
 from greenroom.messages.config import Options, Plan
-from greenroom.messages.control import Loaded, Loading
+from greenroom.messages.control import Bill, Loaded, Loading
 from greenroom.models.errors import ModelError
 
 
@@ -28,11 +28,11 @@ class Reporter:
         self._channel = channel
         self._plan: Plan | None = None
 
-    def loading(self, news: Loading | Loaded) -> None:
+    def loading(self, model: str, news: Loading | Loaded) -> None:
         if isinstance(news, Loaded):
             self._plan = news.plan
 
-    def ready(self, url: str) -> None:
+    def ready(self, url: str, bill: Bill) -> None:
         self.send(Report(self._plan, url.removeprefix("unix:")))
 
     def send(self, report: Report) -> None:
@@ -52,7 +52,7 @@ def host(gateway: str, channel: socket.socket, owner_pid: int) -> None:
     threading.Thread(target=_stop_with_owner, args=(channel, owner_pid), daemon=True).start()
     reporter = Reporter(channel)
     try:
-        supervise(options, reporter, gateway)
+        supervise([options], reporter, gateway)
     except (StartError, ModelError) as error:
         reporter.send(Report(problem=str(error)))
 

@@ -22,6 +22,9 @@ _FOR_A_PUBLIC_SERVER = (
     "ssl_",
     "allowed_origins",
     "lora_folder",
+    "lazy_load",
+    "idle_timeout",
+    "load_timeout",
     "request_timeout",
     "shutdown_timeout",
 )

@@ -2,19 +2,22 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 
-from greenroom.actors.runtime.core import Front, Submit
+from greenroom.actors.runtime.core import Front, Lobby, Submit
 from greenroom.gateway.engine.frames import REHEARSAL, News, read_frames, write_frame
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.cast import Drain
-from greenroom.messages.control import Setup
+from greenroom.messages.config import Plan
+from greenroom.messages.control import Bill, Demand, Setup
 from greenroom.messages.requests import Encoded
 from greenroom.messages.wire import CoreMessage
 
 
 class RelayGateway(Ledger):
-    def front(self, setup: Setup, submit: Submit) -> Front:
-        return Relay(setup.listener_fd, submit)
+    @classmethod
+    def lobby(cls, setup: Setup, tell: Callable[[Demand], None]) -> Lobby:
+        return RelayLobby(setup.listener_fd)
 
     def receive(self, message: CoreMessage) -> None:
         if isinstance(message, Encoded) and message.id.startswith(REHEARSAL):
@@ -22,31 +25,38 @@ class RelayGateway(Ledger):
         super().receive(message)
 
 
-class Relay:
-    """It has one client, which outlives it. So it needn't drain: the Engine asks its successor again."""
+class RelayLobby:
+    """It has one cast, and one client that outlives it. So it needn't drain: the Engine asks its successor again."""
 
+    def __init__(self, listener_fd: int) -> None:
+        self._listener_fd = listener_fd
+        self._dismissed = asyncio.Event()
+
+    async def run(self) -> None:
+        await self._dismissed.wait()
+
+    def hear(self, news: Bill | Drain) -> None:
+        if isinstance(news, Drain):
+            self._dismissed.set()
+
+    def welcome(self, setup: Setup, plan: Plan, submit: Submit) -> Front:
+        return Relay(self._listener_fd, submit)
+
+
+class Relay:
     def __init__(self, listener_fd: int, submit: Submit) -> None:
         self._listener_fd = listener_fd
         self._submit = submit
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[News] = []
-        self._dismissed = asyncio.Event()
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(self._serve())
-            await self._dismissed.wait()
-            serving.cancel()
 
     def deliver(self, message: CoreMessage) -> None:
-        if isinstance(message, Drain):
-            self._dismissed.set()
-        elif isinstance(message, News):
+        if isinstance(message, News):
             if not self._unsent:
                 asyncio.get_running_loop().call_soon(self._flush)
             self._unsent.append(message)
 
-    async def _serve(self) -> None:
+    async def run(self) -> None:
         listener = socket.socket(fileno=self._listener_fd)
         listener.setblocking(False)
         while True:

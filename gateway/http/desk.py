@@ -31,7 +31,7 @@ class Desk:
         self.plan = plan
         self.catalog = catalog
         self.intake = intake
-        self._exchange = exchange
+        self.exchange = exchange
         self._timeout_s = timeout_s
 
     def ticket(self, http: web.Request, order: Order, lanes: int = 1) -> resume.Ticket:
@@ -67,7 +67,7 @@ class Desk:
                 msgspec.structs.replace(shared, id=f"{stem}-{index}" if index else stem, prompt=prompt, choice=choice)
                 for index, (prompt, choice) in enumerate(product(prompts, range(n)))
             ]
-            with self.catalog.hold(ticket.adapter), self._exchange.ask(requests, timeout_s, counted=counted) as answer:
+            with self.catalog.hold(ticket.adapter), self.exchange.ask(requests, timeout_s, counted=counted) as answer:
                 await answer.accepted()
                 yield answer
 

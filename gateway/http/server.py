@@ -1,4 +1,4 @@
-"""The HTTP server: access, health, metrics, errors and draining."""
+"""The HTTP server: access, errors and draining."""
 
 import asyncio
 import logging
@@ -11,16 +11,13 @@ from http import HTTPStatus
 import structlog
 from aiohttp import WSCloseCode, web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from greenroom.actors.runtime.logs import describe
 from greenroom.actors.runtime.supervisor.listener import BACKLOG
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import TENANT, Access
-from greenroom.gateway.http.bodies import MAX_BODY_BYTES, ErrorShape, error_document, error_response, json_response
-from greenroom.messages.cast import Drain
-from greenroom.messages.wire import CoreMessage
+from greenroom.gateway.http.bodies import MAX_BODY_BYTES, ErrorShape, error_document, error_response
+from greenroom.gateway.http.reception import Reception
 
 log = structlog.get_logger()
 
@@ -31,17 +28,16 @@ _POLL_S = 0.02
 _SPARE_DESCRIPTORS = 256  # For refusing clients, and for reaching an actor's replacement.
 
 
-class HttpFront:
-    def __init__(self, listener_fd: int, exchange: Exchange, access: Access) -> None:
+class HttpServer:
+    def __init__(self, listener_fd: int, reception: Reception, access: Access) -> None:
         self._listener_fd = listener_fd
-        self._exchange = exchange
+        self._reception = reception
         self._access = access
         self._error_shapes: dict[str, ErrorShape] = {}
         self._handlers = 0
         self._draining = asyncio.Event()
         self._deadline_s: float | None = None  # Set when the whole server is going, and not just this gateway.
         self._app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
-        self._app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
         self._app.on_response_prepare.append(self._close_if_unwelcome)
         self._app.on_response_prepare.append(access.add_cors_headers)
 
@@ -54,15 +50,11 @@ class HttpFront:
         await self._draining.wait()
         return WSCloseCode.SERVICE_RESTART if self._deadline_s is None else WSCloseCode.GOING_AWAY
 
-    def deliver(self, message: CoreMessage) -> None:
-        match message:
-            case Drain():
-                self._draining.set()
-                if message.grace_s is not None:
-                    self._deadline_s = asyncio.get_running_loop().time() + message.grace_s
-                    self._exchange.refuse_new(_SHUTTING_DOWN)
-            case _:
-                self._exchange.deliver(message)
+    def drain(self, grace_s: float | None) -> None:
+        self._draining.set()
+        if grace_s is not None:
+            self._deadline_s = asyncio.get_running_loop().time() + grace_s
+            self._reception.refusal = _SHUTTING_DOWN
 
     async def run(self) -> None:
         logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # It would quote the bytes of a malformed request.
@@ -76,7 +68,7 @@ class HttpFront:
         if self._deadline_s is None:  # New connections are for the next gateway.
             await site.stop()
         await self._finish_open_requests()
-        self._exchange.cut_short(_SHUTTING_DOWN)
+        self._reception.cut_short(_SHUTTING_DOWN)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._flush(runner), _LAST_WORDS_S)
         await runner.cleanup()
@@ -97,15 +89,6 @@ class HttpFront:
             handler.transport and handler.transport.get_write_buffer_size() for handler in runner.server.connections
         ):
             await asyncio.sleep(_POLL_S)
-
-    async def _health(self, request: web.Request) -> web.Response:
-        if problem := (self._exchange.problem if self._deadline_s is None else _SHUTTING_DOWN):
-            raise ApiError(problem, status=HTTPStatus.SERVICE_UNAVAILABLE)
-        return json_response({"status": "ok"})
-
-    async def _metrics(self, request: web.Request) -> web.Response:
-        await self._exchange.take_census()
-        return web.Response(body=self._exchange.metrics.page(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _close_if_unwelcome(self, request: web.Request, response: web.StreamResponse) -> None:
         if (self._draining.is_set() or _is_one_too_many(request)) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:

@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from http import HTTPStatus
 from typing import Annotated
 
 import msgspec
@@ -10,8 +11,11 @@ import structlog
 from aiohttp import web
 from msgspec import Meta
 
-from greenroom.gateway.catalog import Catalog
+from greenroom.actors.runtime.adapters import table_of
+from greenroom.actors.runtime.store import Store
+from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import read_json, validate
+from greenroom.gateway.http.reception import Reception
 
 log = structlog.get_logger()
 
@@ -25,11 +29,13 @@ class UnloadAdapter(msgspec.Struct):
 class LoadAdapter(UnloadAdapter):
     lora_path: Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
     load_inplace: bool = False
+    model: str = ""  # The one to adapt, if several take adapters.
 
 
 class AdapterRoutes:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, reception: Reception, store: Store) -> None:
+        self._reception = reception
+        self._store = store
         self._threads = ThreadPoolExecutor(_LOADS_AT_ONCE, "adapters")
 
     def routes(self) -> list[web.RouteDef]:
@@ -37,13 +43,31 @@ class AdapterRoutes:
 
     async def _load(self, request: web.Request) -> web.Response:
         body = validate(await read_json(request), LoadAdapter)
-        load = partial(self._catalog.load, body.lora_name, body.lora_path, in_place=body.load_inplace)
-        await asyncio.get_running_loop().run_in_executor(self._threads, load)
+        async with self._reception.desk(self._base(body.model)) as desk:
+            models = list(self._reception.directory.listings)
+            load = partial(desk.catalog.load, body.lora_name, body.lora_path, models, in_place=body.load_inplace)
+            await asyncio.get_running_loop().run_in_executor(self._threads, load)
         log.info("adapter loaded", name=body.lora_name)
         return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     async def _unload(self, request: web.Request) -> web.Response:
         body = validate(await read_json(request), UnloadAdapter)
-        await asyncio.to_thread(self._catalog.unload, body.lora_name)
+        await asyncio.to_thread(self._remove, body.lora_name, self._reception.directory.taking_adapters())
         log.info("adapter unloaded", name=body.lora_name)
         return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+    def _base(self, asked: str) -> str:
+        directory = self._reception.directory
+        takers = directory.taking_adapters()
+        if not asked and len(takers) == 1:
+            return takers[0]
+        if asked and directory.find(asked).name == asked and asked in takers:
+            return asked
+        raise ApiError(f"`model` must name the model to adapt, which is one of: {', '.join(takers)}.", "model")
+
+    def _remove(self, name: str, models: list[str]) -> None:
+        for model in models:
+            with self._store.editing(table_of(model)) as table:
+                if table.pop(name, None):
+                    return
+        raise ApiError(f"The adapter `{name[:200]}` cannot be found.", "lora_name", status=HTTPStatus.NOT_FOUND)

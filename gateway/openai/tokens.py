@@ -46,7 +46,7 @@ class TokenRoutes:
         return json_response(
             {
                 "count": len(spelling.ids),
-                "max_model_len": desk.plan.context_tokens,
+                "max_model_len": desk.plan.max_model_len,
                 "tokens": spelling.ids,
                 "token_strs": list(map(spell, spelling.pieces)) if body.return_token_strs else None,
             }

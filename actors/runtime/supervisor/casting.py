@@ -2,9 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from greenroom.messages.cast import Actor, Crash, Member, Progress, Roster, Suspect, Verdict
-
-STARTING = "The server is starting."
+from greenroom.messages.cast import STARTING, Actor, Crash, Member, Progress, Roster, Suspect, Verdict
 
 _FREE_DEATHS = 4  # So many in a row are answered with no delay: a poison request takes about as many to convict.
 _CRASH_LOOP_DEATHS = 10
@@ -32,6 +30,10 @@ class Casting:
         self._epochs[actor] += 1
         self._members.append(member := Member(actor, self._epochs[actor], address, self.restarts[actor]))
         return member
+
+    def admit(self, gateway: Member) -> None:
+        """A gateway is numbered by the server, and not by each cast."""
+        self._members.append(gateway)
 
     def unseat(self, member: Member) -> None:
         self._members.remove(member)

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,7 +20,20 @@ from greenroom.actors.runtime.link import Link
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Member
 from greenroom.messages.config import Plan
-from greenroom.messages.control import Born, Fork, Hello, Loaded, Loading, Ping, Ready, Refused, Setup
+from greenroom.messages.control import (
+    Allowance,
+    Born,
+    Claim,
+    Engage,
+    Fork,
+    Hello,
+    Loaded,
+    Loading,
+    Ping,
+    Ready,
+    Refused,
+    Setup,
+)
 from greenroom.messages.wire import MESSAGE_VERSION
 
 log = structlog.get_logger()
@@ -36,7 +49,8 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 # A library that asks torch whether there is a GPU would otherwise initialize CUDA, which then fails in every fork.
 _SAFE_TO_FORK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TOKENIZERS_PARALLELISM": "false"}
 
-Report = Callable[[Loading | Loaded, list[int]], None]  # With any descriptors that came with the news.
+# It is given any descriptors that came with the news, and answers a Claim.
+Report = Callable[[Claim | Loading | Loaded, list[int]], Awaitable[Allowance | None]]
 
 
 class Script(NamedTuple):
@@ -47,15 +61,16 @@ class Script(NamedTuple):
 
 
 class Child:
-    def __init__(self, name: str, pid: int, link: Link, board: Board | None = None) -> None:
+    def __init__(self, name: str, pid: int, link: Link, board: Board | None, cast: int | None) -> None:
         self.name = name
+        self.cast = cast  # The number of the one that it belongs to. A gateway belongs to none.
         self.pid = pid
         self.link = link
         self.board = board
         self.started = False
         self.address = ""
-        self.member: Member | None = None  # Set once it is cued, as is the version of the roster that says so.
-        self.first_roster = 0
+        self.member: Member | None = None  # Set once it is cued.
+        self.on_trial = False  # It has been swapped in, and has yet to carry a request.
         self.exit_code: int | None = None  # Negative for a signal.
         self.gone = anyio.Event()
         self._seen_progress = -1
@@ -83,12 +98,19 @@ class Child:
         if self.alive:  # Until it is reaped, its pid can't be anyone else's.
             os.kill(self.pid, signal.SIGKILL)
 
-    def tell(self, message: Message, fds: Sequence[int] = ()) -> None:
+    def tell(self, message: Message, fds: Sequence[int] = (), link: Link | None = None) -> None:
         """A child that can't be told would go on with a stale roster, so it is replaced."""
         try:
-            self.link.send(message, fds)
+            (link or self.link).send(message, fds)
         except BlockingIOError:
             self.kill()
+
+    def hand_over(self, message: Fork | Engage, more_fds: Sequence[int] = ()) -> tuple[Link, Board]:
+        """Tells it the message, with its ends of a new link and a new board. Returns ours."""
+        link, theirs = Link.pair()
+        with theirs, os.fdopen(create_board_fd(), "rb") as board:
+            self.tell(message, [theirs.fileno(), board.fileno(), *more_fds])
+            return link, Board(board.fileno())
 
     def look(self, hang_timeout_s: float) -> None:
         """Kill it if it has hung. Time is counted in looks, so a machine that was suspended has no hangs."""
@@ -107,15 +129,18 @@ class Child:
 
 
 class Children:
-    def __init__(self, tasks: TaskGroup, run_folder: Path, hang_timeout_s: float) -> None:
+    def __init__(self, tasks: TaskGroup, run_folder: Path, hang_timeout_s: float, variables: Mapping[str, str]) -> None:
         self.alive: list[Child] = []
+        self._variables = variables
         self._tasks = tasks
         self._run_folder = run_folder
         self._hang_timeout_s = hang_timeout_s
         self._unborn = 0
 
-    async def start_understudy(self, setup: Setup, script: Script, report: Report) -> Child:
-        child = self._spawn(setup, script)
+    async def start_understudy(
+        self, setup: Setup, script: Script, cast: int | None = None, report: Report | None = None
+    ) -> Child:
+        child = self._spawn(setup, script, cast)
         with _starting(child):
             hello, _ = await _expect(child, Hello)
             if hello.message_version != MESSAGE_VERSION:
@@ -126,35 +151,43 @@ class Children:
             child.tell(setup)
             while True:
                 news, fds = await _expect(child, Message)
-                if not isinstance(news, Loading | Loaded):
+                if not (report and isinstance(news, Claim | Loading | Loaded)):
                     break
-                report(news, fds)
+                if answer := await report(news, fds):
+                    child.tell(answer)
         return child
 
-    async def fork(self, understudy: Child, name: str, plan: Plan, arena_fds: Sequence[int]) -> Child:
+    async def fork(
+        self, understudy: Child, name: str, plan: Plan | None = None, arena_fds: Sequence[int] = ()
+    ) -> Child:
         """Returns a process that has built its core, and stands by for its cue."""
-        link, theirs = Link.pair()
-        board_fd = create_board_fd()
-        board = Board(board_fd)
-        understudy.tell(Fork(plan), [theirs.fileno(), board_fd, *arena_fds])
-        theirs.close()
-        os.close(board_fd)
+        link, board = understudy.hand_over(Fork(plan), arena_fds)
         born = None
         self._unborn += 1
-        with anyio.move_on_after(_START_TIMEOUT_S) as patience:
-            born = await link.receive()
-        self._unborn -= 1
+        try:
+            with anyio.move_on_after(_START_TIMEOUT_S) as patience:
+                born = await link.receive()
+        finally:
+            self._unborn -= 1
+            if not isinstance(born, Born):  # A fork that comes after all then ends by itself.
+                link.close()
         if not isinstance(born, Born):
-            link.close()
             if patience.cancelled_caught:
                 understudy.kill()
             with anyio.move_on_after(LOOK_INTERVAL_S):  # If it is dying, the next try must not take it for alive.
                 await understudy.gone.wait()
             raise StartError(f"the {understudy.name} could not fork")
-        child = self._adopt(Child(name, born.pid, link, board))
+        child = self._adopt(Child(name, born.pid, link, board, understudy.cast))
         with _starting(child):
             child.address = (await _expect(child, Ready))[0].address
         return child
+
+    async def end(self, cast: int) -> None:
+        """Returns once all its processes have been reaped."""
+        for child in (members := [child for child in self.alive if child.cast == cast]):
+            child.kill()
+        for child in members:
+            await child.gone.wait()
 
     def look(self) -> None:
         for child in self.alive:
@@ -170,7 +203,7 @@ class Children:
                     return
                 os.waitpid(ended.si_pid, 0)
 
-    def _spawn(self, setup: Setup, script: Script) -> Child:
+    def _spawn(self, setup: Setup, script: Script, cast: int | None) -> Child:
         link, theirs = Link.pair()
         fds = [fd for fd in (theirs.fileno(), setup.listener_fd, setup.frames_fd) if fd >= 0]
         arguments = [setup.actor, script.implementation, theirs.fileno(), os.getpid(), self._run_folder]
@@ -178,11 +211,11 @@ class Children:
             pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-P", "-m", _UNDERSTUDY, *map(str, arguments), *script.search_path],
-                {**os.environ, **_ONE_THREAD, **_SAFE_TO_FORK},
+                {**os.environ, **_ONE_THREAD, **_SAFE_TO_FORK, **self._variables},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, fd) for fd in fds],  # This clears close-on-exec.
                 setsigmask=STOP_SIGNALS,  # Until it can ignore them, or an early Ctrl-C would print its traceback.
             )
-        return self._adopt(Child(f"{setup.actor}_understudy", pid, link))
+        return self._adopt(Child(f"{setup.actor}_understudy", pid, link, None, cast))
 
     def _adopt(self, child: Child) -> Child:
         self.alive.append(child)

@@ -1,8 +1,8 @@
-"""The supervisor at work: it brings up the cast, tells it of every change, and takes it down."""
+"""One cast at work: the supervisor brings it up, tells it of every change, and takes it down."""
 
 import os
-import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
@@ -10,15 +10,18 @@ import structlog
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.supervisor.casting import STARTING, Casting
-from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Children, Script
-from greenroom.actors.runtime.supervisor.listener import start_listening, url_of
-from greenroom.actors.runtime.supervisor.role import Role, first_of
+from greenroom.actors.runtime.link import Link
+from greenroom.actors.runtime.rendezvous import address_of
+from greenroom.actors.runtime.supervisor.casting import Casting
+from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Script
+from greenroom.actors.runtime.supervisor.role import Role
+from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.kernels.memfd import create_memfd
-from greenroom.messages.cast import Actor, Cue, Drain, Progress, Verdict
-from greenroom.messages.config import Options, Plan
-from greenroom.messages.control import Loaded, Loading, Setup, Taps
+from greenroom.messages.base import Message
+from greenroom.messages.cast import STARTING, Actor, Cue, Drain, Member, Progress, Verdict
+from greenroom.messages.control import Allowance, Claim, Engage, Loaded, Loading, Setup, Taps
 
 log = structlog.get_logger()
 
@@ -31,155 +34,188 @@ IMPLEMENTATIONS = {
     Actor.GATEWAY: "greenroom.gateway.actor:Gateway",
 }
 _RETRY_CANARY_LOOKS = 20
-_TRY_OUT_S = 60.0
-_LAST_WORDS_S = 2.0  # For a gateway to tell its clients that their requests are cut.
 _LAST_WRITES_S = 5.0  # For the KV manager to get its pages to the disk.
+
+
+@dataclass(eq=False)
+class Seat:
+    """A member's place in the cast. A gateway has one in every cast, each with a link and a board of its own."""
+
+    child: Child
+    member: Member
+    link: Link
+    board: Board
+    first_roster: int = 0
+    left: anyio.Event = field(default_factory=anyio.Event)
+
+    def tell(self, message: Message) -> None:
+        self.child.tell(message, link=self.link)
 
 
 class Company:
     def __init__(
         self,
+        stage: Stage,
         tasks: TaskGroup,
-        options: Options,
-        folder: Path,
-        listener: socket.socket,
-        run_folder: Path,
-        report: Callable[[Loading | Loaded], None],
-        gateway: str | None = None,
+        number: int,
+        setup: Setup,
+        scripts: Mapping[Actor, Script],
+        report: Callable[[Claim | Loading | Loaded], Awaitable[Allowance | None]],
     ) -> None:
-        self.url = url_of(listener, "https" if options.ssl_certfile else "http")
+        """`setup` has what is common to all its actors."""
+        self.stage = stage
+        self.number = number
+        self.setup = setup
         self.casting = Casting()
-        self.children = Children(tasks, run_folder, options.hang_timeout)
-        implementations = IMPLEMENTATIONS | ({Actor.GATEWAY: gateway} if gateway else {})
-        self.roles = {actor: Role(self, actor, Script(path)) for actor, path in implementations.items()}
-        self.taps: list[str] = []
+        self.roles = {actor: Role(self, actor, script) for actor, script in scripts.items()}
+        self.seats: list[Seat] = []
+        self.leaving = False
         self._tasks = tasks
-        self._options = options
-        self._folder = folder
-        self._listener = listener
-        self._run_folder = run_folder
         self._report = report
         self._arena_fds: list[int] = []
         self._frames_fd = create_memfd("frames")  # It is given its size once there is a plan.
-        self._plan: Plan | None = None
         self._verdict = Verdict(0)
-        self._news = anyio.Event()
-        self._on_trial: set[Child] = set()
 
-    async def open(self) -> None:
-        """Returns once a request has been through every actor."""
+    async def load(self) -> None:
+        """Returns once the arena is full."""
         self._tasks.start_soon(self._keep_watch)
         async with anyio.create_task_group() as starts:
             for role in self.roles.values():
                 starts.start_soon(role.prepare)
-        start_listening(self._listener)
+
+    async def open(self) -> None:
+        """Returns once a request has been through every actor, which takes a gateway."""
         async with anyio.create_task_group() as starts:
             for role in self.roles.values():
                 starts.start_soon(role.open)
         for role in self.roles.values():
             self._tasks.start_soon(role.run)
         while self.casting.problem == STARTING:
-            await self._news.wait()
+            await self.stage.news.wait()
         if self.casting.problem:
             raise StartError(self.casting.problem)
 
-    async def close(self, grace_s: float) -> None:
-        """Let open requests finish. The other actors are still replaced meanwhile, should they die."""
-        self.roles[Actor.GATEWAY].closing = True
-        gateways = [child for child in self._on_stage() if child.member and child.member.actor is Actor.GATEWAY]
-        for gateway in gateways:
-            gateway.tell(Drain(grace_s))
-        with anyio.move_on_after(grace_s + _LAST_WORDS_S):
-            for gateway in gateways:
-                await gateway.gone.wait()
-        with anyio.move_on_after(_LAST_WRITES_S if self._options.kv_disk_folder else 0):
-            while (writer := self.roles[Actor.KV_MANAGER].player) and writer.board and writer.board.queue_depth:  # noqa: ASYNC110
+    async def leave(self) -> None:
+        """A request that came as this was decided is served first. Actors are still replaced meanwhile."""
+        self.leaving = True
+        for seat in (gateways := self.seats_of(Actor.GATEWAY)):
+            seat.tell(Drain())
+        for seat in gateways:
+            await seat.left.wait()
+        await self.finish_writing()
+
+    async def finish_writing(self) -> None:
+        with anyio.move_on_after(_LAST_WRITES_S if self.setup.options.kv_disk_folder else 0):
+            while any(seat.board.queue_depth for seat in self.seats_of(Actor.KV_MANAGER)):  # noqa: ASYNC110
                 await anyio.sleep(0.01)
 
+    async def strike(self) -> None:
+        """Call this once its tasks have ended. When it returns, its processes and its memory have gone."""
+        for seat in list(self.seats):
+            self.see_off(seat.child, died=False)
+        await self.stage.children.end(self.number)
+        for fd in (self._frames_fd, *self._arena_fds):
+            os.close(fd)
+
+    def seats_of(self, actor: Actor) -> list[Seat]:
+        """Oldest first."""
+        return [seat for seat in self.seats if seat.member.actor is actor]
+
+    def seat_of(self, child: Child) -> Seat | None:
+        return next((seat for seat in self.seats if seat.child is child), None)
+
     async def start_understudy(self, actor: Actor, script: Script) -> Child:
-        listener_fd = self._listener.fileno() if actor is Actor.GATEWAY else -1
-        setup = Setup(actor, script.implementation, self._options, str(self._folder), self._plan, listener_fd)
         frames_fd = self._frames_fd if actor in (Actor.EXECUTOR, Actor.KV_MANAGER) else -1
-        setup = replace(setup, run_folder=str(self._run_folder), frames_fd=frames_fd)
-        return await self.children.start_understudy(setup, script, self._hear_of_loading)
+        setup = replace(self.setup, actor=actor, implementation=script.implementation, frames_fd=frames_fd)
+        return await self.stage.children.start_understudy(setup, script, self.number, self._hear_of_loading)
 
     async def fork(self, understudy: Child, actor: Actor) -> Child:
-        assert self._plan
-        moves_pages = actor is Actor.KV_MANAGER and self._plan.tiering and self._plan.shares_cache
+        plan = self.setup.plan
+        assert plan
+        moves_pages = actor is Actor.KV_MANAGER and plan.tiering and plan.shares_cache
         arena_fds = self._arena_fds if actor is Actor.EXECUTOR or moves_pages else ()
-        return await self.children.fork(understudy, f"{actor}_standby", self._plan, arena_fds)
+        return await self.stage.children.fork(understudy, f"{actor}_standby", plan, arena_fds)
 
     def cue(self, child: Child, actor: Actor) -> None:
+        assert child.board
         child.name = actor
         child.member = self.casting.seat(actor, child.address)
-        child.tell(Taps(tuple(self.taps)))
-        child.tell(Cue(child.member.epoch))
-        self.announce()
-        child.first_roster = self.casting.version
-        self._tasks.start_soon(self._listen, child)
+        self._seat(Seat(child, child.member, child.link, child.board))
 
-    def drain(self, gateway: Child) -> None:
-        async def unseat_when_gone() -> None:
-            assert gateway.member
-            await gateway.gone.wait()
-            self.casting.unseat(gateway.member)
-            self.announce()
+    def engage(self, gateway: Child, implementation: str) -> None:
+        """Has the gateway keep a ledger for this cast. Nobody writes to a gateway first, so none need wait for it."""
+        assert gateway.member
+        member = replace(gateway.member, address=address_of(self.stage.run_folder, self._inbox_of(gateway).name))
+        seat = Seat(gateway, member, *gateway.hand_over(Engage(member.address)))
+        seat.tell(replace(self.setup, actor=Actor.GATEWAY, implementation=implementation))
+        self.casting.admit(member)
+        self._seat(seat)
 
-        gateway.name = "gateway_draining"
-        self._tasks.start_soon(unseat_when_gone)
+    def let_finish(self, child: Child) -> bool:
+        return False
+
+    def see_off(self, child: Child, *, died: bool) -> None:
+        if seat := self.seat_of(child):
+            self.seats.remove(seat)
+            self.casting.unseat(seat.member)
+            seat.link.close()
+            self._inbox_of(child).unlink(missing_ok=True)
+            if died:
+                actor, suspects = seat.member.actor, seat.board.suspects
+                self.casting.died(actor, suspects, own_fault=child.own_fault, from_outside=child.killed_from_outside)
+
+    def verdict_on(self, child: Child) -> Verdict | None:
+        seat = self.seat_of(child)
+        return self._verdict if seat and self._verdict.roster >= seat.first_roster else None
 
     def announce(self) -> None:
         roster = self.casting.next_roster()
-        for child in self._on_stage():
-            child.tell(roster)
-        self._wake()
+        for seat in self.seats:
+            seat.tell(roster)
+        self.stage.changed()
 
     def announce_taps(self) -> None:
-        for child in self._on_stage():
-            child.tell(Taps(tuple(self.taps)))
+        for seat in self.seats:
+            seat.tell(self._taps())
 
-    async def try_out(self, child: Child) -> None:
-        """Returns once a canary has passed through a newcomer, and raises StartError if none does."""
-        self._on_trial.add(child)
-        with anyio.move_on_after(_TRY_OUT_S) as patience:
-            while child.alive and not (child.member and self._verdict.roster >= child.first_roster):
-                await first_of(self._news, child.gone)
-        self._on_trial.remove(child)
-        if patience.cancelled_caught:
-            raise StartError(f"the new {child.name} served no request in {_TRY_OUT_S:.0f} s")
-        if not child.alive:
-            raise StartError(f"the new {child.name} ended with {child.fate} before it had served a request")
-        if self._verdict.error:
-            raise StartError(f"the new {child.name} failed a test request: {self._verdict.error.rstrip('.')}")
+    def _taps(self) -> Taps:
+        return Taps(tuple(tap.address for tap in self.stage.taps if tap.model in (None, self.setup.options.name)))
 
-    def _on_stage(self) -> list[Child]:
-        return [child for child in self.children.alive if child.member]
+    def _inbox_of(self, gateway: Child) -> Path:
+        return self.stage.run_folder / f"{gateway.pid}-{self.number}"
 
-    def _wake(self) -> None:
-        self._news.set()
-        self._news = anyio.Event()
+    def _seat(self, seat: Seat) -> None:
+        self.seats.append(seat)
+        seat.tell(self._taps())
+        seat.tell(Cue(seat.member.epoch))
+        seat.first_roster = self.casting.version + 1
+        self._tasks.start_soon(self._listen, seat)
+        self.announce()
 
-    def _hear_of_loading(self, news: Loading | Loaded, fds: list[int]) -> None:
+    async def _hear_of_loading(self, news: Claim | Loading | Loaded, fds: list[int]) -> Allowance | None:
         if isinstance(news, Loaded):
-            self._plan, self._arena_fds = news.plan, fds
+            self.setup, self._arena_fds = replace(self.setup, plan=news.plan), fds
             os.ftruncate(self._frames_fd, news.plan.frame_bytes)
             self.casting.lasting_arena = news.plan.lasting_arena
-        self._report(news)
+        return await self._report(news)
 
-    async def _listen(self, child: Child) -> None:
-        while news := await child.link.receive():
+    async def _listen(self, seat: Seat) -> None:
+        while news := await seat.link.receive():
             # A gateway that drains has canaries too, but they say nothing of its successor.
-            if isinstance(news, Verdict) and child is self.roles[Actor.GATEWAY].player:
+            if isinstance(news, Verdict) and [seat] == self.seats_of(Actor.GATEWAY)[-1:]:
                 self._verdict = news
-                self._wake()
-                if not (news.error and self._on_trial):  # A newcomer's failure is undone, and need end no stream.
+                self.stage.changed()
+                # A newcomer's failure is undone, and need end no stream.
+                if not (news.error and any(one.child.on_trial for one in self.seats)):
                     self._hear(news)
             elif isinstance(news, Progress):
                 self._hear(news)
+        seat.left.set()
 
     def _hear(self, news: Progress | Verdict) -> None:
         problem = self.casting.problem
         self.casting.hear(news)
+        self.stage.gateways.hear(news)
         if self.casting.problem != problem:
             self.announce()
 
@@ -187,7 +223,6 @@ class Company:
         while True:
             for _ in range(_RETRY_CANARY_LOOKS):
                 await anyio.sleep(LOOK_INTERVAL_S)
-                self.children.look()
                 for role in self.roles.values():
                     role.look()
             if self.casting.problem not in (None, STARTING):

@@ -5,10 +5,10 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import anyio
 import structlog
@@ -17,73 +17,78 @@ from msgspec.structs import replace
 from greenroom.actors.runtime import disk_folder
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.logs import configure_logs
+from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.prctl import adopt_orphans
 from greenroom.actors.runtime.rendezvous import run_folder
 from greenroom.actors.runtime.store import Store
 from greenroom.actors.runtime.supervisor.children import STOP_SIGNALS, end_all_children
-from greenroom.actors.runtime.supervisor.company import Company
 from greenroom.actors.runtime.supervisor.control import serve_control
+from greenroom.actors.runtime.supervisor.house import Announcer, House, first_error
 from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.listener import bind
 from greenroom.actors.runtime.supervisor.stocking import find_adapters, stock, with_real_lora_folder
 from greenroom.messages.config import Options
-from greenroom.messages.control import Loaded, Loading
 from greenroom.models.generation import read_chat_template
 from greenroom.models.hub import find_model
 
 log = structlog.get_logger()
 
 
-class Announcer(Protocol):
-    """Shows the operator how start-up is going."""
-
-    def loading(self, news: Loading | Loaded) -> None: ...
-
-    def ready(self, url: str) -> None: ...
-
-
-def supervise(options: Options, announcer: Announcer, private_gateway: str | None = None) -> None:
+def supervise(models: Sequence[Options], announcer: Announcer, private_gateway: str | None = None) -> None:
     """Returns after a signal to stop. Raises StartError or ModelError if the server can't start.
 
+    The models must agree on the options that are server-wide.
     `private_gateway` names a class to play the gateway on a socket in the run folder. No port is opened then.
     """
-    configure_logs(options.log_level, "supervisor")
+    server = models[0]
+    configure_logs(server.log_level, "supervisor")
     _raise_descriptor_limit()
     _on_stop_signals(lambda *_: os._exit(0))  # There is nothing to tidy yet, and an exception would await downloads.
-    with socket.socket(socket.AF_UNIX) if private_gateway else bind(options.host, options.port) as listener:
-        if options.record:
-            options = replace(options, record=str(_journal_folder(options.record)))
-        if options.kv_disk_folder:
-            disk_folder.prepare(kv_folder := Path(options.kv_disk_folder).expanduser().absolute())
-            options = replace(options, kv_disk_folder=str(kv_folder))
-        if options.chat_template is not None:
-            options = replace(options, chat_template=read_chat_template(options.chat_template))
-        options = with_real_lora_folder(options)
-        adapters = find_adapters(options)
-        weights = options.load_format != "dummy"
-        folder = find_model(options.model, options.revision, weights=weights, code=options.trust_remote_code)
-        if (drafting := options.speculative_config) and drafting.model:
-            found = find_model(drafting.model, drafting.revision, weights=weights, code=options.trust_remote_code)
-            options = replace(options, speculative_config=replace(drafting, model=str(found)))
+    with socket.socket(socket.AF_UNIX) if private_gateway else bind(server.host, server.port) as listener:
+        models = [_with_own_folders(options, alone=len(models) == 1) for options in models]
+        adapters = [find_adapters(options) for options in models]
+        found = [_find(options) for options in models]
         adopt_orphans()
         _on_stop_signals(lambda *_: sys.exit())
         with run_folder(0 if private_gateway else listener.getsockname()[1]) as (sockets, control):
             if private_gateway:
                 listener.bind(str(sockets / "clients"))
             keeper = Keeper(Store(sockets))
-            stock(keeper, adapters, options)
+            for options, own in zip(models, adapters, strict=True):
+                stock(keeper, own, options, [one.name for one in models])
             try:
-                anyio.run(_run, options, folder, listener, sockets, control, keeper, announcer, private_gateway)
+                anyio.run(_run, found, listener, sockets, control, keeper, announcer, private_gateway)
             except* StartError as errors:
-                raise _first(errors) from None
+                raise first_error(errors) from None
             finally:
                 _on_stop_signals(signal.SIG_IGN)
                 end_all_children()
 
 
+def _with_own_folders(options: Options, *, alone: bool) -> Options:
+    if options.record:
+        journal = _journal_folder(options.record)
+        journal = journal if alone else _journal_folder(str(journal / file_name(options.name)))
+        options = replace(options, record=str(journal))
+    if options.kv_disk_folder:
+        disk_folder.prepare(kv_folder := Path(options.kv_disk_folder).expanduser().absolute())
+        options = replace(options, kv_disk_folder=str(kv_folder))
+    if options.chat_template is not None:
+        options = replace(options, chat_template=read_chat_template(options.chat_template))
+    return with_real_lora_folder(options)
+
+
+def _find(options: Options) -> tuple[Options, Path]:
+    """Downloads even a lazy model, so that a wrong name shows now and no request waits for the network."""
+    find = partial(find_model, weights=options.load_format != "dummy", code=options.trust_remote_code)
+    folder = find(options.model, options.revision)
+    if (drafting := options.speculative_config) and drafting.model:
+        drafting = replace(drafting, model=str(find(drafting.model, drafting.revision)))
+    return replace(options, speculative_config=drafting), folder
+
+
 async def _run(
-    options: Options,
-    folder: Path,
+    models: Sequence[tuple[Options, Path]],
     listener: socket.socket,
     sockets: Path,
     control: socket.socket,
@@ -93,22 +98,18 @@ async def _run(
 ) -> None:
     with anyio.open_signal_receiver(*_stop_signals()) as signals:
         async with anyio.create_task_group() as tasks:
-            company = Company(tasks, options, folder, listener, sockets, announcer.loading, gateway)
-
-            async def open_up() -> None:
-                await company.open()
-                announcer.ready(company.url)
+            house = House(tasks, models, listener, sockets, announcer, gateway)
 
             async def close_down(grace_s: float) -> None:
                 log.info("shutting down", grace_s=grace_s)
-                await company.close(grace_s)
+                await house.close(grace_s)
                 tasks.cancel_scope.cancel()
 
-            tasks.start_soon(serve_control, control, company, keeper)
+            tasks.start_soon(serve_control, control, house, keeper)
             tasks.start_soon(keeper.keep_sweeping)
-            tasks.start_soon(open_up)
+            tasks.start_soon(house.open)
             first = await anext(signals)
-            tasks.start_soon(close_down, options.shutdown_timeout if first == signal.SIGTERM else 0.0)
+            tasks.start_soon(close_down, models[0][0].shutdown_timeout if first == signal.SIGTERM else 0.0)
             await anext(signals)  # A second signal ends the grace.
             await close_down(0.0)
 
@@ -121,10 +122,6 @@ def _stop_signals() -> list[signal.Signals]:
 def _on_stop_signals(handler: Callable[..., object] | signal.Handlers) -> None:
     for number in _stop_signals():
         signal.signal(number, handler)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _journal_folder(name: str) -> Path:

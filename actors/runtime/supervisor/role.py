@@ -8,18 +8,21 @@ import structlog
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.runtime.supervisor.children import Child, Script
-from greenroom.messages.cast import Actor, Drain
+from greenroom.actors.runtime.supervisor.stage import Stage
+from greenroom.messages.cast import Actor, Verdict
 
 log = structlog.get_logger()
 
 _STANDBY_DELAY_S = 0.3  # A new standby would take a core from the recovery that used the last one.
 _RETRY_S = 5.0
+_TRY_OUT_S = 60.0
 
 
 class Company(Protocol):
-    """What a role needs of the supervisor."""
+    """What a role needs of its cast, or of the doors if it is the gateway's."""
 
     casting: Casting
+    stage: Stage
 
     async def start_understudy(self, actor: Actor, script: Script) -> Child: ...
 
@@ -27,11 +30,15 @@ class Company(Protocol):
 
     def cue(self, child: Child, actor: Actor) -> None: ...
 
-    def drain(self, gateway: Child) -> None: ...
+    def let_finish(self, child: Child) -> bool:
+        """Whether one that is replaced stays for its open requests. If so, it is no longer the role's concern."""
+
+    def see_off(self, child: Child, *, died: bool) -> None: ...
 
     def announce(self) -> None: ...
 
-    async def try_out(self, child: Child) -> None: ...
+    def verdict_on(self, child: Child) -> Verdict | None:
+        """That of a canary which has been through it, if one has."""
 
 
 class Role:
@@ -79,7 +86,7 @@ class Role:
             try:
                 newcomer = await self._company.fork(understudy, self.actor)
                 old = await self._change_over(script, understudy, newcomer)
-                await self._company.try_out(newcomer)
+                await self._try_out(newcomer)
             except StartError:
                 if self._understudy is understudy:
                     await self._change_over(*old, standby=None)
@@ -88,6 +95,20 @@ class Role:
             if old[1]:
                 old[1].kill()
             return newcomer
+
+    async def _try_out(self, child: Child) -> None:
+        """Returns once a canary has passed through a newcomer, and raises StartError if none does."""
+        child.on_trial, verdict = True, None
+        with anyio.move_on_after(_TRY_OUT_S):
+            while child.alive and not (verdict := self._company.verdict_on(child)):
+                await first_of(self._company.stage.news, child.gone)
+        child.on_trial = False
+        if not child.alive:
+            raise StartError(f"the new {child.name} ended with {child.fate} before it had served a request")
+        if not verdict:
+            raise StartError(f"the new {child.name} served no request in {_TRY_OUT_S:.0f} s")
+        if verdict.error:
+            raise StartError(f"the new {child.name} failed a test request: {verdict.error.rstrip('.')}")
 
     async def _change_over(
         self, script: Script, understudy: Child | None, standby: Child | None
@@ -101,22 +122,17 @@ class Role:
             return old
 
     async def _see_out(self, player: Child) -> None:
-        assert player.member and player.board
+        assert player.member
         await first_of(player.gone, self._dismissed)
-        if player.alive and self.actor is Actor.GATEWAY:
-            player.tell(Drain())
-            self._company.drain(player)
+        if player.alive and self._company.let_finish(player):
             return
         dismissed = player.alive
         player.kill()
         await player.gone.wait()
-        self._company.casting.unseat(player.member)
         # One that was dismissed may yet have crashed in that moment, and an executor's crash must count.
-        if not (self.closing or (dismissed and not player.own_fault)):
+        if died := not (self.closing or (dismissed and not player.own_fault)):
             log.warning("died", child=self.actor, epoch=player.member.epoch, fate=player.fate)
-            self._company.casting.died(
-                self.actor, player.board.suspects, own_fault=player.own_fault, from_outside=player.killed_from_outside
-            )
+        self._company.see_off(player, died=died)
 
     async def _replace(self) -> None:
         if backoff_s := self._company.casting.backoff_s(self.actor):

@@ -1,12 +1,13 @@
 """Filling the store with the adapters that the server starts with."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from greenroom.actors.runtime.adapters import TABLE, Module, check_name, open_adapter, read_modules
+from greenroom.actors.runtime.adapters import Module, check_name, open_adapter, read_modules, table_of
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.store import Label
 from greenroom.actors.runtime.supervisor.keeper import Keeper
@@ -33,14 +34,14 @@ def find_adapters(options: Options) -> list[tuple[Module, Path]]:
     return [(module, find_adapter(module.path)) for module in read_modules(options.lora_modules)]
 
 
-def stock(keeper: Keeper, found: list[tuple[Module, Path]], options: Options) -> None:
+def stock(keeper: Keeper, found: list[tuple[Module, Path]], options: Options, models: Sequence[str]) -> None:
     """Whether they fit is for the loader to say, which knows the model."""
-    with keeper.store.editing(TABLE) as table:
+    with keeper.store.editing(table_of(options.name)) as table:
         for module, folder in found:
             try:
                 if module.name in table:
                     raise ModelError("--lora-modules has that name twice")
-                check_name(module.name, table, options)
+                check_name(module.name, table, options, models, keeper.store)
                 with open_adapter(folder) as files:
                     table[module.name] = Label(keeper.put(files), module.path, int(time.time()))
             except (ModelError, OSError) as error:

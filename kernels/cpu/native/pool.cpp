@@ -1,16 +1,20 @@
 #include "pool.h"
 
+#include <fcntl.h>
 #include <linux/futex.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <climits>
+#include <cstdlib>
 
 namespace greenroom {
 namespace {
 
 constexpr std::chrono::microseconds kSpinTime{200};  // Longer than most tiles, shorter than any step.
+constexpr std::chrono::milliseconds kCrowdTime{20};  // Longer than a busy process waits for its turn on a core.
 
 void relax() {
 #if defined(__x86_64__)
@@ -27,10 +31,10 @@ void Signal::raise() {
   if (sleepers_ > 0) syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Signal::wait_while(uint32_t seen) {
+void Signal::wait_while(uint32_t seen, bool may_spin) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (value_ == seen) {
-    if (std::chrono::steady_clock::now() < deadline) {
+    if (may_spin && std::chrono::steady_clock::now() < deadline) {
       relax();
     } else {
       sleepers_++;
@@ -38,6 +42,31 @@ void Signal::wait_while(uint32_t seen) {
       sleepers_--;
     }
   }
+}
+
+Crowd::Crowd() {
+  const char* path = std::getenv("GREENROOM_CROWD");
+  const int fd = path ? open(path, O_RDWR | O_CLOEXEC) : -1;
+  if (fd < 0) return;
+  void* shared = mmap(nullptr, sizeof *count_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  close(fd);
+  if (shared != MAP_FAILED) count_ = static_cast<uint64_t*>(shared);
+}
+
+Crowd::~Crowd() {
+  if (count_) munmap(count_, sizeof *count_);
+}
+
+void Crowd::note_work() {
+  if (!count_) return;
+  const uint64_t found = __atomic_fetch_add(count_, 1, __ATOMIC_RELAXED);
+  if (found != left_at_) {
+    busy_until_ = std::chrono::steady_clock::now() + kCrowdTime;
+    busy_.store(true, std::memory_order_relaxed);
+  } else if (is_busy() && std::chrono::steady_clock::now() > busy_until_) {
+    busy_.store(false, std::memory_order_relaxed);
+  }
+  left_at_ = found + 1;
 }
 
 Pool::Pool(int threads, uint64_t* progress) : shares_(threads), progress_(progress) {
@@ -69,7 +98,7 @@ void Pool::run(int tiles, const void* work, Call call) {
     for (int thread = 0; thread < threads(); thread++) shares_[thread].left = {boundary(thread), boundary(thread + 1)};
     started_.raise();
     take_tiles(0);
-    finished_.wait_while(finished);
+    finished_.wait_while(finished, !crowd_.is_busy());
   }
   note_progress();
 }
@@ -77,7 +106,7 @@ void Pool::run(int tiles, const void* work, Call call) {
 void Pool::serve(int thread) {
   for (uint32_t seen = started_.value(); !stopping_; seen = started_.value()) {
     take_tiles(thread);
-    started_.wait_while(seen);
+    started_.wait_while(seen, !crowd_.is_busy());
   }
 }
 
@@ -102,7 +131,10 @@ int Pool::claim(int owner, bool from_front) {
   return -1;
 }
 
-void Pool::note_progress() { __atomic_fetch_add(progress_, 1, __ATOMIC_RELAXED); }
+void Pool::note_progress() {
+  __atomic_fetch_add(progress_, 1, __ATOMIC_RELAXED);
+  crowd_.note_work();
+}
 
 void* Pool::scratch_bytes(size_t bytes) {
   if (!scratch_ || scratch_->bytes() < bytes) scratch_ = std::make_unique<Mapping>(2 * bytes);

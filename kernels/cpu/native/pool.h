@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -18,10 +19,29 @@ class alignas(64) Signal {
  public:
   uint32_t value() const { return value_.load(); }
   void raise();
-  void wait_while(uint32_t seen);
+  void wait_while(uint32_t seen, bool may_spin);
 
  private:
   std::atomic<uint32_t> value_ = 0, sleepers_ = 0;
+};
+
+// The pools of other processes that compute on the same cores: a server's other models. All count their work in one
+// shared number, in the file that GREENROOM_CROWD names. A pool that sees it move by another's hand stops spinning
+// for a while, since a spin then takes a core from real work. Nothing is held, so a process may die at any time.
+class Crowd {
+ public:
+  Crowd();
+  Crowd(const Crowd&) = delete;
+  ~Crowd();
+
+  void note_work();  // For the pool's caller only.
+  bool is_busy() const { return busy_.load(std::memory_order_relaxed); }
+
+ private:
+  uint64_t* count_ = nullptr;  // Null where there are no others.
+  uint64_t left_at_ = 0;
+  std::chrono::steady_clock::time_point busy_until_;
+  std::atomic<bool> busy_ = false;
 };
 
 // Each thread starts on its own share of the tiles, so that it reads weights as one stream, and then takes what the
@@ -73,6 +93,7 @@ class Pool {
   std::vector<std::thread> workers_;
   std::unique_ptr<Mapping> scratch_;
   uint64_t* progress_;
+  Crowd crowd_;
   std::atomic<bool> stopping_ = false;
   alignas(64) std::atomic<int> unfinished_tiles_ = 0;
   Signal started_, finished_;

@@ -1,5 +1,5 @@
-from greenroom.actors.runtime.supervisor.casting import STARTING, Casting
-from greenroom.messages.cast import Actor, Crash, Progress, Suspect, Verdict
+from greenroom.actors.runtime.supervisor.casting import Casting
+from greenroom.messages.cast import STARTING, Actor, Crash, Progress, Suspect, Verdict
 
 
 def healthy():

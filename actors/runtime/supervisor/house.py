@@ -1,0 +1,240 @@
+"""The supervisor at work: it carries out the repertory's orders, with a company for each model that is loaded."""
+
+import itertools
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.logs import about_model, describe
+from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Children, Script
+from greenroom.actors.runtime.supervisor.company import IMPLEMENTATIONS, Company
+from greenroom.actors.runtime.supervisor.crowding import crowding_variables
+from greenroom.actors.runtime.supervisor.doors import Doors
+from greenroom.actors.runtime.supervisor.listener import start_listening, url_of
+from greenroom.actors.runtime.supervisor.repertory import Allow, Booking, Phase, Repertory, Start, Stop
+from greenroom.actors.runtime.supervisor.stage import Stage
+from greenroom.messages.cast import STARTING, Actor
+from greenroom.messages.config import Options, Plan
+from greenroom.messages.control import Allowance, Bill, Claim, Listing, Loaded, Loading, Setup
+
+log = structlog.get_logger()
+
+_PROBLEM_CHARACTERS = 400  # A bill has to fit in one packet.
+
+
+class Announcer(Protocol):
+    """Shows the operator how start-up is going."""
+
+    def loading(self, model: str, news: Loading | Loaded) -> None: ...
+
+    def ready(self, url: str, bill: Bill) -> None: ...
+
+
+@dataclass(eq=False)
+class Show:
+    """A listed model: what lasts from one load to the next, and the company of the present one."""
+
+    booking: Booking
+    setup: Setup
+    scripts: dict[Actor, Script]  # A swap outlasts an unloading.
+    plan: Plan | None = None
+    company: Company | None = None
+    order: Allow | Stop | None = None  # The latest.
+    ordered: anyio.Event = field(default_factory=anyio.Event)
+
+    @property
+    def name(self) -> str:
+        return self.booking.options.name
+
+    def listing(self) -> Listing:
+        options, phase, problem = self.booking.options, self.booking.phase, self.booking.problem
+        listing = Listing(self.name, "loading", None, options.unloads, options.lora_folder is not None)
+        if self.plan:
+            listing = replace(listing, task=self.plan.model.task, max_model_len=self.plan.max_model_len)
+        if problem:
+            listing = replace(listing, problem=f"Loading failed: {problem[:_PROBLEM_CHARACTERS].rstrip('.')}.")
+        if phase is Phase.SERVING and self.company:
+            return replace(listing, status="loaded", problem=self.company.casting.problem)
+        if phase in (Phase.UNLOADED, Phase.LEAVING, Phase.FAILED):
+            return replace(listing, status="failed" if phase is Phase.FAILED else "unloaded")
+        return listing if problem or options.unloads else replace(listing, problem=STARTING)
+
+
+class House:
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        models: Sequence[tuple[Options, Path]],
+        listener: socket.socket,
+        run_folder: Path,
+        announcer: Announcer,
+        gateway: str | None = None,
+    ) -> None:
+        all_options = [options for options, _ in models]
+        server = all_options[0]
+        self.url = url_of(listener, "https" if server.ssl_certfile else "http")
+        children = Children(tasks, run_folder, server.hang_timeout, crowding_variables(all_options))
+        self.stage = Stage(children, run_folder, self._review)
+        self._repertory = Repertory(all_options)
+        scripts = {actor: Script(path) for actor, path in IMPLEMENTATIONS.items()}
+        del scripts[Actor.GATEWAY]
+        common = Setup(Actor.GATEWAY, gateway or IMPLEMENTATIONS[Actor.GATEWAY], server, "", run_folder=str(run_folder))
+        self.shows = [
+            Show(
+                booking,
+                replace(common, options=options, folder=str(folder), label=options.name if len(models) > 1 else ""),
+                scripts,
+            )
+            for booking, (options, folder) in zip(self._repertory.bookings, models, strict=True)
+        ]
+        self.doors = Doors(self.stage, tasks, replace(common, listener_fd=listener.fileno(), bill=self.bill()))
+        self.ready = False
+        self._tasks = tasks
+        self._listener = listener
+        self._announcer = announcer
+        self._cast_numbers = itertools.count(1)
+        self._held: list[str] = []
+
+    async def open(self) -> None:
+        """Returns once each model that isn't lazy serves or has failed. Raises StartError if all have failed."""
+        self._review()
+        self._tasks.start_soon(self._keep_watch)
+        await anyio.lowlevel.checkpoint()  # The executors are the slowest to import, so they start first.
+        await self.doors.role.prepare()
+        while any(show.company not in self.doors.companies for show in self._opening(Phase.MEASURING, Phase.LOADING)):
+            await self.stage.news.wait()
+        await self._require_a_model()
+        start_listening(self._listener)
+        await self.doors.role.open()
+        self._tasks.start_soon(self.doors.role.run)
+        while self._opening(Phase.MEASURING, Phase.WAITING, Phase.LOADING) or not self.doors.open:
+            await self.stage.news.wait()
+        await self._require_a_model()
+        self.ready = True
+        self._announcer.ready(self.url, self.bill())
+
+    async def close(self, grace_s: float) -> None:
+        """Let open requests finish. The other actors are still replaced meanwhile, should they die."""
+        await self.doors.close(grace_s)
+        async with anyio.create_task_group() as writes:
+            for company in self.doors.companies:
+                writes.start_soon(company.finish_writing)
+
+    def bill(self) -> Bill:
+        return Bill(tuple(show.listing() for show in self.shows))
+
+    @contextmanager
+    def holding(self, show: Show) -> Iterator[None]:
+        """Keeps it loaded, as a request would."""
+        self._held.append(show.name)
+        try:
+            yield
+        finally:
+            self._held.remove(show.name)
+
+    def _opening(self, *phases: Phase) -> list[Show]:
+        return [show for show in self.shows if show.booking.opening and show.booking.phase in phases]
+
+    async def _require_a_model(self) -> None:
+        while self._opening(Phase.LEAVING):  # One that was refused has failed only once its processes have gone.
+            await self.stage.news.wait()
+        if all(show.booking.problem for show in self.shows):
+            first = self.shows[0]
+            raise StartError(f"{first.name}: " * (len(self.shows) > 1) + str(first.booking.problem))
+
+    def _review(self) -> None:
+        for order in self._repertory.review({*self.doors.wanted, *self._held}, time.monotonic()):
+            show = self.shows[self._repertory.bookings.index(order.booking)]
+            if isinstance(order, Start):
+                self._tasks.start_soon(self._run, show)
+            else:
+                show.order = order
+                show.ordered.set()
+        self.doors.show(self.bill())
+
+    async def _run(self, show: Show) -> None:
+        """One cast's life."""
+        problem, company = None, None
+        structlog.contextvars.bind_contextvars(**about_model(show.setup.label))
+        try:
+            async with anyio.create_task_group() as tasks:
+                report = partial(self._hear_of_loading, show, tasks.cancel_scope)
+                company = Company(self.stage, tasks, next(self._cast_numbers), show.setup, show.scripts, report)
+                show.company = company
+                await self._perform(show, company)
+                tasks.cancel_scope.cancel()
+        except* (StartError, OSError) as errors:  # The latter, as when there are no more descriptors or processes.
+            error = first_error(errors)
+            problem = str(error) if isinstance(error, StartError) else f"{describe(error)}: {error}"
+        if company:
+            if company in self.doors.companies:
+                self.doors.companies.remove(company)
+            show.scripts = {actor: role.script for actor, role in company.roles.items()}
+            await company.strike()
+        if problem and (self.ready or len(self.shows) > 1):
+            log.error("could not load", reason=problem)
+        elif self.ready:
+            log.info("unloaded")
+        show.company = None
+        self._repertory.ended(show.booking, time.monotonic(), problem)
+        self.stage.changed()
+
+    async def _perform(self, show: Show, company: Company) -> None:
+        started_s = time.monotonic()
+        await company.load()
+        self.doors.add(company)
+        self.stage.changed()
+        await company.open()
+        self._repertory.opened(show.booking, time.monotonic())
+        if self.ready:
+            log.info("loaded", seconds=round(time.monotonic() - started_s, 1))
+        await self._next_order(show)
+        await company.leave()
+
+    async def _hear_of_loading(
+        self, show: Show, scope: anyio.CancelScope, news: Claim | Loading | Loaded
+    ) -> Allowance | None:
+        if isinstance(news, Claim):
+            self._repertory.claimed(show.booking, news)
+            order = await self._next_order(show)
+            if isinstance(order, Allow):
+                return Allowance(order.total_bytes)
+            if order.problem:
+                raise StartError(order.problem)
+            scope.cancel()
+            return None
+        if isinstance(news, Loaded):
+            show.plan = news.plan
+            self._repertory.sized(show.booking, news.plan.cache_bytes)
+        if not self.ready:
+            self._announcer.loading(show.name, news)
+        return None
+
+    async def _next_order(self, show: Show) -> Allow | Stop:
+        show.ordered = anyio.Event()
+        self.stage.changed()
+        await show.ordered.wait()
+        assert show.order
+        return show.order
+
+    async def _keep_watch(self) -> None:
+        while True:
+            await anyio.sleep(LOOK_INTERVAL_S)
+            self.stage.children.look()
+            self.doors.role.look()
+            self.stage.changed()  # The time has.
+
+
+def first_error(error: BaseException) -> BaseException:
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

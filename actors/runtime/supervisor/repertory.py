@@ -1,0 +1,205 @@
+"""Which models are loaded, within one memory budget. These are the decisions alone, with no process or clock."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from greenroom.actors.runtime.planning import size
+from greenroom.messages.config import Options
+from greenroom.messages.control import Claim
+
+_MOST_UNPLACED = 4  # Casts that are started on demand and have no room yet. Their imports are outside the budget.
+_FIRST_RETRY_S = 5.0
+_LONGEST_RETRY_S = 300.0
+
+
+class Phase(Enum):
+    UNLOADED = auto()
+    MEASURING = auto()  # Its processes are starting, and the loader has yet to make its claim.
+    WAITING = auto()  # For room.
+    LOADING = auto()
+    SERVING = auto()
+    LEAVING = auto()
+    FAILED = auto()  # Until it may be tried again.
+
+
+_MOVES = {
+    Phase.UNLOADED: {Phase.MEASURING},
+    Phase.MEASURING: {Phase.WAITING, Phase.FAILED},
+    Phase.WAITING: {Phase.LOADING, Phase.LEAVING, Phase.FAILED},
+    Phase.LOADING: {Phase.SERVING, Phase.FAILED},
+    Phase.SERVING: {Phase.LEAVING},
+    Phase.LEAVING: {Phase.UNLOADED, Phase.FAILED},
+    Phase.FAILED: {Phase.UNLOADED},
+}
+
+
+@dataclass(eq=False)
+class Booking:
+    """One cast's place in the repertory. Requests go by its model's name, which several could share."""
+
+    options: Options
+    phase: Phase = Phase.UNLOADED
+    claim: Claim = Claim(0, 0, 0)  # noqa: RUF009
+    held_bytes: int = 0
+    wanted: bool = False
+    starts: int = 0
+    started_s: float = 0.0
+    used_s: float = 0.0
+    problem: str | None = None  # Why its last load failed.
+    retry_s: float = 0.0
+    failures: int = 0
+
+    @property
+    def opening(self) -> bool:
+        """Whether this is a load that the server begins with."""
+        return not self.options.lazy_load and self.starts <= 1
+
+    @property
+    def idle(self) -> bool:
+        return self.phase is Phase.SERVING and self.options.unloads and not self.wanted
+
+    def move(self, phase: Phase) -> None:
+        assert phase in _MOVES[self.phase], f"from {self.phase} to {phase}"
+        self.phase = phase
+
+
+class Start(NamedTuple):
+    booking: Booking
+
+
+class Allow(NamedTuple):
+    booking: Booking
+    total_bytes: int
+
+
+class Stop(NamedTuple):
+    booking: Booking
+    problem: str | None = None  # Why its load can't go on.
+
+
+Order = Start | Allow | Stop
+
+
+class Repertory:
+    def __init__(self, models: Sequence[Options]) -> None:
+        self.bookings = [Booking(options) for options in models]
+        self._given_bytes = models[0].memory_budget_bytes
+        self._budgets: dict[bool, int] = {}  # The host's and the GPU's.
+
+    def claimed(self, booking: Booking, claim: Claim) -> None:
+        booking.move(Phase.WAITING)
+        booking.claim = claim
+        self._budgets.setdefault(claim.on_gpu, self._given_bytes or claim.available_bytes)
+
+    def sized(self, booking: Booking, cache_bytes: int) -> None:
+        """It gives back what it didn't take. On a GPU, only the loader has seen what the executors need."""
+        if not booking.claim.on_gpu:
+            booking.held_bytes = min(booking.held_bytes, booking.claim.fixed_bytes + cache_bytes)
+
+    def opened(self, booking: Booking, now_s: float) -> None:
+        booking.move(Phase.SERVING)
+        booking.used_s, booking.problem, booking.failures = now_s, None, 0
+
+    def ended(self, booking: Booking, now_s: float, problem: str | None = None) -> None:
+        """Its processes and its memory have gone."""
+        booking.move(Phase.FAILED if problem else Phase.UNLOADED)
+        booking.held_bytes, booking.problem = 0, problem
+        if problem:
+            booking.retry_s = now_s + min(_FIRST_RETRY_S * (1 << min(booking.failures, 16)), _LONGEST_RETRY_S)
+            booking.failures += 1
+
+    def review(self, wanted: Collection[str], now_s: float) -> list[Order]:
+        """`wanted` has the names of the models with requests, running or waiting."""
+        for booking in self.bookings:
+            if booking.wanted or booking.options.name in wanted:
+                booking.used_s = now_s
+            booking.wanted = booking.options.name in wanted
+            if booking.phase is Phase.FAILED and now_s >= booking.retry_s:
+                booking.move(Phase.UNLOADED)
+                if booking.options.unloads:  # Only a request can show whether it still fails.
+                    booking.problem = None
+        return [*self._stops(now_s), *self._starts(now_s), *self._placings()]
+
+    def _in(self, *phases: Phase) -> list[Booking]:
+        return [booking for booking in self.bookings if booking.phase in phases]
+
+    def _stops(self, now_s: float) -> Iterator[Stop]:
+        for booking in self.bookings:
+            timeout_s = math.inf if booking.options.idle_timeout is None else booking.options.idle_timeout
+            given_up = booking.phase is Phase.WAITING and not (_is_due(booking) or booking.opening)
+            if given_up or (booking.idle and now_s - booking.used_s >= timeout_s):
+                yield _stop(booking)
+
+    def _starts(self, now_s: float) -> Iterator[Start]:
+        for booking in sorted(self._in(Phase.UNLOADED), key=lambda booking: booking.started_s):
+            first = booking.opening and not booking.starts
+            if first or (_is_due(booking) and len(self._in(Phase.MEASURING, Phase.WAITING)) < _MOST_UNPLACED):
+                booking.move(Phase.MEASURING)
+                booking.starts, booking.started_s = booking.starts + 1, now_s
+                yield Start(booking)
+
+    def _placings(self) -> Iterator[Allow | Stop]:
+        if any(booking.opening for booking in self._in(Phase.MEASURING)):  # They share by all their sizes.
+            return
+        for booking in sorted(self._in(Phase.WAITING), key=lambda one: (one.options.unloads, one.started_s)):
+            least_bytes, budget_bytes = booking.claim.least_bytes, self._budgets[booking.claim.on_gpu]
+            others = [one for one in self.bookings if one.held_bytes and one.claim.on_gpu == booking.claim.on_gpu]
+            free_bytes = budget_bytes - _held(others)
+            staying_bytes = _held([one for one in others if not one.options.unloads])
+            # Where the machine is the only limit, the loader's refusal has the better advice.
+            if least_bytes <= free_bytes or (least_bytes > budget_bytes and not (others or self._given_bytes)):
+                booking.held_bytes = min(least_bytes + self._share_bytes(booking, free_bytes), free_bytes)
+                booking.move(Phase.LOADING)
+                yield Allow(booking, booking.held_bytes)
+            elif least_bytes > budget_bytes - staying_bytes:
+                yield _stop(booking, _why_it_never_fits(least_bytes, budget_bytes, staying_bytes))
+            elif not _is_due(booking):
+                yield _stop(booking)
+            elif (victims := _victims(others, least_bytes - free_bytes)) is not None:
+                yield from map(_stop, victims)
+                return  # The room that is on its way is spoken for.
+
+    def _share_bytes(self, booking: Booking, free_bytes: int) -> int:
+        """An equal part of what is spare, for each model that might come to be loaded beside this one."""
+        claim, budget_bytes = booking.claim, self._budgets[booking.claim.on_gpu]
+        present = [
+            one for one in self._in(Phase.WAITING, Phase.LOADING, Phase.SERVING) if one.claim.on_gpu == claim.on_gpu
+        ]
+        sharers = max(len(present), min(len(self.bookings), budget_bytes // claim.least_bytes))
+        spare_bytes = budget_bytes - sum(one.claim.least_bytes for one in present)
+        unclaimed_bytes = free_bytes - sum(one.claim.least_bytes for one in present if one.phase is Phase.WAITING)
+        return max(0, min(spare_bytes // sharers, unclaimed_bytes))
+
+
+def _is_due(booking: Booking) -> bool:
+    return booking.wanted or not booking.options.unloads
+
+
+def _held(bookings: list[Booking]) -> int:
+    return sum(booking.held_bytes for booking in bookings)
+
+
+def _stop(booking: Booking, problem: str | None = None) -> Stop:
+    booking.move(Phase.LEAVING)
+    return Stop(booking, problem)
+
+
+def _victims(loaded: list[Booking], short_bytes: int) -> list[Booking] | None:
+    """The idle models to unload, least recently used first. None if all of them wouldn't be enough."""
+    short_bytes -= _held([booking for booking in loaded if booking.phase is Phase.LEAVING])
+    victims: list[Booking] = []
+    for booking in sorted(loaded, key=lambda booking: booking.used_s):
+        if booking.idle and _held(victims) < short_bytes:
+            victims.append(booking)
+    return victims if _held(victims) >= short_bytes else None
+
+
+def _why_it_never_fits(least_bytes: int, budget_bytes: int, staying_bytes: int) -> str:
+    reason = f"not enough memory: it needs at least {size(least_bytes)}, and the budget is {size(budget_bytes)}"
+    advice = "raise --memory-budget-bytes, or lower --max-model-len or --kv-cache-memory-bytes"
+    if least_bytes > budget_bytes:
+        return f"{reason}: {advice}"
+    return f"{reason}, of which models that stay loaded have {size(staying_bytes)}: add --lazy-load, {advice}"

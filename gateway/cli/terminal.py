@@ -1,0 +1,79 @@
+"""Start-up as the operator sees it."""
+
+import json
+import os
+import shlex
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from greenroom.actors.runtime import cache_sizes
+from greenroom.actors.runtime.planning import size
+from greenroom.messages.config import KEY_VARIABLES, Options, Plan
+from greenroom.messages.control import Bill, Loaded, Loading
+
+
+class Terminal:
+    def __init__(self, models: Sequence[Options]) -> None:
+        self._keyed = models[0].api_key or models[0].api_key_file or any(map(os.getenv, KEY_VARIABLES))
+        self._alone = len(models) == 1
+        self._started_s = time.monotonic()
+        self._shown_percents: Counter[str] = Counter()
+        self._plans: dict[str, Plan] = {}
+        for options in models:
+            line = (
+                f"Listing {options.model}, to load on first use" if options.lazy_load else f"Starting {options.model}"
+            )
+            print(line, flush=True)
+
+    def loading(self, model: str, news: Loading | Loaded) -> None:
+        if isinstance(news, Loading):
+            self._show_progress(model, int(news.share * 100))
+            if news.note:
+                self._say(model, news.note)
+            return
+        self._show_progress(model, 100)
+        self._plans[model] = plan = news.plan
+        info = plan.model
+        room = cache_sizes.describe(info, plan.context_tokens, *plan.pool_sizes)
+        threads = f"{plan.threads} threads, " if plan.device == "cpu" else ""
+        self._say(model, f"Weights: {size(info.weight_bytes)} of {info.dtype}; {threads}{info.kernel_path}")
+        self._say(model, f"KV cache: up to {size(info.cache_bytes(*plan.pool_sizes))}, {room}")
+
+    def ready(self, url: str, bill: Bill) -> None:
+        key = ' -H "Authorization: Bearer $KEY"' if self._keyed else ""
+        plans = [self._plans[one.name] for one in bill.listings if one.name in self._plans and not one.problem]
+        examples = [_example(url, plan, key) for plan in plans] or [f"curl {url}/v1/models{key}"]
+        print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Try:\n")
+        print("\n\n".join(examples), flush=True)
+
+    def _say(self, model: str, line: str, end: str = "\n") -> None:
+        print(line if self._alone else f"{model}: {line}", end=end, flush=True)
+
+    def _show_progress(self, model: str, percent: int) -> None:
+        redraws = self._alone and sys.stdout.isatty()  # A log file gets a line for each quarter.
+        percent -= 0 if redraws else percent % 25
+        if percent > self._shown_percents[model]:
+            self._shown_percents[model] = percent
+            self._say(model, f"Loading weights: {percent}%", end="\r" if redraws and percent < 100 else "\n")
+
+
+def _example(url: str, plan: Plan, key: str) -> str:
+    body: dict[str, Any]
+    match plan.model.task:
+        case "generate":
+            messages = [{"role": "user", "content": "Tell me a joke."}]
+            path, body = "/v1/chat/completions", {"messages": messages, "max_tokens": min(64, plan.context_tokens // 4)}
+        case "embed":
+            path, body = "/v1/embeddings", {"input": "A short text."}
+        case "classify" if plan.model.pooler and len(plan.model.pooler.labels) == 1:
+            path, body = "/v1/rerank", {"query": "Who barks?", "documents": ["A cat.", "A dog."]}
+        case "classify":
+            path, body = "/classify", {"input": "A short text."}
+        case "transcribe":
+            name = shlex.quote(f"model={plan.served_name}")
+            return f"curl {url}/v1/audio/transcriptions{key} -F {name} -F file=@speech.wav"
+    data = shlex.quote(json.dumps({"model": plan.served_name, **body}))
+    return f"curl {url}{path} -H 'Content-Type: application/json'{key} -d {data}"

@@ -1,0 +1,40 @@
+"""`/health` and `/metrics`."""
+
+import asyncio
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.bodies import json_response
+from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.metrics import Meter, Page
+from greenroom.messages.cast import STARTING
+
+
+class StatusRoutes:
+    def __init__(self, reception: Reception, meters: Mapping[str, Meter]) -> None:
+        self._reception = reception
+        self._meters = meters
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/health", self._health), web.get("/metrics", self._metrics)]
+
+    async def _health(self, request: web.Request) -> web.Response:
+        """It needs no key, so it names no model, and doesn't say why a load failed."""
+        listings = list(self._reception.directory.listings.values())
+        unwell = [listing for listing in listings if listing.problem]
+        problem = self._reception.refusal
+        if not problem and unwell == listings:
+            first = unwell[0]
+            problem = first.problem if first.status == "loaded" or first.problem == STARTING else "Loading failed."
+        if problem:
+            raise ApiError(problem, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        return json_response({"status": "degraded" if unwell else "ok"})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        readings = await asyncio.gather(*(desk.exchange.take_census() for desk in self._reception.desks))
+        page = Page(self._reception.directory.listings, self._meters, readings)
+        return web.Response(body=page.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
