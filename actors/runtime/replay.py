@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import Core, import_core
 from greenroom.actors.runtime.journal import Header, JournalError, Received, Sent, decode_record, read_records, segments
@@ -38,7 +39,8 @@ def turns(folder: Path, actor: Actor, implementation: str | None = None) -> Iter
             continue
         name = implementation or header.setup.implementation
         if (key := encode((name, header.plan))) not in cores:
-            cores[key] = import_core(actor, name).build_for_replay(header.setup, header.plan)
+            options = replace(header.setup.options, record=str(folder))  # It may have been moved, with its media.
+            cores[key] = import_core(actor, name).build_for_replay(replace(header.setup, options=options), header.plan)
         core = cores[key]
         core.restore(header.snapshot)
         for received, sent in zip_longest(records, records):

@@ -18,7 +18,7 @@ from greenroom.gateway.http.access import TENANT
 from greenroom.gateway.media.intake import Intake
 from greenroom.gateway.order import Order
 from greenroom.messages.config import Plan
-from greenroom.messages.prompts import Prompt, Settings
+from greenroom.messages.prompts import Prompt, Settings, media_of
 from greenroom.messages.requests import Request, Spelling
 
 MAX_COPIED_BYTES = 16 << 20
@@ -59,6 +59,7 @@ class Desk:
         stem = reply_id + (f"-r{secrets.token_hex(4)}" if ticket.seen else "")  # The first connection may be open.
         timeout_s = min(filter(None, (timeout_s, self._timeout_s)), default=None)
         async with self.intake.prompts(prompts) as prompts:
+            ticket.witness([medium for prompt in prompts for medium in media_of(prompt)])
             _check_copies(prompts, settings, n)
             shared = Request(
                 "", prompts[0], settings, ticket.seed, 0, ticket.created_s, time.time_ns(), 0, http[TENANT]

@@ -13,7 +13,7 @@ class EventStream:
 
     def __init__(self, ticket: Ticket, lanes: int) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
-        self._id_prefix = ticket.id_prefix
+        self._ticket = ticket
         self._made = [0] * lanes
         self._seen = list(ticket.seen or self._made)
         self._unsent: list[bytes] = []
@@ -26,7 +26,7 @@ class EventStream:
 
     def add_uncounted(self, data: object, name: str | None = None) -> None:
         """An error or an end mark is no part of the answer, so it repeats the last id, and is never left out."""
-        event_id = self._id_prefix + "-".join(map(str, self._seen))
+        event_id = self._ticket.id_prefix + "-".join(map(str, self._seen))
         head = f"id: {event_id}\nevent: {name}\n" if name else f"id: {event_id}\n"
         self._unsent.append(b"%bdata: %b\n\n" % (head.encode(), msgspec.json.encode(data)))
 

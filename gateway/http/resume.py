@@ -2,29 +2,36 @@
 
 An id is `1.NONCE.SEED.CREATED.DIGEST.FINGERPRINT.COUNTS`. The answer is generated again from the seed and the time,
 and the events that the counts cover are left out. There is a count for each choice, since choices interleave
-differently from one run to the next, and one for the closing events.
+differently from one run to the next, and one for the closing events. DIGEST is of the body, and then of the
+prompt's files if it has any.
 """
 
 import re
 import secrets
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from http import HTTPStatus
-from typing import NamedTuple, Self
+from typing import Self
+
+from xxhash import xxh3_64_hexdigest
 
 from greenroom.gateway.errors import ApiError
 from greenroom.messages.adapters import Adapter
+from greenroom.messages.media import Medium
 
 HEADER = "Last-Event-ID"
 
 _EVENT_ID = re.compile(
     r"1\.(?P<nonce>[0-9a-f]{24})\.(?P<seed>-?\d{1,19})\.(?P<created_s>\d{1,10})\.(?P<digest>[0-9a-f]{16})"
-    r"\.(?P<fingerprint>[\w-]+)\.(?P<counts>\d{1,9}(-\d{1,9})*)",
+    r"(?P<media>([0-9a-f]{16})?)\.(?P<fingerprint>[\w-]+)\.(?P<counts>\d{1,9}(-\d{1,9})*)",
     re.ASCII,
 )
 
 
-class Ticket(NamedTuple):
+@dataclass
+class Ticket:
     """All that the gateway fixes about a request, and how much of its stream the client has."""
 
     nonce: str
@@ -34,10 +41,11 @@ class Ticket(NamedTuple):
     fingerprint: str
     seen: tuple[int, ...] = ()
     adapter: Adapter | None = None
+    media: str = ""
 
     @classmethod
     def issue(cls, body: bytes, seed: int | None, fingerprint: str, adapter: Adapter | None = None) -> Self:
-        digest = blake2b(body, digest_size=8).hexdigest()
+        digest = xxh3_64_hexdigest(body)  # Quick, since a body with a video in it is long.
         seed = secrets.randbits(53) if seed is None else seed  # As many bits as JavaScript reads exactly.
         fingerprint += f"-lora-{adapter.digest[:16]}" if adapter else ""
         return cls(secrets.token_hex(12), seed, int(time.time()), digest, fingerprint, adapter=adapter)
@@ -54,9 +62,16 @@ class Ticket(NamedTuple):
         if found["digest"] != self.digest or len(seen) != lanes:
             reason = f"{HEADER} belongs to a different request."
             raise ApiError(reason, HEADER, status=HTTPStatus.CONFLICT, code="request_mismatch")
-        return self._replace(
-            nonce=found["nonce"], seed=int(found["seed"]), created_s=int(found["created_s"]), seen=seen
-        )
+        seed, created_s = int(found["seed"]), int(found["created_s"])
+        return replace(self, nonce=found["nonce"], seed=seed, created_s=created_s, seen=seen, media=found["media"])
+
+    def witness(self, media: Sequence[Medium]) -> None:
+        """Once they are stored, and before any event. The same body may link to a file that has changed since."""
+        digest = xxh3_64_hexdigest("".join(medium.digest for medium in media).encode()) if media else ""
+        if self.seen and digest != self.media:
+            reason = "A file that the request links to has changed since the stream began."
+            raise ApiError(reason, HEADER, status=HTTPStatus.CONFLICT, code="request_mismatch")
+        self.media = digest
 
     def derive_id(self, prefix: str, *place: int) -> str:
         """An id for a part of the answer, which is the same when the stream is resumed."""
@@ -64,4 +79,4 @@ class Ticket(NamedTuple):
 
     @property
     def id_prefix(self) -> str:
-        return f"1.{self.nonce}.{self.seed}.{self.created_s}.{self.digest}.{self.fingerprint}."
+        return f"1.{self.nonce}.{self.seed}.{self.created_s}.{self.digest}{self.media}.{self.fingerprint}."

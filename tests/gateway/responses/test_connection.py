@@ -152,7 +152,7 @@ def test_bad_events_leave_the_connection_usable_and_harm_no_one(tiny_server, con
 
 def test_a_message_over_the_limit_closes_the_connection(connection):
     with pytest.raises(ConnectionClosed):
-        connection.send_raw(" " * (17 << 20))
+        connection.send_raw(" " * (65 << 20))
         receive(connection)
 
 
