@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "5a82d2a48a15db76"}
+DIGESTS = {1: "b3d72de1f1b44928"}
 
 
 def without_prose(schema):

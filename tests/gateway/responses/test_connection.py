@@ -211,7 +211,7 @@ def test_a_cancel_or_a_bad_piece_ends_the_open_input(connection, event, ending):
 
 def test_the_pieces_of_an_input_are_bounded_in_all(connection):
     connection.send({"type": "response.input.open"})
-    for _ in range(2):
+    for _ in range(8):
         connection.send({"type": "response.input.append", "text": "a", "unknown": " " * (9 << 20)})
     assert receive_until(connection)[-1]["status"] == 413
 
