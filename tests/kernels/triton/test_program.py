@@ -145,6 +145,21 @@ def test_preparing_writes_no_page_and_leaves_nothing_to_compile(calls):
     assert not calls
 
 
+def test_one_graph_serves_rows_that_are_given_between_steps_under_way(calls):
+    ops = program(4, HALF)
+    rows = ops.given(8)
+    assert (rows.dtype, ops.given(8, exact=True).dtype, rows.any()) == (HALF, torch.float32, False)
+    total = ops.matmul(rows, packed(torch.eye(8).to(HALF)), add_to=placed(torch.zeros(4, 8, dtype=HALF)))
+    ops.capture_graphs()
+    calls.clear()
+    for count in 3, 2:  # Both are padded to 4.
+        rows[:count], rows[count:] = torch.full((count, 8), count), torch.nan
+        wait = ops.launch([Chunk([0] * count, 0, [], None)])
+    wait()
+    assert not calls
+    assert total.tolist() == [[value] * 8 for value in (5, 5, 3, 0)]
+
+
 def test_one_graph_serves_adapters_that_are_placed_between_steps_under_way(calls):
     ops, matrix, x = program(1, adapters=1), packed(torch.zeros(8, 8)), torch.randn(1, 8)
     total = ops.matmul(placed(x), matrix, add_to=placed(torch.zeros(1, 8)))
