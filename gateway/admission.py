@@ -51,7 +51,7 @@ class Admission:
             self.requests.check(tenant)
         self.tokens.check(tenant)
         # A tenant within its share gets in regardless, or one that filled the queue would lock the others out.
-        if self._held.total() + sequences > self._most and self._held[tenant] + sequences > self._share:
+        if self._held.total() + sequences > self._most and not self._is_within_share(tenant, sequences):
             raise self._overloaded()
         self.requests.spend(tenant, counted)
         self._held[tenant] += sequences
@@ -69,6 +69,9 @@ class Admission:
             yield
         finally:
             self._held[None] -= 1
+
+    def _is_within_share(self, tenant: str, sequences: int) -> bool:
+        return self._share < self._most and self._held[tenant] + sequences <= self._share
 
     def _overloaded(self) -> ApiError:
         reason = f"The server is overloaded: it holds at most {self._most} sequences."

@@ -104,7 +104,7 @@ class Options(Value, frozen=True):
     ] = 0.9
     memory_budget_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 60)] | None,
-        Meta(description="The memory that all loaded models share. Default: what is available at the first load."),
+        Meta(description="The memory that all loaded models share. Default: all that is available."),
     ] = None
     lazy_load: Annotated[
         bool, Meta(description="Load a model at its first request, and unload it when it is idle and room is needed.")

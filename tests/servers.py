@@ -1,5 +1,6 @@
 """Real `greenroom serve` processes for tests."""
 
+import copy
 import http.client
 import json
 import os
@@ -50,11 +51,18 @@ class Server:
         self.pid = process.pid
         self.url = self.port = self.model = None  # Known once it is ready.
         self._log_path = log_path
+        self._label = None
 
     @property
     def log(self):
         """All that it has written to stdout and stderr."""
         return self._log_path.read_text(errors="replace")
+
+    def of(self, model):
+        """One model of a server that has several, to be treated as a server of its own."""
+        view = copy.copy(self)
+        view.model = view._label = model
+        return view
 
     def client(self, **options):
         return openai.OpenAI(**self._client_options() | options)
@@ -69,7 +77,8 @@ class Server:
     def rows(self):
         """What `ps` shows, by name: the actors, their understudies and standbys, and the supervisor."""
         with connect(self.port) as server:
-            return {row.actor: row for row in server.ask(ListProcesses(), Processes, PATIENCE_S).rows}
+            rows = server.ask(ListProcesses(), Processes, PATIENCE_S).rows
+        return {row.actor: row for row in rows if row.model in (None, self._label)}
 
     def pids(self):
         return {actor: row.pid for actor, row in self._cast().items()}
@@ -87,7 +96,7 @@ class Server:
     def swap(self, actor, implementation=None):
         """Like `greenroom swap` in the repository's root. A refusal is a CommandError."""
         with connect(self.port) as server:
-            server.ask(Swap(Actor(actor), implementation, (str(ROOT),)), Done, PATIENCE_S)
+            server.ask(Swap(Actor(actor), implementation, (str(ROOT),), self._label), Done, PATIENCE_S)
 
     def health(self):
         return self.request("/health")[0]
@@ -107,7 +116,7 @@ class Server:
     def snapshot(self, actor):
         self._cast()
         with connect(self.port) as server, server.mailbox() as (address, inbox):
-            server.ask(Inspect(Actor(actor), address), Done, PATIENCE_S)
+            server.ask(Inspect(Actor(actor), address, self._label), Done, PATIENCE_S)
             assert inbox.poll(PATIENCE_S * 1000), f"the {actor} did not answer"
             return unpack(inbox.recv())
 
@@ -160,12 +169,15 @@ class Server:
 
 @contextmanager
 def start(model, *flags, env=None):
-    """Like `serve`, but doesn't wait for the server to be ready. Of a flag given twice, the later counts."""
-    cache = [] if "--gpu-memory-utilization" in flags else ["--kv-cache-memory-bytes", "512M"]
+    """Like `serve`, but doesn't wait for the server to be ready. Of a flag given twice, the later counts.
+
+    `model` is None if the flags have a --config.
+    """
+    cache = [] if model is None or "--gpu-memory-utilization" in flags else ["--kv-cache-memory-bytes", "512M"]
     flags = ["--port", "0", *cache, *map(str, flags)]
     with tempfile.NamedTemporaryFile("ab", prefix="greenroom-test-", suffix=".log") as log:
         process = subprocess.Popen(
-            [*GREENROOM, "serve", str(model), *flags],
+            [*GREENROOM, "serve", *([] if model is None else [str(model)]), *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -52,5 +52,15 @@ def test_a_key_that_fills_the_queue_does_not_lock_another_out():
     assert refusal(admission, "b") == (503, 1)
 
 
+def test_requests_that_wait_for_a_model_are_part_of_the_queue():
+    admission = Admission(Options(max_num_queued_reqs=2), 0)
+    admission.enter("a", 1)
+    with admission.waiting():
+        with pytest.raises(ApiError, match="overloaded"), admission.waiting():
+            pass
+        assert refusal(admission) == (503, 1)
+    admission.enter("a", 1)
+
+
 def test_a_request_that_could_never_fit_is_not_told_to_retry():
     assert refusal(Admission(Options(max_num_queued_reqs=4), 0), sequences=5)[0] == 400

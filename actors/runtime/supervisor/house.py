@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.logs import about_model, describe
+from greenroom.actors.runtime.planning import size
 from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Children, Script
 from greenroom.actors.runtime.supervisor.company import IMPLEMENTATIONS, Company
 from greenroom.actors.runtime.supervisor.crowding import crowding_variables
@@ -224,6 +225,8 @@ class House:
     async def _next_order(self, show: Show) -> Allow | Stop:
         show.ordered = anyio.Event()
         self.stage.changed()
+        if self.ready and show.booking.phase is Phase.WAITING:
+            log.info("waiting for memory", needs=size(show.booking.claim.least_bytes))
         await show.ordered.wait()
         assert show.order
         return show.order

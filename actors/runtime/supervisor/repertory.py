@@ -92,7 +92,8 @@ class Repertory:
     def claimed(self, booking: Booking, claim: Claim) -> None:
         booking.move(Phase.WAITING)
         booking.claim = claim
-        self._budgets.setdefault(claim.on_gpu, self._given_bytes or claim.available_bytes)
+        most_seen_bytes = max(self._budgets.get(claim.on_gpu, 0), claim.available_bytes)
+        self._budgets[claim.on_gpu] = self._given_bytes or most_seen_bytes
 
     def sized(self, booking: Booking, cache_bytes: int) -> None:
         """It gives back what it didn't take. On a GPU, only the loader has seen what the executors need."""
@@ -144,23 +145,43 @@ class Repertory:
     def _placings(self) -> Iterator[Allow | Stop]:
         if any(booking.opening for booking in self._in(Phase.MEASURING)):  # They share by all their sizes.
             return
+        for booking in self._in(Phase.WAITING):  # First, so that they take nothing from the others' shares.
+            if problem := self._why_it_never_fits(booking):
+                yield _stop(booking, problem)
         for booking in sorted(self._in(Phase.WAITING), key=lambda one: (one.options.unloads, one.started_s)):
-            least_bytes, budget_bytes = booking.claim.least_bytes, self._budgets[booking.claim.on_gpu]
-            others = [one for one in self.bookings if one.held_bytes and one.claim.on_gpu == booking.claim.on_gpu]
-            free_bytes = budget_bytes - _held(others)
-            staying_bytes = _held([one for one in others if not one.options.unloads])
-            # Where the machine is the only limit, the loader's refusal has the better advice.
-            if least_bytes <= free_bytes or (least_bytes > budget_bytes and not (others or self._given_bytes)):
-                booking.held_bytes = min(least_bytes + self._share_bytes(booking, free_bytes), free_bytes)
+            least_bytes, others = booking.claim.least_bytes, self._beside(booking)
+            free_bytes = self._budgets[booking.claim.on_gpu] - _held(others)
+            if problem := self._why_it_never_fits(booking):
+                yield _stop(booking, problem)
+            elif least_bytes <= free_bytes or not others:
+                booking.held_bytes = least_bytes + self._share_bytes(booking, free_bytes)
                 booking.move(Phase.LOADING)
                 yield Allow(booking, booking.held_bytes)
-            elif least_bytes > budget_bytes - staying_bytes:
-                yield _stop(booking, _why_it_never_fits(least_bytes, budget_bytes, staying_bytes))
             elif not _is_due(booking):
                 yield _stop(booking)
             elif (victims := _victims(others, least_bytes - free_bytes)) is not None:
                 yield from map(_stop, victims)
                 return  # The room that is on its way is spoken for.
+
+    def _beside(self, booking: Booking) -> list[Booking]:
+        return [one for one in self.bookings if one.held_bytes and one.claim.on_gpu == booking.claim.on_gpu]
+
+    def _why_it_never_fits(self, booking: Booking) -> str | None:
+        least_bytes, budget_bytes = booking.claim.least_bytes, self._budgets[booking.claim.on_gpu]
+        staying_bytes = sum(
+            one.held_bytes if one.phase is Phase.SERVING else one.claim.least_bytes
+            for one in self._beside(booking)
+            if not one.options.unloads
+        )
+        lone = len(self.bookings) == 1 and not self._given_bytes  # Then the loader's refusal has better advice.
+        if lone or least_bytes <= budget_bytes - staying_bytes:
+            return None
+        reason = f"not enough memory: it needs at least {size(least_bytes)}, and the budget is {size(budget_bytes)}"
+        advice = "raise --memory-budget-bytes" if self._given_bytes else "free some memory"
+        if least_bytes <= budget_bytes:
+            reason += f", of which models that stay loaded have {size(staying_bytes)}"
+            advice = f"give those --lazy-load, {advice}"
+        return f"{reason}: {advice}, or lower --max-model-len or --kv-cache-memory-bytes"
 
     def _share_bytes(self, booking: Booking, free_bytes: int) -> int:
         """An equal part of what is spare, for each model that might come to be loaded beside this one."""
@@ -195,11 +216,3 @@ def _victims(loaded: list[Booking], short_bytes: int) -> list[Booking] | None:
         if booking.idle and _held(victims) < short_bytes:
             victims.append(booking)
     return victims if _held(victims) >= short_bytes else None
-
-
-def _why_it_never_fits(least_bytes: int, budget_bytes: int, staying_bytes: int) -> str:
-    reason = f"not enough memory: it needs at least {size(least_bytes)}, and the budget is {size(budget_bytes)}"
-    advice = "raise --memory-budget-bytes, or lower --max-model-len or --kv-cache-memory-bytes"
-    if least_bytes > budget_bytes:
-        return f"{reason}: {advice}"
-    return f"{reason}, of which models that stay loaded have {size(staying_bytes)}: add --lazy-load, {advice}"

@@ -1,0 +1,189 @@
+"""Which models are loaded, told as stories with no process."""
+
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from greenroom.actors.runtime.planning import Hardware, make_claim, make_plan
+from greenroom.actors.runtime.supervisor.repertory import Allow, Phase, Repertory, Stop
+from greenroom.messages.config import Options
+from greenroom.messages.control import Claim
+from tests.toys import toy_plan
+
+LAZY = {"lazy_load": True}
+STAYS = {}
+
+
+class Story:
+    """Each model is given as its least size and its options."""
+
+    def __init__(self, budget, **models):
+        self.sizes = {name: least for name, (least, _) in models.items()}
+        options = [Options(name, memory_budget_bytes=budget, **own) for name, (_, own) in models.items()]
+        self.repertory = Repertory(options)
+        self.bookings = dict(zip(models, self.repertory.bookings, strict=True))
+        self.now_s = 0.0
+        self.problems = {}
+
+    def review(self, wanted=""):
+        self.now_s += 1
+        orders = self.repertory.review(set(wanted), self.now_s)
+        self.problems |= {order.booking: order.problem for order in orders if isinstance(order, Stop)}
+        return [f"{type(order).__name__} {order.booking.options.name}" for order in orders]
+
+    def advance(self, name):
+        """Its cast does what comes next."""
+        booking = self.bookings[name]
+        match booking.phase:
+            case Phase.MEASURING:
+                self.repertory.claimed(booking, Claim(self.sizes[name] - 1, 1, 1 << 40))
+            case Phase.LOADING:
+                self.repertory.sized(booking, 1)
+                self.repertory.opened(booking, self.now_s)
+            case Phase.LEAVING:
+                self.repertory.ended(booking, self.now_s, self.problems[booking])
+
+    def settle(self, wanted=""):
+        orders = []
+        for _ in range(8):
+            orders += self.review(wanted)
+            for name in self.bookings:
+                self.advance(name)
+        return orders
+
+    @property
+    def loaded(self):
+        return "".join(name for name, booking in self.bookings.items() if booking.phase is Phase.SERVING)
+
+
+def test_a_lazy_model_is_loaded_by_its_first_request_and_the_others_at_once():
+    story = Story(100, a=(10, STAYS), b=(10, LAZY))
+    assert story.settle() == ["Start a", "Allow a"]
+    assert story.settle("b") == ["Start b", "Allow b"]
+    assert story.settle() == []
+
+
+def test_the_least_recently_used_idle_model_makes_room_and_has_gone_before_the_next_is_let_in():
+    story = Story(100, a=(40, LAZY), b=(40, LAZY), c=(40, LAZY))
+    for name in "aba":
+        story.settle(name)
+    assert story.review("c") == ["Start c"]
+    story.advance("c")
+    assert story.review("c") == ["Stop b"]
+    assert story.review("c") == []
+    story.advance("b")
+    assert story.review("c") == ["Allow c"]
+
+
+def test_a_model_waits_while_the_others_are_busy_and_nothing_is_unloaded_in_vain():
+    story = Story(100, a=(70, LAZY), b=(20, LAZY), c=(50, LAZY))
+    story.settle("ab")
+    assert story.settle("ac") == ["Start c"]
+    assert story.settle("bc") == ["Stop a", "Allow c"]
+
+
+def test_a_load_that_nobody_waits_for_any_more_is_given_up():
+    story = Story(100, a=(70, LAZY), b=(70, LAZY))
+    story.settle("a")
+    story.settle("ab")
+    assert story.settle("a") == ["Stop b"]
+    assert story.bookings["b"].problem is None
+
+
+def test_a_small_model_does_not_wait_behind_one_that_has_no_room():
+    story = Story(100, a=(70, LAZY), b=(70, LAZY), c=(20, LAZY))
+    story.settle("a")
+    story.settle("ab")
+    assert story.settle("abc") == ["Start c", "Allow c"]
+
+
+def test_a_request_that_comes_as_its_model_leaves_has_it_loaded_again():
+    story = Story(100, a=(10, {"idle_timeout": 30}))
+    story.settle()
+    story.now_s += 20
+    story.review("a")
+    story.review()
+    story.now_s += 28
+    assert story.review() == []
+    assert story.review() == ["Stop a"]
+    assert story.review("a") == []
+    assert story.settle("a") == ["Start a", "Allow a"]
+
+
+def test_a_model_that_can_never_fit_fails_with_the_reason_and_costs_the_others_nothing():
+    story = Story(100, a=(500, STAYS), b=(60, STAYS), c=(60, STAYS), d=(30, LAZY))
+    assert story.review() == ["Start a", "Start b", "Start c"]
+    for name in "abc":
+        story.advance(name)
+    assert story.review() == ["Stop a", "Allow b", "Stop c"]
+    a, c = (story.problems[story.bookings[name]] for name in "ac")
+    assert "needs at least 500 bytes, and the budget is 100 bytes: raise --memory-budget-bytes" in a
+    assert "models that stay loaded have 60 bytes: give those --lazy-load" in c
+    story.settle("d")
+    assert story.loaded == "bd"
+
+
+def test_a_failed_load_is_tried_again_ever_more_slowly_and_a_lazy_one_only_if_it_is_asked_for():
+    story = Story(100, a=(10, STAYS), b=(10, LAZY))
+    a, b = story.bookings.values()
+    story.review("b")
+    story.repertory.ended(b, story.now_s, "no")
+    waits_s = []
+    for _ in range(8):
+        story.repertory.ended(a, failed_s := story.now_s, "no")
+        while not (orders := story.review()):
+            assert a.problem == "no"
+        assert orders == ["Start a"]
+        waits_s.append(story.now_s - failed_s)
+    assert waits_s == [5, 10, 20, 40, 80, 160, 300, 300]
+    assert (b.problem, story.review("b")) == (None, ["Start b"])
+
+
+def test_a_burst_of_requests_for_many_models_starts_only_a_few_at_a_time():
+    story = Story(100, **dict.fromkeys("abcdefg", (10, LAZY)))
+    assert len(story.review("abcdefg")) == 4
+    story.settle("abcdefg")
+    assert story.loaded == "abcdefg"
+
+
+def test_default_caches_share_what_one_model_would_have_had():
+    mib = 1 << 20
+    model = replace(toy_plan().model, context_tokens=1600, weight_bytes=700 * mib, page_bytes=mib)
+    hardware = Hardware(2, 9000 * mib)
+
+    def cache_mib(count):
+        repertory = Repertory([Options(str(number)) for number in range(count)])
+        for booking, *_ in repertory.review((), 0.0):
+            repertory.claimed(booking, make_claim(booking.options, model, hardware))
+        allowed = [hardware._replace(allowed_bytes=order.total_bytes) for order in repertory.review((), 0.0)]
+        return [make_plan(Options(), Path(), model, "", own).kv_pages for own in allowed]
+
+    assert cache_mib(1) == [make_plan(Options(), Path(), model, "", hardware).kv_pages] == [4000]
+    assert cache_mib(3) == [900] * 3
+
+
+def test_a_gpu_and_the_host_each_have_a_budget():
+    repertory = Repertory([Options("a"), Options("b")])
+    for (booking,), on_gpu in zip(repertory.review((), 0.0), (True, False), strict=True):
+        repertory.claimed(booking, Claim(80, 1, 100, on_gpu))
+    assert [type(order) for order in repertory.review((), 0.0)] == [Allow, Allow]
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    st.lists(
+        st.tuples(st.integers(2, 110), st.sampled_from([LAZY, STAYS, {"idle_timeout": 2}])), min_size=4, max_size=4
+    ),
+    st.lists(st.tuples(st.text("abcd", max_size=3), st.text("abcd", max_size=3)), max_size=30),
+)
+def test_whatever_happens_the_budget_holds_and_no_model_in_use_is_unloaded(models, events):
+    story = Story(100, **dict(zip("abcd", models, strict=True)))
+    for wanted, advancing in events:
+        loaded = story.loaded
+        story.review(wanted)
+        assert set(loaded) & set(wanted) <= set(story.loaded)
+        assert sum(booking.held_bytes for booking in story.bookings.values()) <= 100
+        for name in advancing:
+            story.advance(name)

@@ -1,0 +1,112 @@
+"""Requests that race with a load or an unloading, in orders that real processes seldom give."""
+
+import asyncio
+from unittest.mock import Mock
+
+import pytest
+from msgspec.structs import replace
+
+from greenroom.actors.runtime.store import Store
+from greenroom.gateway.admission import Admission
+from greenroom.gateway.directory import Directory
+from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.reception import Reception
+from greenroom.messages.config import Options
+from greenroom.messages.control import Bill, Listing
+
+
+class Hall:
+    """A reception for two lazy models, with the test as its supervisor."""
+
+    def __init__(self, folder, **options):
+        self.listings = {name: Listing(name, unloads=True) for name in "ab"}
+        self.demands = []
+        directory, options = Directory(Bill(tuple(self.listings.values())), Store(folder)), Options(**options)
+        self.reception = Reception(
+            directory, Admission(options, 0), options, lambda news: self.demands.append(news.models)
+        )
+        self.tasks = []
+
+    async def bill(self, name, **changes):
+        self.listings[name] = replace(self.listings[name], **changes)
+        self.reception.update(Bill(tuple(self.listings.values())))
+        await settle()
+
+    async def load(self, name, task="generate"):
+        desk = Mock(**{"plan.served_name": name, "dismissed": asyncio.Event()})
+        desk.staffed = asyncio.create_task(self.reception.staff(desk, desk.dismissed))
+        await settle()
+        await self.bill(name, status="loaded", task=task)
+        return desk
+
+    async def ask(self, name, until=None):
+        async def visit():
+            async with self.reception.desk(name, "generate") as desk:
+                await (until.wait() if until else asyncio.sleep(0))
+                return desk
+
+        self.tasks.append(asyncio.create_task(visit()))
+        await settle()
+        return self.tasks[-1]
+
+
+async def settle():
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+async def refusal(request):
+    with pytest.raises(ApiError) as raised:
+        await request
+    return raised.value.status, raised.value.message
+
+
+async def test_a_request_that_got_in_before_an_unloading_finishes_and_one_after_waits_for_the_next_load(tmp_path):
+    hall, finish = Hall(tmp_path), asyncio.Event()
+    old = await hall.load("a")
+    early = await hall.ask("a", until=finish)
+    old.dismissed.set()
+    await settle()
+    late = await hall.ask("a")
+    assert not (old.staffed.done() or late.done())
+    finish.set()
+    await old.staffed
+    assert hall.demands == [("a",)]
+    new = await hall.load("a")
+    assert (await early, await late, hall.demands) == (old, new, [("a",), ()])
+
+
+async def test_a_request_with_no_model_goes_on_to_the_next_if_the_first_turns_out_to_do_another_task(tmp_path):
+    hall = Hall(tmp_path)
+    unnamed, named = await hall.ask(""), await hall.ask("a")
+    await hall.load("a", "embed")
+    assert hall.demands[-1] == ("b",)
+    assert await refusal(named) == (
+        400,
+        "The model `a` can't serve this route. It makes embeddings: use /v1/embeddings, /v1/rerank or /score.",
+    )
+    assert await hall.load("b") is await unnamed
+
+
+async def test_those_who_wait_hear_why_a_load_failed(tmp_path):
+    hall = Hall(tmp_path)
+    request = await hall.ask("b")
+    await hall.bill("b", status="failed", problem="Loading failed: no.")
+    assert await refusal(request) == (503, "The model `b` is unavailable. Loading failed: no.")
+
+
+@pytest.mark.parametrize(("option", "status"), [("load_timeout", 503), ("request_timeout", 504)])
+async def test_the_wait_has_a_bound_after_which_the_model_is_no_longer_wanted(tmp_path, option, status):
+    hall = Hall(tmp_path, **{option: 0.01})
+    assert (await refusal(await hall.ask("a")))[0] == status
+    assert hall.demands == [("a",), ()]
+
+
+async def test_a_shutdown_lets_those_who_wait_go_on_until_its_grace_is_over(tmp_path):
+    hall = Hall(tmp_path)
+    served, cut = await hall.ask("a"), await hall.ask("b")
+    hall.reception.refusal = "Closing."
+    assert await refusal(await hall.ask("a")) == (503, "Closing.")
+    assert await hall.load("a") is await served
+    hall.reception.cut_short("Closed.")
+    assert await refusal(cut) == (503, "Closed.")
