@@ -17,7 +17,7 @@ from greenroom.messages.config import DEFAULT_MODEL, Options
 MAX_MODELS = 256
 
 Models = Annotated[
-    list[str] | None, typer.Argument(metavar="[MODEL]...", help=f"{flags()[0].help} Default: {DEFAULT_MODEL}.")
+    list[str] | None, typer.Argument(metavar="MODEL", help=f"{flags()[0].help} Default: {DEFAULT_MODEL}.")
 ]
 Config = Annotated[Path | None, typer.Option(help="A TOML file that lists the models, with settings for each.")]
 
