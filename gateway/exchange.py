@@ -48,22 +48,23 @@ class Exchange:
         self._tallied = asyncio.Event()
 
     @contextmanager
-    def ask(
-        self, requests: Sequence[Request], timeout_s: float | None = None, *, counted: bool = True
-    ) -> Iterator[Answer]:
-        """Leaving the block cancels whatever is unfinished, as when the client hangs up.
+    def admit(self, tenant: str, sequences: int, *, counted: bool) -> Iterator[None]:
+        """What isn't `counted` is part of a larger request, as far as the limit on requests a minute goes."""
+        self._check_open()
+        self._admission.enter(tenant, sequences, counted=counted)
+        try:
+            yield
+        finally:
+            self._admission.leave(tenant, sequences)
 
-        What isn't `counted` is part of a larger request, as far as the limit on requests a minute goes.
-        """
-        if self._refusal:
-            raise ApiError(self._refusal, status=HTTPStatus.SERVICE_UNAVAILABLE)
-        first = requests[0]
-        self._admission.enter(first.tenant, len(requests), counted=counted)
-        answer, opened_s = Answer(len(requests)), time.monotonic()
+    @contextmanager
+    def ask(self, requests: Sequence[Request], opened_s: float, timeout_s: float | None) -> Iterator[Answer]:
+        """For what was admitted at `opened_s`. Leaving the block cancels whatever is unfinished, as on a hang-up."""
+        self._check_open()
+        answer, loop = Answer(len(requests)), asyncio.get_running_loop()
         self._slots |= {request.id: _Slot(answer, choice, request, opened_s) for choice, request in enumerate(requests)}
-        timer = (
-            asyncio.get_running_loop().call_later(timeout_s, self._time_out, requests, timeout_s) if timeout_s else None
-        )
+        spent_s = time.monotonic() - opened_s
+        timer = loop.call_later(timeout_s - spent_s, self._time_out, requests, timeout_s) if timeout_s else None
         try:
             self._submit(*requests)
             yield answer
@@ -72,10 +73,9 @@ class Exchange:
                 timer.cancel()
             for request in requests:
                 del self._slots[request.id]
-            self._admission.leave(first.tenant, len(requests))
             if answer.unfinished:
                 self._submit(*(Cancel(request.id) for request in requests))
-            self._account_for(first.id, answer, time.monotonic() - opened_s)
+            self._account_for(requests[0].id, answer, time.monotonic() - opened_s)
 
     def deliver(self, message: CoreMessage) -> None:
         match message:
@@ -113,6 +113,10 @@ class Exchange:
         self._refusal = reason
         for request_id in self._slots:
             self.deliver(Failed(request_id, "unavailable", reason))
+
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise ApiError(self._refusal, status=HTTPStatus.SERVICE_UNAVAILABLE)
 
     def _count(self, slot: _Slot, delta: Delta) -> None:
         now_s = time.monotonic()

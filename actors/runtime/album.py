@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from contextlib import suppress
+from hashlib import blake2b
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +14,7 @@ import structlog
 from greenroom.actors.runtime.journal import JournalError
 from greenroom.actors.runtime.media import StoredArrays
 from greenroom.messages.config import Options
-from greenroom.models.processors.processor import Arrays, MediaError
+from greenroom.models.processors.processor import Arrays
 
 log = structlog.get_logger()
 
@@ -31,15 +32,18 @@ class Album:
         with arrays.open("rb") as file:
             self._keep(self._path(digest, "arrays"), file)
 
-    def keep_refusal(self, digest: str, error: MediaError) -> None:
-        self._keep(self._path(digest, "refusal"), io.BytesIO(str(error).encode()))
+    def keep_failure(self, digest: str, request_id: str, error: Exception) -> None:
+        """It is kept by request, since another may have better luck with the same file."""
+        self._keep(self._failure_path(digest, request_id, type(error)), io.BytesIO(str(error).encode()))
+
+    def repeat_failure(self, digest: str, request_id: str, *kinds: type[Exception]) -> None:
+        for kind in kinds:
+            if (reason := self._failure_path(digest, request_id, kind)).exists():
+                raise kind(reason.read_text())
 
     def find(self, digest: str) -> Path:
-        """Raises the MediaError that was recorded, if there are no arrays."""
         if (arrays := self._path(digest, "arrays")).exists():
             return arrays
-        if (refusal := self._path(digest, "refusal")).exists():
-            raise MediaError(refusal.read_text())
         raise JournalError(f"{self._folder} no longer has the medium {digest}: raise --record-max-bytes")
 
     def fetch(self, digest: str) -> Arrays:
@@ -47,6 +51,9 @@ class Album:
 
     def _path(self, digest: str, suffix: str) -> Path:
         return self._folder / f"{digest}-{self._fingerprint}.{suffix}"
+
+    def _failure_path(self, digest: str, request_id: str, kind: type[Exception]) -> Path:
+        return self._path(digest, f"{blake2b(request_id.encode(), digest_size=8).hexdigest()}.{kind.__name__}")
 
     def _keep(self, path: Path, file: IO[bytes]) -> None:
         try:

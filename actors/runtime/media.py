@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from greenroom.models.processors.processor import Arrays
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_ARRAYS = "arrays-"
 
 
 class StoredArrays(Arrays):
@@ -38,7 +40,7 @@ class StoredArrays(Arrays):
 class MediaStore:
     def __init__(self, store: Store, fingerprint: str) -> None:
         self._store = store
-        self._name = f"arrays-{fingerprint}"
+        self._name = _ARRAYS + fingerprint
 
     def prepare(self, medium: Medium, process: Callable[[MediaKind, Path], Arrays]) -> Arrays:
         """Slow, unless it was done for an earlier request that the store has held the medium since."""
@@ -63,3 +65,11 @@ class MediaStore:
             if not arrays.exists():
                 raise Missing(f"the store has no arrays of {digest}")
             return StoredArrays(arrays)
+
+    def arrays_bytes(self) -> int:
+        """Of every medium, and for every model."""
+        total_bytes = 0
+        for folder in self._store.contents.iterdir():
+            with suppress(FileNotFoundError):  # It has just been freed.
+                total_bytes += sum(path.stat().st_size for path in folder.iterdir() if path.name.startswith(_ARRAYS))
+        return total_bytes

@@ -16,8 +16,9 @@ from greenroom.actors.runtime.imports import let_torch_in
 from greenroom.actors.runtime.journal import JournalError
 from greenroom.actors.runtime.logs import describe
 from greenroom.actors.runtime.store import Missing
+from greenroom.actors.tokenizer.apart import Thwarted
 from greenroom.actors.tokenizer.decoding import AlbumDecoder, Decoder, open_decoder, preload_decoders
-from greenroom.actors.tokenizer.foyer import Foyer, Party
+from greenroom.actors.tokenizer.foyer import MAX_DECODED_BYTES, Foyer, Party
 from greenroom.actors.tokenizer.jobs import Encoder, Unrunnable
 from greenroom.actors.tokenizer.makers import Maker, find_maker
 from greenroom.actors.tokenizer.vetting import vet
@@ -37,8 +38,6 @@ from greenroom.models.tokenizer import ChatError, load_text_encoder
 from greenroom.models.vocabulary import Vocabulary, load_vocabulary
 
 log = structlog.get_logger()
-
-MAX_DECODED_BYTES = 2 << 30  # Of one request's media. A small file may decode to much.
 
 
 class Vetting(msgspec.Struct):
@@ -102,7 +101,7 @@ class Tokenizer(Core[TokenizerState]):
             case Cancel():
                 self.state.foyer.leave(message.id)
             case backstage.Prepared() if medium := self.state.foyer.decoding.pop(message.ticket, None):
-                self._take_decoded(message.ticket, medium)
+                self._take_decoded(message, medium)
             case backstage.Prepared():
                 self._conclude(message.ticket, self.state.vettings.pop(message.ticket))
 
@@ -111,7 +110,7 @@ class Tokenizer(Core[TokenizerState]):
             request_id, medium = due
             self.state.tickets += 1
             self.state.foyer.decoding[self.state.tickets] = medium
-            self.backstage.start(request_id, self.state.tickets, partial(self._decoder.decode, medium))
+            self.backstage.start(request_id, self.state.tickets, partial(self._decoder.decode, medium, request_id))
 
     def queue_depth(self) -> int:
         in_foyer = sum(len(party.requests) for party in self.state.foyer.parties)
@@ -123,13 +122,13 @@ class Tokenizer(Core[TokenizerState]):
         else:
             self.state.foyer.join(request)
 
-    def _take_decoded(self, ticket: int, medium: Medium) -> None:
+    def _take_decoded(self, news: backstage.Prepared, medium: Medium) -> None:
         assert self._decoder
         if not (parties := self.state.foyer.waiting_for(medium)):
-            self.backstage.drop(ticket)
+            self.backstage.drop(news.ticket)
             return
         try:
-            size_bytes = self.backstage.finish(ticket, partial(self._decoder.decode, medium))
+            size_bytes = self.backstage.finish(news.ticket, partial(self._decoder.decode, medium, news.id))
         except JournalError:
             raise
         except Exception as error:
@@ -215,6 +214,8 @@ def _failure(request_id: str, error: Exception) -> Failed:
             return Failed(request_id, "invalid", str(error), "messages")
         case GrammarError():
             return Failed(request_id, "invalid", str(error))
+        case Thwarted():
+            return Failed(request_id, "unavailable", str(error))
         case Missing():  # The gateway has let go of it, so nobody is waiting.
             return Failed(request_id, "unavailable", "The request's media are no longer stored.")
     log.error("tokenizing failed", request_id=request_id, error=describe(error))

@@ -9,7 +9,7 @@ from typing import Protocol
 from greenroom.actors.runtime.album import Album
 from greenroom.actors.runtime.media import MediaStore
 from greenroom.actors.runtime.store import Store
-from greenroom.actors.tokenizer.apart import run_apart
+from greenroom.actors.tokenizer.apart import Thwarted, run_apart
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.media import Medium
@@ -19,10 +19,11 @@ from greenroom.models.processors.registry import load_processor
 
 MAX_DECODE_S = 120
 MAX_DECODE_BYTES = 4 << 30
+MAX_STORED_BYTES = 8 << 30  # Of all requests' arrays. The foyer's own come to about half of it at most.
 
 
 class Decoder(Protocol):
-    def decode(self, medium: Medium) -> int:
+    def decode(self, medium: Medium, request_id: str) -> int:
         """Slow, unless the arrays are stored already. Returns their size in bytes."""
 
     def fetch(self, medium: Medium) -> Prepared: ...
@@ -34,15 +35,14 @@ class StoreDecoder:
         self._processor = processor
         self._album = album
 
-    def decode(self, medium: Medium) -> int:
+    def decode(self, medium: Medium, request_id: str) -> int:
         with self._store.hold(medium.digest) as arrays:
             try:
                 if not arrays.exists():
-                    work = partial(self._prepare, medium)
-                    run_apart(work, MediaError, "Decoding the file", MAX_DECODE_S, MAX_DECODE_BYTES)
-            except MediaError as error:
+                    self._decode_apart(medium)
+            except (MediaError, Thwarted) as error:
                 if self._album:
-                    self._album.keep_refusal(medium.digest, error)
+                    self._album.keep_failure(medium.digest, request_id, error)
                 raise
             if self._album:
                 self._album.keep_arrays(medium.digest, arrays)
@@ -51,14 +51,18 @@ class StoreDecoder:
     def fetch(self, medium: Medium) -> Prepared:
         return Prepared(medium, self._store.fetch(medium.digest))
 
+    def _decode_apart(self, medium: Medium) -> None:
+        if self._store.arrays_bytes() > MAX_STORED_BYTES:
+            raise Thwarted(f"The server is overloaded: it holds about {MAX_STORED_BYTES} bytes of decoded media.")
+        run_apart(partial(self._prepare, medium), MediaError, "Decoding the file", MAX_DECODE_S, MAX_DECODE_BYTES)
+
     def _prepare(self, medium: Medium) -> None:
         try:
             self._store.prepare(medium, self._processor.prepare)
-        except (MediaError, MemoryError):
+        except (MediaError, MemoryError, OSError):  # A processor lets no OSError through that is the file's fault.
             raise
         except Exception as error:
-            cause = getattr(error, "strerror", None) or type(error).__name__
-            raise MediaError(f"Decoding the file failed: {cause}.") from error
+            raise MediaError(f"Decoding the file failed: {type(error).__name__}.") from error
 
 
 class AlbumDecoder:
@@ -67,7 +71,8 @@ class AlbumDecoder:
     def __init__(self, album: Album) -> None:
         self._album = album
 
-    def decode(self, medium: Medium) -> int:
+    def decode(self, medium: Medium, request_id: str) -> int:
+        self._album.repeat_failure(medium.digest, request_id, MediaError, Thwarted)
         return self._album.find(medium.digest).stat().st_size
 
     def fetch(self, medium: Medium) -> Prepared:

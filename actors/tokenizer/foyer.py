@@ -1,10 +1,14 @@
 """Where requests wait for their media to be decoded, and the order in which that is done."""
 
+from operator import attrgetter
+
 import msgspec
 
 from greenroom.messages.media import Medium
 from greenroom.messages.prompts import media_of
 from greenroom.messages.requests import Request
+
+MAX_DECODED_BYTES = 2 << 30  # Of one request's media. A small file may decode to much.
 
 _MOST_AT_ONCE = 4  # This bounds their memory, and leaves half of the threads backstage to grammars.
 _MOST_TO_SHARE = 2  # With more under way, a party gets no second place: the rest are kept for newcomers.
@@ -44,10 +48,15 @@ class Foyer(msgspec.Struct):
         if len(self.decoding) >= _MOST_AT_ONCE:
             return None
         busy = {medium.digest for medium in self.decoding.values()}
-        for party in self.parties:
+        for party in self._contenders():
             due = [medium for digest, medium in party.missing.items() if digest not in busy]
             if due and (len(due) == len(party.missing) or len(busy) < _MOST_TO_SHARE):
                 self.parties.remove(party)
                 self.parties.append(party)
                 return party.requests[0].id, due[0]
         return None
+
+    def _contenders(self) -> list[Party]:
+        """Once they hold much, the furthest finishes first. Or they might fill the store, with none of them whole."""
+        crowded = sum(party.decoded_bytes for party in self.parties) > MAX_DECODED_BYTES
+        return [max(self.parties, key=attrgetter("decoded_bytes"))] if crowded else self.parties

@@ -13,6 +13,8 @@ from greenroom.messages.prompts import Prompt, media_of
 
 Charge = TypeVar("Charge")
 
+_VIDEO_IMAGES = 8  # What a video counts for, so that a long call never fills the store with decoded frames.
+
 
 class Escorts(Generic[Charge]):
     """However long a call is, it has only as many media stored at once as one request may."""
@@ -46,7 +48,8 @@ class Escorts(Generic[Charge]):
     async def _escort(self, prompt: Prompt, tell: Callable[[Prompt | Exception], None]) -> None:
         async with AsyncExitStack() as stack:
             async with self._turnstile:
-                for _ in media_of(prompt)[:MAX_MEDIA]:
+                images = sum(_VIDEO_IMAGES if medium.kind == "video" else 1 for medium in media_of(prompt))
+                for _ in range(min(images, MAX_MEDIA)):
                     await stack.enter_async_context(self._room)
             try:
                 (stored,) = await stack.enter_async_context(self._intake.prompts([prompt]))

@@ -50,6 +50,10 @@ def parse_json(data: bytes) -> dict[str, Any]:
     text = data if len(data) < _QUICK_BYTES else _without_files(data)
     if text.count(b"[") + text.count(b"{") > MAX_JSON_BRACKETS:
         raise ApiError(f"The body has more than {MAX_JSON_BRACKETS} opening brackets and braces.")
+    return parse_unbounded_json(data)
+
+
+def parse_unbounded_json(data: bytes) -> dict[str, Any]:
     try:
         document = _decode(data.removeprefix(b"\xef\xbb\xbf"))
         _check_depth(document)

@@ -1,9 +1,11 @@
 """What every HTTP protocol does between reading a body and writing a reply."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from http import HTTPStatus
 from itertools import product
 
 import msgspec
@@ -58,7 +60,15 @@ class Desk:
         settings = settings and msgspec.structs.replace(settings, adapter=ticket.adapter)
         stem = reply_id + (f"-r{secrets.token_hex(4)}" if ticket.seen else "")  # The first connection may be open.
         timeout_s = min(filter(None, (timeout_s, self._timeout_s)), default=None)
-        async with self.intake.prompts(prompts) as prompts:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self.exchange.admit(http[TENANT], len(prompts) * n, counted=counted))
+            opened_s = time.monotonic()
+            try:
+                async with asyncio.timeout(timeout_s):
+                    prompts = await stack.enter_async_context(self.intake.prompts(prompts))
+            except TimeoutError:
+                reason = f"The request timed out after {timeout_s:g} s, while its media were being fetched."
+                raise ApiError(reason, status=HTTPStatus.GATEWAY_TIMEOUT) from None
             ticket.witness([medium for prompt in prompts for medium in media_of(prompt)])
             _check_copies(prompts, settings, n)
             shared = Request(
@@ -68,7 +78,7 @@ class Desk:
                 msgspec.structs.replace(shared, id=f"{stem}-{index}" if index else stem, prompt=prompt, choice=choice)
                 for index, (prompt, choice) in enumerate(product(prompts, range(n)))
             ]
-            with self.catalog.hold(ticket.adapter), self.exchange.ask(requests, timeout_s, counted=counted) as answer:
+            with self.catalog.hold(ticket.adapter), self.exchange.ask(requests, opened_s, timeout_s) as answer:
                 await answer.accepted()
                 yield answer
 

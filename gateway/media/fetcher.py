@@ -35,6 +35,9 @@ class Fetcher:
                 return await self._follow(session, _parse(link), check_size)
         except TimeoutError:
             raise ApiError(f"The media URL took more than {self._most_s:g} s to fetch.") from None
+        except aiohttp.ClientConnectorCertificateError as error:  # This is a ValueError too.
+            cause = getattr(error.certificate_error, "verify_message", "")
+            raise ApiError(f"The media URL's server has a certificate that is not trusted: {cause}.") from None
         except ValueError:
             raise ApiError("The media URL, or one that it redirects to, is not a valid URL.") from None
         except (aiohttp.ClientError, OSError) as error:

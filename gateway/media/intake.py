@@ -53,7 +53,8 @@ class Intake:
     async def stored(self, medium: Medium) -> AsyncIterator[Medium]:
         """The store keeps it until the block ends."""
         with ExitStack() as holds:
-            yield (await self._take_all([medium], holds, "file"))[0]
+            [medium] = await self._take_all([medium], holds, "file")  # Or its bytes would stay in memory too.
+            yield medium
 
     @asynccontextmanager
     async def prompts(self, prompts: Sequence[Prompt]) -> AsyncIterator[Sequence[Prompt]]:

@@ -1,8 +1,7 @@
-"""A decoder that hangs or crashes, and a tokenizer that dies while it waits for one."""
+"""A decoder that hangs or is killed, and a tokenizer that dies while it waits for one."""
 
 import os
 import shutil
-import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,15 +58,14 @@ def test_a_request_outlives_a_tokenizer_that_is_killed_while_it_decodes(server):
     wait_until(lambda: decoder not in server.processes(), "the decoder to go with its tokenizer")
 
 
-def test_a_decoder_that_hangs_and_then_crashes_costs_only_its_own_request(server):
+def test_a_decoder_that_hangs_and_is_then_killed_costs_no_request(server):
     pids = server.pids()
-    waiting, decoder = stalled(server, about(large("blue")))
-    for body in (about("Hi"), about(square("red")), about("Hi") | {"guided_regex": "a+"}):
-        assert call(server, CHAT, body).status == 200
-    decoder.send_signal(signal.SIGSEGV)
-    decoder.resume()
-    reply = end(waiting)
-    assert reply.status == 400 and "Decoding the file crashes" in reply.text
+    waiting, decoder = stalled(server, body := about(large("blue")))
+    for other in (about("Hi"), about(square("red")), about("Hi") | {"guided_regex": "a+"}):
+        assert call(server, CHAT, other).status == 200
+    with suppress(psutil.NoSuchProcess):  # On a slow machine the tokenizer has done it.
+        decoder.kill()
+    assert end(waiting).json["choices"] == call(server, CHAT, body).json["choices"]
     assert server.pids() == pids
 
 
@@ -75,17 +73,19 @@ def test_the_tokenizer_forgets_a_request_whose_client_has_gone(server):
     waiting, decoder = stalled(server, about(large("green")))
     waiting.close()
     server.wait_until_idle()
-    decoder.resume()
+    with suppress(psutil.NoSuchProcess):
+        decoder.resume()
     wait_until(lambda: not list((server.run_folder() / "contents").iterdir()), "the store to free the media")
 
 
 def test_all_of_that_replays_for_as_long_as_the_recording_has_its_media(server, recording):
-    def replay():
-        played = (turn for turn in turns(recording, Actor.TOKENIZER) if turn.sent is not None)
+    def replay(actor):
+        played = (turn for turn in turns(recording, actor) if turn.sent is not None)
         return {first_difference(turn.sent, turn.core.handle(*turn.received)) for turn in played}
 
     assert [call(server, CHAT, about(image)).status for image in (square("white"), b"No image.")] == [200, 400]
-    assert replay() == {None}
+    assert replay(Actor.TOKENIZER) == replay(Actor.EXECUTOR) == {None}
     shutil.rmtree(recording / "media")
-    with pytest.raises(JournalError, match="no longer has the medium"):
-        replay()
+    for actor in (Actor.TOKENIZER, Actor.EXECUTOR):
+        with pytest.raises(JournalError, match="no longer has the medium"):
+            replay(actor)

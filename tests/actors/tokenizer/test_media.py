@@ -1,14 +1,22 @@
 """Media in the tokenizer: the order in which they are decoded, and their places in a prompt."""
 
+import os
+
 import pytest
 from msgspec.structs import replace
 
+from greenroom.actors.runtime.album import Album
 from greenroom.actors.runtime.board import Board
+from greenroom.actors.runtime.media import MediaStore
+from greenroom.actors.runtime.store import Store
 from greenroom.actors.tokenizer import Tokenizer
-from greenroom.actors.tokenizer.core import MAX_DECODED_BYTES
+from greenroom.actors.tokenizer.apart import Thwarted
+from greenroom.actors.tokenizer.decoding import MAX_STORED_BYTES, AlbumDecoder, StoreDecoder
+from greenroom.actors.tokenizer.foyer import MAX_DECODED_BYTES
 from greenroom.actors.tokenizer.jobs import JobMaker
 from greenroom.gateway.media.content import Said, turn_of
 from greenroom.messages.backstage import Prepared
+from greenroom.messages.config import Options
 from greenroom.messages.media import Medium, Senses
 from greenroom.messages.prompts import Call, Chat, Settings, media_of
 from greenroom.messages.requests import Cancel, Encoded, Request
@@ -31,9 +39,11 @@ def says(role, *parts, **fields):
 class Toys:
     """A decoder and a job maker. A digest says how its decoding goes."""
 
-    def decode(self, medium):
+    def decode(self, medium, request_id):
         if medium.digest == "broken":
             raise MediaError("It is broken.")
+        if medium.digest == "unlucky":
+            raise Thwarted("There is no room.")
         return MAX_DECODED_BYTES if medium.digest == "huge" else 1
 
     def fetch(self, medium):
@@ -92,6 +102,40 @@ def test_nor_are_those_of_a_cancelled_one(core):
     ask(core, "r", *"abcd")
     core.handle(Cancel("r"))
     assert finish(core, "a") + finish(core, "b") == [] and not decoding(core)
+
+
+def test_once_requests_hold_much_the_furthest_finishes_first(core):
+    ask(core, "other", *"xyz")
+    ask(core, "furthest", "huge", "a")
+    finish(core, "huge"), finish(core, "x"), finish(core, "y")
+    assert list(decoding(core)) == ["a"]
+    finish(core, "a")
+    assert list(decoding(core)) == ["z"]
+
+
+def test_a_file_that_the_server_has_no_room_for_is_not_called_invalid(core):
+    ask(core, "r", "unlucky")
+    assert [(failed.kind, failed.reason) for failed in finish(core, "unlucky")] == [
+        ("unavailable", "There is no room.")
+    ]
+
+
+def test_a_full_store_takes_no_new_file_and_a_replay_knows_whom_it_turned_away(tmp_path):
+    store, album = Store(tmp_path), Album(Options("toy", record=str(tmp_path)), "model")
+    for digest in ("old", "new"):
+        (store.contents / digest).mkdir(parents=True)
+    (store.contents / "old" / "arrays-model").write_bytes(b"arrays")
+    (large := store.contents / "old" / "arrays-other").touch()
+    os.truncate(large, MAX_STORED_BYTES)
+    live, replayed = StoreDecoder(MediaStore(store, "model"), None, album), AlbumDecoder(album)
+    for decoder in (live, replayed):
+        assert decoder.decode(Medium("image", "old"), "first") == len(b"arrays")
+        with pytest.raises(Thwarted, match="overloaded"):
+            decoder.decode(Medium("image", "new"), "first")
+    (store.contents / "new" / "arrays-model").write_bytes(b"later")
+    assert [decoder.decode(Medium("image", "new"), "second") for decoder in (live, replayed)] == [5, 5]
+    with pytest.raises(Thwarted):
+        replayed.decode(Medium("image", "new"), "first")
 
 
 class Maker:

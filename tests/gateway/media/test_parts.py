@@ -7,14 +7,15 @@ import pytest
 
 from greenroom import Engine, InvalidRequestError, SamplingParams
 from greenroom.gateway.media.intake import MAX_MEDIA
-from tests.calls import call
+from tests.calls import begin, call, end
 from tests.commands import command
-from tests.media_hosts import media_host
+from tests.media_hosts import media_host, write_certificate
 from tests.protocols import bystander, claude, receive_until, responses, text_of, turn
 from tests.servers import ONE_THREAD, serve, wait_until
 from tests.vision import TILE_TOKENS, data_url, file_of, noise, square, tiny_smolvlm, user_says
 
 CHAT = "/v1/chat/completions"
+MOST_QUEUED = 8
 SAMPLED = {"temperature": 1, "seed": 3, "ignore_eos": True}
 RED, BLUE, WIDE = square("red"), square("blue"), noise(64, 20)
 
@@ -25,8 +26,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def _server(folder):
-    with serve(folder, *ONE_THREAD, "--served-model-name", "tiny", "--allowed-media-domains", "127.0.0.1") as server:
+def trusted(tmp_path_factory):
+    return write_certificate(tmp_path_factory.mktemp("tls") / "trusted.pem")
+
+
+@pytest.fixture(scope="module")
+def _server(folder, trusted):
+    flags = "--served-model-name", "tiny", "--allowed-media-domains", "127.0.0.1", "--max-num-queued-reqs", MOST_QUEUED
+    with serve(folder, *ONE_THREAD, *flags, env={"SSL_CERT_FILE": str(trusted)}) as server:
         yield server
         wait_until(lambda: not list((server.run_folder() / "contents").iterdir()), "the store to free the media")
 
@@ -147,6 +154,26 @@ def test_a_linked_image_is_the_same_as_an_inline_one(server, host):
     block = {"type": "image", "source": {"type": "url", "url": url}}
     assert message(server, [{"role": "user", "content": [block]}]) == expected
     assert "secret" not in server.log
+
+
+def test_https_is_fetched_from_a_server_whose_certificate_is_trusted(server, trusted, tmp_path):
+    with media_host(trusted) as host:
+        assert chat(server, linked(host.put("/a", file_of(RED)))) == chat(server, user_says(RED))
+    with media_host(write_certificate(tmp_path / "unknown.pem")) as host:
+        reply = call(server, CHAT, {"messages": linked(host.put("/a", file_of(RED)))})
+    assert reply.status == 400 and "certificate that is not trusted: self" in reply.text and not host.heard
+
+
+def test_a_request_counts_against_the_queue_and_its_timeout_while_it_is_fetched(server, host):
+    stalled = {"messages": linked(host.put("/stalled", None))}
+    waiting = begin(server, CHAT, stalled | {"n": MOST_QUEUED})
+    wait_until(lambda: host.heard, "the fetch")
+    assert call(server, CHAT, stalled).status == 503 and len(host.heard) == 1
+    host.closing.set()
+    assert "empty" in end(waiting).text
+    with media_host() as slow:
+        reply = call(server, CHAT, {"messages": linked(slow.put("/stalled", None)), "timeout": 0.1})
+    assert reply.status == 504 and "fetched" in reply.text
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/responses"])
