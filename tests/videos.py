@@ -22,15 +22,15 @@ def number_of(image):
     return sum(int(band[int((bit + 0.5) * image.width / _BITS)] > 127) << bit for bit in range(_BITS))
 
 
-def video_bytes(frames=12, size=(64, 48), kind=MP4, *, rate=4, ticks=None, rotation=0, **options):
+def video_bytes(frames=12, size=(64, 48), kind=MP4, *, rate=4, ticks=None, rotation=0, mirrored=False, **options):
     """`ticks` are the frames' times, in units of 1 / `rate`. `options` are the muxer's."""
     format, codec, pixel_format = kind
     file = io.BytesIO()
     with av.open(file, "w", format=format, container_options=options) as container:
         stream = container.add_stream(codec, rate=rate, width=size[0], height=size[1], pix_fmt=pixel_format)
         stream.thread_count = 1
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for number, tick in enumerate(ticks or range(frames)):
             frame = av.VideoFrame.from_ndarray(frame_pixels(number, *size))
             frame.pts, frame.time_base = tick, 1 / Fraction(rate)

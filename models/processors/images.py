@@ -42,10 +42,11 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
 def read_image(path: Path) -> "Image":
     """As a viewer shows it: upright, and on white where it is transparent. Of an animation, the first frame."""
     try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+        from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
     except ImportError:
         raise MediaError("Reading images needs Pillow: pip install 'greenroom[images]'.") from None
 
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # An editor's history can pass the usual 1 MB.
     with path.open("rb") as file:
         try:
             image = Image.open(file, formats=_FORMATS)

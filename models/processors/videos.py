@@ -1,5 +1,6 @@
 """From a client's video to upright RGB frames. What it will cost is known before any is decoded."""
 
+import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +23,14 @@ _USUAL_RATE_HZ = 24.0  # What transformers assumes.
 class Timeline(NamedTuple):
     frames: int
     rate_hz: float  # On average.
+
+
+class _Pose(NamedTuple):
+    """How a player shows a frame: it swaps the axes or not, and then steps down and across by 1 or -1."""
+
+    swapped: bool = False
+    down: int = 1
+    across: int = 1
 
 
 def read_timeline(path: Path) -> Timeline:
@@ -50,18 +59,19 @@ def read_timeline(path: Path) -> Timeline:
 
 def read_frames(path: Path, numbers: Iterable[int]) -> Iterator["Image"]:
     """In order, and holding only one at a time. Some packets give no frame, so the last stands for any beyond it."""
-    wanted, frame, pixels = Counter(numbers), None, 0
+    wanted, frame, pixels, pose = Counter(numbers), None, 0, _Pose()
     with open_stream(path, "video") as (container, stream):
         for number, frame in enumerate(container.decode(cast("VideoStream", stream))):
             pixels += frame.width * frame.height  # Frames can grow past the size that the file states.
             _check(frame.width, frame.height, number + 1, pixels)
+            pose = pose if number else _pose(frame)
             if number in wanted:
-                yield from [_upright(frame)] * wanted.pop(number)
+                yield from [_upright(frame, pose)] * wanted.pop(number)
             if not wanted:
                 return
         if frame is None:
             raise MediaError("The video has no frame that can be decoded.")
-        yield from [_upright(frame)] * wanted.total()
+        yield from [_upright(frame, pose)] * wanted.total()
 
 
 def _check(width: int, height: int, frames: int, pixels: int) -> None:
@@ -80,11 +90,21 @@ def _rate_hz(frames: int, last_start_s: float, end_s: float, stated_hz: float) -
     return frames / end_s
 
 
-def _upright(frame: "VideoFrame") -> "Image":
+def _pose(frame: "VideoFrame") -> _Pose:
+    """PyAV's `rotation` would take a mirror image for one that is upside down."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return _Pose()
+    x_by_x, y_by_x, _, x_by_y, y_by_y = struct.unpack_from("5i", bytes(matrix))
+    swapped = abs(y_by_x) > abs(x_by_x)
+    down, across = (y_by_x, x_by_y) if swapped else (y_by_y, x_by_x)
+    return _Pose(swapped, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+
+def _upright(frame: "VideoFrame", pose: _Pose) -> "Image":
     try:
         from PIL import Image
     except ImportError:
         raise MediaError("Reading video needs Pillow: pip install 'greenroom[video]'.") from None
 
-    image = Image.fromarray(frame.reformat(format="rgb24", threads=1).to_ndarray())
-    return image.rotate(90 * round(frame.rotation / 90), expand=True)
+    pixels = frame.reformat(format="rgb24", threads=1).to_ndarray()
+    return Image.fromarray((pixels.swapaxes(0, 1) if pose.swapped else pixels)[:: pose.down, :: pose.across])

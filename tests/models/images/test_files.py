@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from greenroom.models.processors.images import read_image
 from greenroom.models.processors.processor import MediaError
@@ -101,6 +101,11 @@ def test_exif_turns_it_upright(read, format, orientation):
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 def test_faulty_exif_is_passed_over(read, format):
     assert np.array_equal(read(file_of(PICTURE, format, exif=b"Exif\0\0not a TIFF")), read(file_of(PICTURE, format)))
+
+
+def test_a_png_may_have_megabytes_of_an_editors_notes(read):
+    (notes := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<rdf:li/>" * 300_000, zip=True)
+    assert np.array_equal(read(file_of(PICTURE, pnginfo=notes)), PICTURE)
 
 
 @pytest.mark.parametrize(

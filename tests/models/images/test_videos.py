@@ -66,10 +66,12 @@ def test_frames_that_an_edit_has_trimmed_off_are_not_counted(stored):
     assert [number_of(frame) for frame in read_all(path)] == list(range(3, 10))
 
 
-@pytest.mark.parametrize("rotation", [90, 180, -90])
-def test_frames_are_turned_as_a_player_turns_them(stored, rotation):
-    [plain], [turned] = (read_all(stored(video_bytes(1, rotation=degrees))) for degrees in (0, rotation))
-    assert np.array_equal(turned, np.rot90(plain, rotation // 90))
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_frames_are_turned_and_mirrored_as_a_player_does_it(stored, rotation, mirrored):
+    shown = read_all(stored(video_bytes(2, rotation=rotation, mirrored=mirrored)))
+    turned = np.rot90(read_all(stored(video_bytes(2))), rotation // 90, axes=(1, 2))
+    assert np.array_equal(shown, np.flip(turned, 2) if mirrored else turned)
 
 
 def test_the_last_frame_stands_for_any_that_never_come(stored):
