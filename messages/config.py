@@ -107,7 +107,7 @@ class Options(Value, frozen=True):
         Meta(description="The memory that all loaded models share. Default: all that is available."),
     ] = None
     lazy_load: Annotated[
-        bool, Meta(description="Load a model at its first request, and unload it when it is idle and room is needed.")
+        bool, Meta(description="Load a model at its first request, and unload it when another needs the room.")
     ] = False
     idle_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=1e9)] | None,

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._serve(lambda: self.reply({"data": [{"id": "mock"}]}))
+        self._serve(lambda: self.reply({"data": self.server.cards}))
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -52,6 +52,7 @@ def mock_openai(respond, key=None):
     """`respond` gets the Handler of each POST. The server has a `url`, and the `bodies` that it has been sent."""
     with Mock(("127.0.0.1", 0), Handler) as server:
         server.respond, server.key, server.bodies = respond, key, []
+        server.cards = [{"id": "mock"}]
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -1,7 +1,6 @@
 """Knowing that a process can write no more, on a GPU either. Its sockets close well before that."""
 
 import ctypes
-import errno
 import os
 
 import anyio
@@ -22,9 +21,7 @@ async def wait_for_exit(child_pid: int) -> None:
     """Leaves the child for the caller to reap."""
     try:
         pidfd = open_pidfd(child_pid)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.EPERM):  # From an old kernel, or a sandbox.
-            raise
+    except OSError:  # From an old kernel or a sandbox, or for want of descriptors.
         while not os.waitid(os.P_PID, child_pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):  # noqa: ASYNC110, ASYNC222
             await anyio.sleep(_POLL_S)
         return

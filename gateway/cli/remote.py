@@ -73,12 +73,17 @@ class Remote:
         )
 
     async def models(self) -> list[str]:
-        """Raises CommandError if the server can't be reached or won't take the key. Some servers list none."""
+        """Those that generate text come first. Some servers list none.
+
+        Raises CommandError if the server can't be reached or won't take the key.
+        """
         try:
             async with self.session(_CONNECT_TIMEOUT_S) as http, http.get(f"{self.url}/v1/models") as reply:
                 self.check_key(reply)
-                with suppress(ValueError, LookupError, TypeError):
-                    return [str(card["id"]) for card in json.loads(await reply.read())["data"]]
+                with suppress(ValueError, LookupError, TypeError, AttributeError):
+                    cards = json.loads(await reply.read())["data"]
+                    cards.sort(key=lambda card: card.get("task") not in ("generate", None))
+                    return [str(card["id"]) for card in cards]
         except (aiohttp.ClientError, OSError) as error:
             raise CommandError(f"can't reach a server at {self.url}: {cause(error)}") from error
         return []

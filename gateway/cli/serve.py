@@ -1,6 +1,7 @@
 """`greenroom serve`."""
 
 import inspect
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +26,8 @@ Config = Annotated[Path | None, typer.Option(help="A TOML file that lists the mo
 def serve(context: typer.Context, names: Models = None, config: Config = None, **values: Any) -> None:
     """Serve one model or several behind the OpenAI API."""
     given = {name: value for name, value in values.items() if _was_given(context, name)}
+    if names and len(names) > 1:
+        _refuse_loose_values(sys.argv, names)
     models = choose_models(names or [], config, from_words(given))
     supervise(models, Terminal(models))
 
@@ -50,6 +53,15 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
     if len(models) > MAX_MODELS:
         raise CommandError(f"a server lists at most {MAX_MODELS} models")
     return models
+
+
+def _refuse_loose_values(words: list[str], names: list[str]) -> None:
+    """vLLM takes `--api-key A B`. Here B would pass for a model, and so be printed, and be sent to the hub."""
+    lists = {flag.name for flag in flags() if flag.default == ()}
+    parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for flag, following in zip(parts, parts[2:], strict=False):
+        if flag in lists and following in names:
+            raise CommandError(f"{flag} takes one value: repeat it for each, and put the models before it")
 
 
 def _was_given(context: typer.Context, name: str) -> bool:

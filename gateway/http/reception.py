@@ -60,6 +60,9 @@ class Reception:
     def update(self, bill: Bill) -> None:
         self.directory.update(bill)
         self._wake()
+        for desk in self._visitors:
+            if (listing := self.directory.listings[desk.plan.served_name]).status == "failed":
+                desk.exchange.cut_short(_why_unavailable(listing))
 
     def cut_short(self, reason: str) -> None:
         self.refusal = self._last_words = reason
@@ -83,7 +86,7 @@ class Reception:
                         if desk := self._open_desk(listing):
                             return desk
                         if listing.status == "failed":
-                            raise _unavailable(f"The model `{name}` is unavailable. {listing.problem}", "model_failed")
+                            raise _unavailable(_why_unavailable(listing), "model_failed")
                         await self._changed.wait()
         except TimeoutError:
             reason = f"The model `{name}` was not loaded within {timeout_s:g} s. It may be waiting for memory."
@@ -121,6 +124,10 @@ class Reception:
     def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _why_unavailable(listing: Listing) -> str:
+    return f"The model `{listing.name}` is unavailable. {listing.problem}"
 
 
 def _unavailable(reason: str, code: str | None = None) -> ApiError:

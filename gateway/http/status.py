@@ -27,9 +27,10 @@ class StatusRoutes:
         listings = list(self._reception.directory.listings.values())
         unwell = [listing for listing in listings if listing.problem]
         problem = self._reception.refusal
+        if not problem and any(listing.problem == STARTING for listing in unwell):
+            problem = STARTING
         if not problem and unwell == listings:
-            first = unwell[0]
-            problem = first.problem if first.status == "loaded" or first.problem == STARTING else "Loading failed."
+            problem = unwell[0].problem if unwell[0].status == "loaded" else "Loading failed."
         if problem:
             raise ApiError(problem, status=HTTPStatus.SERVICE_UNAVAILABLE)
         return json_response({"status": "degraded" if unwell else "ok"})

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
@@ -181,11 +181,18 @@ class Connection:
                 await self._send(turn.lane, {"type": "response.input.discarded"})
                 return
             body, turn.scope = turn.draft.body(), anyio.CancelScope()
-        async with self._responder.replying(body) as (desk, reply):
-            turn.reply, flush = reply, partial(self._flush, turn)
-            await self._responder.respond(
-                desk, reply, flush, unstored=self._unstored, scope=turn.scope, counted=not turn.draft
-            )
+        async with AsyncExitStack() as stack:
+            with turn.scope as loading:
+                desk, reply = await stack.enter_async_context(self._responder.replying(body))
+            if loading.cancelled_caught:
+                turn.reply = await self._responder.abandon(body, self._unstored)
+            else:
+                turn.reply, turn.scope, flush = reply, anyio.CancelScope(), partial(self._flush, turn)
+                if loading.cancel_called:
+                    turn.scope.cancel()
+                await self._responder.respond(
+                    desk, reply, flush, unstored=self._unstored, scope=turn.scope, counted=not turn.draft
+                )
         await self._flush(turn)
 
     async def _compose(self, lane: str | None, draft: Draft) -> None:

@@ -61,21 +61,16 @@ class Responder:
         counted: bool = True,
     ) -> None:
         """Cancelling `scope` ends the response early. The last events are left for the caller to send."""
-        body = reply.body
-        history, inputs = context = await self._context(body, unstored)
+        context = await self._context(reply.body, unstored)
         with scope or nullcontext():
             await self._generate(desk, reply, context, flush, counted)
-        reply.close()
-        document = reply.document()
-        inputs = [completed(item, reply.ticket.derive_id("item", place)) for place, item in enumerate(inputs)]
-        outputs = msgspec.convert(document["output"], list[Item])
-        # Before the client hears that it is complete, since its next turn may come at once and to another gateway.
-        if body.store:
-            record = Record(reply.id, body.previous_response_id, history, inputs, outputs, document)
-            await self._store.put(self._owner, record)
-        elif unstored:
-            unstored.put(reply.id, body.previous_response_id, [*history, *inputs, *outputs])
-        reply.announce()
+        await self._conclude(reply, context, unstored)
+
+    async def abandon(self, body: CreateResponse, unstored: Unstored) -> Reply:
+        """A response that was cancelled while it waited for its model, which has no fingerprint yet."""
+        reply = Reply(body, Ticket.issue(b"", body.seed, ""), body.model)
+        await self._conclude(reply, await self._context(body, unstored), unstored)
+        return reply
 
     async def warm(self, body: CreateResponse, unstored: Unstored, *, counted: bool) -> Reply:
         """Leaves the prompt's KV in the prefix cache, and no record."""
@@ -118,6 +113,20 @@ class Responder:
         except ApiError as error:
             error.param = _PARAMS.get(error.param or "", error.param)
             raise
+
+    async def _conclude(self, reply: Reply, context: _Context, unstored: Unstored | None) -> None:
+        body, (history, inputs) = reply.body, context
+        reply.close()
+        document = reply.document()
+        inputs = [completed(item, reply.ticket.derive_id("item", place)) for place, item in enumerate(inputs)]
+        outputs = msgspec.convert(document["output"], list[Item])
+        # Before the client hears that it is complete, since its next turn may come at once and to another gateway.
+        if body.store:
+            record = Record(reply.id, body.previous_response_id, history, inputs, outputs, document)
+            await self._store.put(self._owner, record)
+        elif unstored:
+            unstored.put(reply.id, body.previous_response_id, [*history, *inputs, *outputs])
+        reply.announce()
 
     async def _context(self, body: CreateResponse, unstored: Unstored | None) -> _Context:
         history = await self._history(body.previous_response_id, unstored) if body.previous_response_id else []

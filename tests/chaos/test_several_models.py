@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,7 +20,7 @@ from tests.checkpoints import tiny_checkpoint
 from tests.commands import command
 from tests.loras import write_adapter
 from tests.pooling import tiny_pooler
-from tests.protocols import responses, text_of, turn
+from tests.protocols import receive_until, responses, text_of, turn
 from tests.servers import FIVE, serve, wait_until
 
 # A tiny model takes about 650 MiB, nearly all for its processes. So one more fits beside the two that stay.
@@ -174,6 +175,19 @@ def test_killing_each_actor_of_one_cast_changes_nothing_in_either(server, busy):
     assert server.of("other").restarts() == {"gateway": 0, **dict.fromkeys(FIVE, 1)}
 
 
+def test_a_supervisor_that_is_out_of_descriptors_replaces_an_actor_once_it_has_some(server, busy):
+    scheduler = psutil.Process(server.of("other").pids()["scheduler"])
+    limits = resource.prlimit(server.pid, resource.RLIMIT_NOFILE)
+    with busy() as load:
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            scheduler.kill()
+            wait_until(lambda: "Too many open files" in server.log)
+        finally:
+            resource.prlimit(server.pid, resource.RLIMIT_NOFILE, limits)
+        load.wait_for_answers()
+
+
 def test_the_streams_of_every_model_resume_when_the_gateway_is_killed(server, busy):
     with busy(may_be_cut=True) as load:
         server.kill("gateway")
@@ -216,6 +230,12 @@ def test_a_model_waits_for_a_busy_one_to_make_room_and_that_one_leaves_nothing_b
             embedding = threads.submit(call, server, "/v1/embeddings", {"input": "Hi"})
             wait_until(lambda: "waiting for memory" in server.log)
             assert (statuses(server)["lazy"], embedding.done()) == ("loaded", False)
+            with responses(server).connect() as connection:  # One that waits can be cancelled, and then be followed.
+                connection.send({"type": "response.create", "model": "embedder", "input": "Hi"})
+                connection.send({"type": "response.cancel"})
+                cancelled = receive_until(connection)[-1]["response"]
+                assert (cancelled["status"], embedding.done()) == ("cancelled", False)
+                assert text_of(turn(connection, input="Hi", previous_response_id=cancelled["id"], max_output_tokens=4))
         with busy():
             assert embedding.result().json["model"] == "embedder"
     assert (statuses(server)["lazy"], arenas(server)) == ("unloaded", 3)

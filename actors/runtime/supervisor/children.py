@@ -67,6 +67,7 @@ class Child:
         self.pid = pid
         self.link = link
         self.board = board
+        self.ledger_boards: list[Board] = []  # A gateway's progress is also that of its ledgers.
         self.started = False
         self.address = ""
         self.member: Member | None = None  # Set once it is cued.
@@ -117,8 +118,9 @@ class Child:
         stopped = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
         self._stopped_looks = self._stopped_looks + 1 if stopped and stopped.si_code == os.CLD_STOPPED else 0
         if self.board and self.started:
-            progress, self._seen_progress = self._seen_progress, self.board.progress
+            progress = sum(board.progress for board in (self.board, *self.ledger_boards))
             self._still_looks = self._still_looks + 1 if progress == self._seen_progress else 0
+            self._seen_progress = progress
         patience_looks = round(hang_timeout_s / LOOK_INTERVAL_S)
         self._hung = self._hung or self._still_looks >= patience_looks
         if self._hung or self._stopped_looks >= 2:
@@ -140,7 +142,8 @@ class Children:
     async def start_understudy(
         self, setup: Setup, script: Script, cast: int | None = None, report: Report | None = None
     ) -> Child:
-        child = self._spawn(setup, script, cast)
+        with _short_of_resources(setup.actor):
+            child = self._spawn(setup, script, cast)
         with _starting(child):
             hello, _ = await _expect(child, Hello)
             if hello.message_version != MESSAGE_VERSION:
@@ -161,7 +164,8 @@ class Children:
         self, understudy: Child, name: str, plan: Plan | None = None, arena_fds: Sequence[int] = ()
     ) -> Child:
         """Returns a process that has built its core, and stands by for its cue."""
-        link, board = understudy.hand_over(Fork(plan), arena_fds)
+        with _short_of_resources(name):
+            link, board = understudy.hand_over(Fork(plan), arena_fds)
         born = None
         self._unborn += 1
         try:
@@ -248,6 +252,15 @@ def _child_pids() -> Iterator[int]:
         with suppress(OSError, IndexError):
             if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
                 yield int(stat.parent.name)
+
+
+@contextmanager
+def _short_of_resources(name: str) -> Iterator[None]:
+    """With no descriptor or process to be had, a replacement is tried again later, like any that fails to start."""
+    try:
+        yield
+    except OSError as error:
+        raise StartError(f"the {name} could not be started: {error.strerror}") from error
 
 
 @contextmanager

@@ -148,6 +148,7 @@ class Company:
         member = replace(gateway.member, address=address_of(self.stage.run_folder, self._inbox_of(gateway).name))
         seat = Seat(gateway, member, *gateway.hand_over(Engage(member.address)))
         seat.tell(replace(self.setup, actor=Actor.GATEWAY, implementation=implementation))
+        gateway.ledger_boards.append(seat.board)
         self.casting.admit(member)
         self._seat(seat)
 
@@ -159,7 +160,9 @@ class Company:
             self.seats.remove(seat)
             self.casting.unseat(seat.member)
             seat.link.close()
-            self._inbox_of(child).unlink(missing_ok=True)
+            if seat.member.actor is Actor.GATEWAY:
+                child.ledger_boards.remove(seat.board)
+                self._inbox_of(child).unlink(missing_ok=True)
             if died:
                 actor, suspects = seat.member.actor, seat.board.suspects
                 self.casting.died(actor, suspects, own_fault=child.own_fault, from_outside=child.killed_from_outside)
@@ -227,4 +230,6 @@ class Company:
                     role.look()
             if self.casting.problem not in (None, STARTING):
                 log.error("not serving", reason=self.casting.problem)
+            # One that is still starting may have failed its test while a gateway was on trial, and not been heard.
+            if self.casting.problem and (self.casting.problem != STARTING or self._verdict.error):
                 self.announce()  # A gateway answers a roster that has a problem with a new canary.

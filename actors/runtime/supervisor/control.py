@@ -10,7 +10,7 @@ import structlog
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.logs import about_model
-from greenroom.actors.runtime.supervisor.children import Child, Script
+from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Script
 from greenroom.actors.runtime.supervisor.company import Company
 from greenroom.actors.runtime.supervisor.house import House, Show
 from greenroom.actors.runtime.supervisor.keeper import Keeper
@@ -33,7 +33,10 @@ async def serve_control(control: socket.socket, house: House, keeper: Keeper) ->
     async with anyio.create_task_group() as tasks:
         while True:
             await anyio.wait_readable(control)
-            tasks.start_soon(_attend, Link(control.accept()[0], patient=False), house, keeper)
+            try:
+                tasks.start_soon(_attend, Link(control.accept()[0], patient=False), house, keeper)
+            except OSError:  # Descriptors have run out. The caller stays in the backlog until one is free.
+                await anyio.sleep(LOOK_INTERVAL_S)
 
 
 async def _attend(link: Link, house: House, keeper: Keeper) -> None:
@@ -85,7 +88,7 @@ async def _swap(command: Swap, house: House) -> Done:
     show = _find(house, command.model)
     if not (show.company and show.booking.phase is Phase.SERVING):
         raise Refusal(_NOT_LOADED)
-    with house.holding(show), structlog.contextvars.bound_contextvars(**about_model(show.setup.label)):
+    with show.kept_loaded(), structlog.contextvars.bound_contextvars(**about_model(show.setup.label)):
         return await _swap_in(command, show.company.roles[command.actor])
 
 

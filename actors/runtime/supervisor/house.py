@@ -58,11 +58,21 @@ class Show:
     def name(self) -> str:
         return self.booking.options.name
 
+    @contextmanager
+    def kept_loaded(self) -> Iterator[None]:
+        self.booking.pins += 1
+        try:
+            yield
+        finally:
+            self.booking.pins -= 1
+
     def listing(self) -> Listing:
         options, phase, problem = self.booking.options, self.booking.phase, self.booking.problem
         listing = Listing(self.name, "loading", None, options.unloads, options.lora_folder is not None)
         if self.plan:
             listing = replace(listing, task=self.plan.model.task, max_model_len=self.plan.max_model_len)
+        if options.unloads and phase is not Phase.FAILED:  # Only a request can show whether it still fails.
+            problem = None
         if problem:
             listing = replace(listing, problem=f"Loading failed: {problem[:_PROBLEM_CHARACTERS].rstrip('.')}.")
         if phase is Phase.SERVING and self.company:
@@ -105,7 +115,6 @@ class House:
         self._listener = listener
         self._announcer = announcer
         self._cast_numbers = itertools.count(1)
-        self._held: list[str] = []
 
     async def open(self) -> None:
         """Returns once each model that isn't lazy serves or has failed. Raises StartError if all have failed."""
@@ -135,15 +144,6 @@ class House:
     def bill(self) -> Bill:
         return Bill(tuple(show.listing() for show in self.shows))
 
-    @contextmanager
-    def holding(self, show: Show) -> Iterator[None]:
-        """Keeps it loaded, as a request would."""
-        self._held.append(show.name)
-        try:
-            yield
-        finally:
-            self._held.remove(show.name)
-
     def _opening(self, *phases: Phase) -> list[Show]:
         return [show for show in self.shows if show.booking.opening and show.booking.phase in phases]
 
@@ -155,7 +155,7 @@ class House:
             raise StartError(f"{first.name}: " * (len(self.shows) > 1) + str(first.booking.problem))
 
     def _review(self) -> None:
-        for order in self._repertory.review({*self.doors.wanted, *self._held}, time.monotonic()):
+        for order in self._repertory.review(self.doors.wanted, time.monotonic()):
             show = self.shows[self._repertory.bookings.index(order.booking)]
             if isinstance(order, Start):
                 self._tasks.start_soon(self._run, show)

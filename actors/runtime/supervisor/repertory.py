@@ -13,6 +13,7 @@ from greenroom.messages.control import Claim
 _MOST_UNPLACED = 4  # Casts that are started on demand and have no room yet. Their imports are outside the budget.
 _FIRST_RETRY_S = 5.0
 _LONGEST_RETRY_S = 300.0
+_TURN_SHARE = 0.1  # Of the load timeout: how long a model waits for a busy one, and how long that one is let serve.
 
 
 class Phase(Enum):
@@ -30,7 +31,7 @@ _MOVES = {
     Phase.MEASURING: {Phase.WAITING, Phase.FAILED},
     Phase.WAITING: {Phase.LOADING, Phase.LEAVING, Phase.FAILED},
     Phase.LOADING: {Phase.SERVING, Phase.FAILED},
-    Phase.SERVING: {Phase.LEAVING},
+    Phase.SERVING: {Phase.LEAVING, Phase.FAILED},
     Phase.LEAVING: {Phase.UNLOADED, Phase.FAILED},
     Phase.FAILED: {Phase.UNLOADED},
 }
@@ -45,8 +46,10 @@ class Booking:
     claim: Claim = Claim(0, 0, 0)  # noqa: RUF009
     held_bytes: int = 0
     wanted: bool = False
+    pins: int = 0  # Swaps under way, which it must outlast.
     starts: int = 0
     started_s: float = 0.0
+    opened_s: float = 0.0
     used_s: float = 0.0
     problem: str | None = None  # Why its last load failed.
     retry_s: float = 0.0
@@ -58,8 +61,12 @@ class Booking:
         return not self.options.lazy_load and self.starts <= 1
 
     @property
+    def may_leave(self) -> bool:
+        return self.phase is Phase.SERVING and self.options.unloads and not self.pins
+
+    @property
     def idle(self) -> bool:
-        return self.phase is Phase.SERVING and self.options.unloads and not self.wanted
+        return self.may_leave and not self.wanted
 
     def move(self, phase: Phase) -> None:
         assert phase in _MOVES[self.phase], f"from {self.phase} to {phase}"
@@ -87,6 +94,7 @@ class Repertory:
     def __init__(self, models: Sequence[Options]) -> None:
         self.bookings = [Booking(options) for options in models]
         self._given_bytes = models[0].memory_budget_bytes
+        self._turn_s = models[0].load_timeout * _TURN_SHARE
         self._budgets: dict[bool, int] = {}  # The host's and the GPU's.
 
     def claimed(self, booking: Booking, claim: Claim) -> None:
@@ -102,7 +110,8 @@ class Repertory:
 
     def opened(self, booking: Booking, now_s: float) -> None:
         booking.move(Phase.SERVING)
-        booking.used_s, booking.problem, booking.failures = now_s, None, 0
+        booking.opened_s = booking.used_s = now_s
+        booking.problem, booking.failures = None, 0
 
     def ended(self, booking: Booking, now_s: float, problem: str | None = None) -> None:
         """Its processes and its memory have gone."""
@@ -120,9 +129,7 @@ class Repertory:
             booking.wanted = booking.options.name in wanted
             if booking.phase is Phase.FAILED and now_s >= booking.retry_s:
                 booking.move(Phase.UNLOADED)
-                if booking.options.unloads:  # Only a request can show whether it still fails.
-                    booking.problem = None
-        return [*self._stops(now_s), *self._starts(now_s), *self._placings()]
+        return [*self._stops(now_s), *self._starts(now_s), *self._placings(now_s)]
 
     def _in(self, *phases: Phase) -> list[Booking]:
         return [booking for booking in self.bookings if booking.phase in phases]
@@ -142,7 +149,7 @@ class Repertory:
                 booking.starts, booking.started_s = booking.starts + 1, now_s
                 yield Start(booking)
 
-    def _placings(self) -> Iterator[Allow | Stop]:
+    def _placings(self, now_s: float) -> Iterator[Allow | Stop]:
         if any(booking.opening for booking in self._in(Phase.MEASURING)):  # They share by all their sizes.
             return
         for booking in self._in(Phase.WAITING):  # First, so that they take nothing from the others' shares.
@@ -159,12 +166,23 @@ class Repertory:
                 yield Allow(booking, booking.held_bytes)
             elif not _is_due(booking):
                 yield _stop(booking)
-            elif (victims := _victims(others, least_bytes - free_bytes)) is not None:
+            elif (victims := self._victims(booking, least_bytes - free_bytes, now_s)) is not None:
                 yield from map(_stop, victims)
                 return  # The room that is on its way is spoken for.
 
     def _beside(self, booking: Booking) -> list[Booking]:
         return [one for one in self.bookings if one.held_bytes and one.claim.on_gpu == booking.claim.on_gpu]
+
+    def _victims(self, booking: Booking, short_bytes: int, now_s: float) -> list[Booking] | None:
+        """Idle models, least recently used first, and then busy ones that have had their turn. None if too few."""
+        others = self._beside(booking)
+        short_bytes -= _held([one for one in others if one.phase is Phase.LEAVING])
+        victims: list[Booking] = []
+        for one in sorted(others, key=lambda one: (one.wanted, one.used_s, one.opened_s)):
+            had_its_turn = one.may_leave and now_s - max(one.opened_s, booking.started_s) >= self._turn_s
+            if (one.idle or had_its_turn) and _held(victims) < short_bytes:
+                victims.append(one)
+        return victims if _held(victims) >= short_bytes else None
 
     def _why_it_never_fits(self, booking: Booking) -> str | None:
         least_bytes, budget_bytes = booking.claim.least_bytes, self._budgets[booking.claim.on_gpu]
@@ -206,13 +224,3 @@ def _held(bookings: list[Booking]) -> int:
 def _stop(booking: Booking, problem: str | None = None) -> Stop:
     booking.move(Phase.LEAVING)
     return Stop(booking, problem)
-
-
-def _victims(loaded: list[Booking], short_bytes: int) -> list[Booking] | None:
-    """The idle models to unload, least recently used first. None if all of them wouldn't be enough."""
-    short_bytes -= _held([booking for booking in loaded if booking.phase is Phase.LEAVING])
-    victims: list[Booking] = []
-    for booking in sorted(loaded, key=lambda booking: booking.used_s):
-        if booking.idle and _held(victims) < short_bytes:
-            victims.append(booking)
-    return victims if _held(victims) >= short_bytes else None

@@ -14,6 +14,7 @@ from tests.toys import toy_plan
 
 LAZY = {"lazy_load": True}
 STAYS = {}
+SOME = st.lists(st.sampled_from("abcd"), max_size=3)  # `st.text` would first take half a minute to index Unicode.
 
 
 class Story:
@@ -84,6 +85,35 @@ def test_a_model_waits_while_the_others_are_busy_and_nothing_is_unloaded_in_vain
     assert story.settle("bc") == ["Stop a", "Allow c"]
 
 
+def test_models_that_are_always_busy_take_turns_of_a_tenth_of_the_load_timeout():
+    story = Story(100, a=(70, LAZY), b=(70, LAZY))
+    story.settle("a")
+    turns = []
+    for _ in range(100):
+        turns += [(order, story.now_s - 9) for order in story.review("ab") if order.startswith("Stop")]
+        for name in "ab":
+            story.advance(name)
+    assert turns == [("Stop a", 30), ("Stop b", 61), ("Stop a", 92)]
+
+
+def test_an_idle_model_goes_before_a_busy_one_and_one_that_is_being_swapped_stays():
+    story = Story(100, a=(40, LAZY), b=(40, LAZY), c=(40, LAZY))
+    story.settle("ab")
+    story.settle("abc")
+    story.now_s += 100
+    story.bookings["a"].pins = story.bookings["b"].pins = 1
+    assert story.review("ac") == []
+    story.bookings["a"].pins = story.bookings["b"].pins = 0
+    assert story.review("ac") == ["Stop b"]
+
+
+def test_a_cast_that_breaks_down_while_serving_is_loaded_again():
+    story = Story(100, a=(10, STAYS))
+    story.settle()
+    story.repertory.ended(story.bookings["a"], story.now_s, "no")
+    assert story.settle() == ["Start a", "Allow a"]
+
+
 def test_a_load_that_nobody_waits_for_any_more_is_given_up():
     story = Story(100, a=(70, LAZY), b=(70, LAZY))
     story.settle("a")
@@ -138,7 +168,7 @@ def test_a_failed_load_is_tried_again_ever_more_slowly_and_a_lazy_one_only_if_it
         assert orders == ["Start a"]
         waits_s.append(story.now_s - failed_s)
     assert waits_s == [5, 10, 20, 40, 80, 160, 300, 300]
-    assert (b.problem, story.review("b")) == (None, ["Start b"])
+    assert story.review("b") == ["Start b"]
 
 
 def test_a_burst_of_requests_for_many_models_starts_only_a_few_at_a_time():
@@ -176,9 +206,9 @@ def test_a_gpu_and_the_host_each_have_a_budget():
     st.lists(
         st.tuples(st.integers(2, 110), st.sampled_from([LAZY, STAYS, {"idle_timeout": 2}])), min_size=4, max_size=4
     ),
-    st.lists(st.tuples(st.text("abcd", max_size=3), st.text("abcd", max_size=3)), max_size=30),
+    st.lists(st.tuples(SOME, SOME), max_size=30),
 )
-def test_whatever_happens_the_budget_holds_and_no_model_in_use_is_unloaded(models, events):
+def test_whatever_happens_the_budget_holds_and_no_model_in_use_is_unloaded_within_its_turn(models, events):
     story = Story(100, **dict(zip("abcd", models, strict=True)))
     for wanted, advancing in events:
         loaded = story.loaded

@@ -74,6 +74,13 @@ def contents(body):
     return [message["content"] for message in body["messages"]]
 
 
+def test_of_several_models_the_first_that_generates_is_chosen():
+    with mock_openai(count) as mock:
+        mock.cards = [{"id": "vectors", "task": "embed"}, {"id": "words", "task": "generate"}, *mock.cards]
+        command("chat", "--url", mock.url, stdin="Hi")
+    assert [body["model"] for body in mock.bodies] == ["words"]
+
+
 def test_in_a_terminal_ctrl_c_stops_only_the_answer_and_ctrl_d_leaves():
     hung_up = threading.Event()
 

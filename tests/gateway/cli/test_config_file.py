@@ -50,6 +50,15 @@ def test_a_flag_that_can_only_mean_one_model_is_refused_by_name(chosen, flag):
     assert len(chosen("a", flag)) == 1
 
 
+@pytest.mark.parametrize("words", ["a --api-key k secret", "--api-key k secret a", "a --api-key=k secret --lazy-load"])
+def test_a_second_value_of_a_flag_is_not_taken_for_a_model(chosen, words):
+    assert (
+        chosen(*words.split()) == "error: --api-key takes one value: repeat it for each, and put the models before it"
+    )
+    assert [options.api_key for options in chosen("--api-key", "k", "a")] == [("k",)]
+    assert [options.api_key for options in chosen("a", "b", "--api-key", "k", "--api-key", "l")] == [("k", "l")] * 2
+
+
 def test_a_models_table_overrides_the_defaults_and_a_flag_overrides_all(chosen):
     config = """
         version = 1

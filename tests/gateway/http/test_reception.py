@@ -11,6 +11,8 @@ from greenroom.gateway.admission import Admission
 from greenroom.gateway.directory import Directory
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.status import StatusRoutes
+from greenroom.messages.cast import STARTING
 from greenroom.messages.config import Options
 from greenroom.messages.control import Bill, Listing
 
@@ -93,6 +95,27 @@ async def test_those_who_wait_hear_why_a_load_failed(tmp_path):
     request = await hall.ask("b")
     await hall.bill("b", status="failed", problem="Loading failed: no.")
     assert await refusal(request) == (503, "The model `b` is unavailable. Loading failed: no.")
+
+
+async def test_the_open_requests_of_a_cast_that_has_broken_down_are_ended(tmp_path):
+    hall, finish = Hall(tmp_path), asyncio.Event()
+    a, b = await hall.load("a"), await hall.load("b")
+    requests = [await hall.ask(name, until=finish) for name in "ab"]
+    a.staffed.cancel()
+    await hall.bill("a", status="failed", problem="No.")
+    a.exchange.cut_short.assert_called_once_with("The model `a` is unavailable. No.")
+    b.exchange.cut_short.assert_not_called()
+    finish.set()
+    await asyncio.gather(*requests)
+
+
+async def test_a_server_is_not_healthy_while_any_model_is_starting_with_it(tmp_path):
+    hall = Hall(tmp_path)
+    health = StatusRoutes(hall.reception, {}).routes()[0].handler
+    await hall.bill("b", status="loading", problem=STARTING)
+    assert await refusal(health(Mock())) == (503, STARTING)
+    await hall.bill("b", status="failed", problem="No.")
+    assert (await health(Mock())).body == b'{"status":"degraded"}'
 
 
 @pytest.mark.parametrize(("option", "status"), [("load_timeout", 503), ("request_timeout", 504)])
