@@ -2,13 +2,15 @@ import asyncio
 import base64
 import json
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from greenroom.actors.runtime.store import digest_of
+from greenroom.gateway.engine.escorts import Escorts
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import MAX_TEXT_BYTES, parse_json
 from greenroom.gateway.media import intake
@@ -85,3 +87,15 @@ async def test_files_keep_their_order_and_are_weighed_alone_and_together(monkeyp
         with pytest.raises(ApiError, match=cause):
             await take(store, *files)
     await asyncio.to_thread(wait_until, lambda: sorted(store.held) == sorted(store.released))
+
+
+@pytest.mark.parametrize(("kind", "at_once"), [("image", 256), ("video", 32)])
+async def test_an_engine_stores_only_so_many_of_a_long_calls_media_at_once(kind, at_once):
+    escorts, stored = Escorts(SimpleNamespace(prompts=nullcontext)), []
+    for number in range(300):
+        escorts.start(Chat((Turn("user", media=(Medium(kind),)),)), [number], stored.append)
+    await asyncio.sleep(0)
+    assert len(stored) == at_once
+    for number in range(300):
+        escorts.dismiss(number)
+    await escorts.gone()
