@@ -71,12 +71,14 @@ class Chunk(NamedTuple):
     @property
     def own_spans(self) -> list[Span]:
         """Those that it has tokens of."""
+        if not self.spans or self.start >= self.spans[-1].end:
+            return []
         return [span for span in self.spans if self.start < span.end and span.start < self.end]
 
     @property
     def horizons(self) -> list[int]:
         """The last position that each token sees, or nothing if that is always its own."""
-        wholes = [span for span in self.own_spans if span.whole] if self.spans else ()
+        wholes = [span for span in self.own_spans if span.whole]
         horizons = list(range(self.start, self.end)) if wholes else []
         for span in wholes:
             first = max(span.start, self.start)
@@ -204,7 +206,7 @@ class StepLimits:
         end = chunk.end
         if not 0 <= chunk.start < end <= self.positions:
             raise ValueError(f"positions {chunk.start} to {end} are empty or outside 0 to {self.positions}")
-        if chunk.spans and any(span.whole and span.start < end < span.end for span in chunk.spans):
+        if chunk.spans and any(span.whole and span.start < end < span.end for span in chunk.own_spans):
             raise ValueError(f"a chunk can't end at {end}, inside a span whose tokens all see each other")
         if not (NO_SEAT + chunk.continues <= chunk.seat < self.seats):
             raise ValueError(f"seat {chunk.seat} is outside 0 to {self.seats - 1}")

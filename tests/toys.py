@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE
 from greenroom.messages.config import Plan
+from greenroom.messages.media import Senses
 from greenroom.messages.model import PAGE_TOKENS, SLOTS_PER_SEAT, CacheGroup, ModelInfo, pages_for
 from greenroom.messages.sampling import Logprobs
 from greenroom.messages.speculation import Speculation
@@ -53,6 +54,7 @@ def toy_plan(
     draft_tokens=0,
     tiers="",
     frames=8,
+    senses=False,
     whole_tokens=0,
     step_patches=64,
     encoded_tokens=64,
@@ -60,6 +62,7 @@ def toy_plan(
     groups, seats = toy_groups(kinds), min(seats, step_tokens)
     model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, groups, 1 << 20, 1 << 10, "toy", "", "")
     model = replace(model, short_rope_tokens=short_rope, whole_tokens=whole_tokens)
+    model = replace(model, senses=Senses(("image",), 1, 1, 1)) if senses else model
     plan = Plan("toy", "", model, context_tokens, pages, step_tokens, seats, 1, "toy")
     plan = replace(plan, adapter_slots=adapter_slots, step_patches=step_patches, encoded_tokens=encoded_tokens)
     if tiers:

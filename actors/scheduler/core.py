@@ -16,7 +16,7 @@ from greenroom.actors.scheduler.forecast import Forecast
 from greenroom.actors.scheduler.headroom import add_headroom
 from greenroom.actors.scheduler.queue import Queue
 from greenroom.actors.scheduler.residency import Residency, ResidencyState, Slot
-from greenroom.actors.scheduler.spans import Purse
+from greenroom.actors.scheduler.spans import Purse, purses
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.adapters import Placed
 from greenroom.messages.cast import Actor, Roster
@@ -206,14 +206,19 @@ class Scheduler(Core[SchedulerState]):
         behind = [track for track in self.state.running if track.gap]
         for tracks in line_ups(behind, solos_first=self.state.solos_first):
             shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens, self.state.queue.turn)
-            purse = Purse(self.plan, self.state.encoded)
-            if runs := {track: run for track, share in shares.items() if (run := self._plan_run(track, share, purse))}:
-                purse.close()
+            if runs := self._plan_shares(shares):
                 self.state.solos_first = not tracks[0].solo
                 if self._headroom_tokens and not self._is_short_of_pages:
                     add_headroom(runs, self.state.running, self._allocator, self._headroom_tokens)
                 return tuple(runs.values())
         return ()
+
+    def _plan_shares(self, shares: dict[Track, int]) -> dict[Track, Run]:
+        for purse in purses(self.plan, self.state.encoded, shares, self.state.queue.turn, self.state.steps):
+            if runs := {track: run for track, share in shares.items() if (run := self._plan_run(track, share, purse))}:
+                purse.close()
+                return runs
+        return {}
 
     @property
     def _is_short_of_pages(self) -> bool:

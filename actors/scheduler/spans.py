@@ -1,6 +1,6 @@
 """What a prompt's spans ask of a step: the tower's budget, and an overdraft for a span that can't be split."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 
 from greenroom.actors.scheduler.track import Track
 from greenroom.messages.config import Plan
@@ -8,7 +8,7 @@ from greenroom.messages.media import Span, make_room
 
 
 class Purse:
-    """What one step may still spend. The first to ask always gets enough to go on, so no prompt starves."""
+    """What one step may still spend. Its first piece is always afforded, and so is its first overdraft."""
 
     def __init__(self, plan: Plan, encoded: dict[str, int]) -> None:
         """`encoded` is what the executor will have in its cache. If that is wrong, only a step's length is."""
@@ -16,18 +16,24 @@ class Purse:
         self._encoded = encoded
         self._used: dict[str, Span] = {}
         self._patches = 0
+        self._reserved: dict[Track, int] = {}
         self._overdraft_tokens = plan.most_step_tokens - plan.step_tokens
+
+    def first_cost(self, track: Track, share: int) -> int:
+        """The patches of the first piece that a share would have to encode."""
+        return next(filter(None, map(self._cost, track.spans_within(track.planned, track.planned + share))), 0)
+
+    def reserve(self, track: Track, share: int) -> None:
+        self._reserved[track] = self.first_cost(track, share)
 
     def fit(self, track: Track, count: int) -> int:
         """Lengthens or shortens a share, to a run that the step can afford."""
-        start, patches = track.planned, self._patches
-        end = start + count
+        self._reserved.pop(track, None)
+        start, end, patches = track.planned, track.planned + count, self._patches + sum(self._reserved.values())
         for span in track.spans_within(start, end):
-            cost = span.patches if self._is_new(span) else 0
-            excess_tokens = span.end - end if span.whole else 0
-            if (
-                cost and patches and patches + cost > self._plan.step_patches
-            ) or excess_tokens > self._overdraft_tokens:
+            cost, excess_tokens = self._cost(span), span.end - end if span.whole else 0
+            is_dear = cost and patches and patches + cost > self._plan.step_patches
+            if is_dear or excess_tokens > self._overdraft_tokens:
                 return max(0, span.start - start)
             patches, count = patches + cost, count + max(0, excess_tokens)
         return count
@@ -35,16 +41,29 @@ class Purse:
     def pay(self, track: Track, start: int, share: int) -> None:
         """For a run that has been planned."""
         self._overdraft_tokens -= max(0, track.planned - start - share)
-        for span in _of_media(track.spans_within(start, track.planned)):
-            self._patches += span.patches if self._is_new(span) else 0
-            self._used[span.content] = span
+        for span in track.spans_within(start, track.planned):
+            if span.digest:
+                self._patches += self._cost(span)
+                self._used[span.content] = span
 
     def close(self) -> None:
         make_room(self._encoded, self._used.values(), self._plan.encoded_tokens)
 
-    def _is_new(self, span: Span) -> bool:
-        return span.content not in self._encoded and span.content not in self._used
+    def _cost(self, span: Span) -> int:
+        return 0 if span.content in self._encoded or span.content in self._used else span.patches
 
 
-def _of_media(spans: Iterable[Span]) -> list[Span]:
-    return [span for span in spans if span.digest]
+def purses(
+    plan: Plan, encoded: dict[str, int], shares: dict[Track, int], turn: Callable[[Track], tuple[int, float]], step: int
+) -> Iterator[Purse]:
+    """Those to try, until one pays for a run. Runs are planned by seniority, so that a long prompt can't starve.
+
+    Every other step keeps a piece for whoever's `turn` it is, so that one image needn't wait for a hundred.
+    """
+    if plan.model.senses and step % 2:
+        purse = Purse(plan, encoded)
+        if wanting := [track for track, share in shares.items() if purse.first_cost(track, share)]:
+            first = min(wanting, key=lambda track: (turn(track), track.gap))
+            purse.reserve(first, shares[first])
+            yield purse
+    yield Purse(plan, encoded)

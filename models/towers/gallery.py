@@ -31,7 +31,7 @@ class Gallery:
         self._encodings: dict[str, Tensor] = {}
 
     def encodings_for(self, chunks: Sequence[Chunk]) -> Encodings:
-        spans = {span.content: span for chunk in chunks if chunk.spans for span in chunk.own_spans if span.digest}
+        spans = {span.content: span for chunk in chunks for span in chunk.own_spans if span.digest}
         if missing := [span for content, span in spans.items() if content not in self._encodings]:
             encoded = self._encode([Piece(span, self._supply.fetch(span.digest)) for span in missing])
             self._encodings.update(zip((span.content for span in missing), encoded, strict=True))

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from greenroom.actors.kv_manager.eviction import POLICIES
 from greenroom.messages.cast import Actor
-from greenroom.messages.media import Senses
 from greenroom.messages.model import Pool
 from greenroom.messages.prompts import Settings, TokenIds
 from greenroom.messages.requests import Request
@@ -66,11 +65,11 @@ class Storm:
             draft_tokens=rng.choice((1, 4, 20)) if drafter else 0,
             tiers=TIERS[seed % len(TIERS)],
             frames=(4, 8, 12, 64)[seed % 4],
+            senses=bool(spans),
             whole_tokens=whole_tokens,
             step_patches=(1, 100, 1000)[seed % 3],
             encoded_tokens=(0, 40, 1000)[seed // 3 % 3],
         )
-        plan = replace(plan, model=replace(plan.model, senses=Senses(("image",), 1, 1, 1))) if spans else plan
         plan = replace(plan, overlaps=True, device="cuda") if seed % 3 == 1 else plan
         plan = replace(plan, lasting_arena=seed % 11 != 4, eviction_policy=list(POLICIES)[seed // 3 % len(POLICIES)])
         self.world = World(rng, plan, drafter=drafter)

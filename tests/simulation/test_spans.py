@@ -48,6 +48,16 @@ def test_a_step_encodes_its_budget_or_one_piece_while_a_stream_goes_on():
     assert calm.scheduler.steps == steps_before + 60
 
 
+def test_one_picture_does_not_wait_for_all_of_an_earlier_prompts():
+    calm = Calm(senses=True, step_patches=1, encoded_tokens=0, context_tokens=512)
+    calm.ask((*(token for tokens in range(1, 21) for token in (RED,) * tokens + (2,)),), max_tokens=1)
+    calm.run_until(lambda: calm.world.model.encoded)
+    calm.ask((BLUE,) * 4 + (2,), max_tokens=1)
+    calm.finish()
+    order = [int(span.digest) for spans in calm.world.model.encoded for span in spans]
+    assert len(order) >= 21 and order.index(BLUE) < 10
+
+
 def test_a_new_executor_is_known_to_have_an_empty_cache():
     calm = Calm(step_tokens=200, step_patches=1)
     pictures = (RED,) * 4 + (BLUE,) * 4 + (2,)
