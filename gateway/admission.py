@@ -39,19 +39,19 @@ class Admission:
     def __init__(self, options: Options, tenants: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.requests = Allowance("requests", options.rate_limit_requests, clock)
         self.tokens = Allowance("tokens", options.rate_limit_tokens, clock)
-        self._most = options.max_num_queued_reqs
-        self._share = self._most // max(1, tenants)
+        self.most = options.max_num_queued_reqs
+        self._share = self.most // max(1, tenants)
         self._held: Counter[str | None] = Counter()  # None has those that wait for a model.
 
     def enter(self, tenant: str, sequences: int, *, counted: bool = True) -> None:
         """Unless this raises, `leave` must follow."""
-        if sequences > self._most:
-            raise ApiError(f"This server holds at most {self._most} sequences, and the request has {sequences}.", "n")
+        if sequences > self.most:
+            raise ApiError(f"This server holds at most {self.most} sequences, and the request has {sequences}.", "n")
         if counted:
             self.requests.check(tenant)
         self.tokens.check(tenant)
         # A tenant within its share gets in regardless, or one that filled the queue would lock the others out.
-        if self._held.total() + sequences > self._most and not self._is_within_share(tenant, sequences):
+        if self._held.total() + sequences > self.most and not self._is_within_share(tenant, sequences):
             raise self._overloaded()
         self.requests.spend(tenant, counted)
         self._held[tenant] += sequences
@@ -62,7 +62,7 @@ class Admission:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """A request that waits for its model to load counts as one sequence."""
-        if self._held.total() >= self._most:
+        if self._held.total() >= self.most:
             raise self._overloaded()
         self._held[None] += 1
         try:
@@ -71,8 +71,8 @@ class Admission:
             self._held[None] -= 1
 
     def _is_within_share(self, tenant: str, sequences: int) -> bool:
-        return self._share < self._most and self._held[tenant] + sequences <= self._share
+        return self._share < self.most and self._held[tenant] + sequences <= self._share
 
     def _overloaded(self) -> ApiError:
-        reason = f"The server is overloaded: it holds at most {self._most} sequences."
+        reason = f"The server is overloaded: it holds at most {self.most} sequences."
         return ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
 import structlog
+from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import Submit
 from greenroom.actors.runtime.logs import about_model
@@ -17,7 +19,7 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.metrics import Meter, Readings
 from greenroom.messages.cast import Roster
 from greenroom.messages.config import Plan
-from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Load, Request
+from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Job, Load, Request
 from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
 
@@ -31,6 +33,7 @@ class _Slot:
     answer: Answer
     choice: int
     request: Request
+    unsent: deque[Request]  # Of the same answer.
     opened_s: float
     last_token_s: float = 0.0
 
@@ -42,6 +45,9 @@ class Exchange:
         self._log = log.bind(**about_model(label))
         self._submit = submit
         self._admission = admission
+        self._source_tokens = plan.model.source_tokens
+        # Thousands of inputs to pool go a few steps' worth at a time, so that they leave the queue to others too.
+        self._at_once = max(1, min(4 * plan.step_sequences, admission.most // 8)) if plan.model.pooler else None
         self._slots: dict[str, _Slot] = {}
         self._refusal: str | None = None
         self._counted = asyncio.Event()
@@ -51,6 +57,7 @@ class Exchange:
     def admit(self, tenant: str, sequences: int, *, counted: bool) -> Iterator[None]:
         """What isn't `counted` is part of a larger request, as far as the limit on requests a minute goes."""
         self._check_open()
+        sequences = min(sequences, self._at_once or sequences)
         self._admission.enter(tenant, sequences, counted=counted)
         try:
             yield
@@ -58,15 +65,19 @@ class Exchange:
             self._admission.leave(tenant, sequences)
 
     @contextmanager
-    def ask(self, requests: Sequence[Request], opened_s: float, timeout_s: float | None) -> Iterator[Answer]:
+    def ask(
+        self, requests: Sequence[Request], opened_s: float, timeout_s: float | None, spent_s: float
+    ) -> Iterator[Answer]:
         """For what was admitted at `opened_s`. Leaving the block cancels whatever is unfinished, as on a hang-up."""
         self._check_open()
         answer, loop = Answer(len(requests)), asyncio.get_running_loop()
-        self._slots |= {request.id: _Slot(answer, choice, request, opened_s) for choice, request in enumerate(requests)}
-        spent_s = time.monotonic() - opened_s
+        sent = requests[: self._at_once]
+        unsent = deque(requests[len(sent) :])
+        self._slots |= {x.id: _Slot(answer, choice, x, unsent, opened_s) for choice, x in enumerate(requests)}
+        spent_s += time.monotonic() - opened_s
         timer = loop.call_later(timeout_s - spent_s, self._time_out, requests, timeout_s) if timeout_s else None
         try:
-            self._submit(*requests)
+            self._submit(*sent)
             yield answer
         finally:
             if timer:
@@ -83,8 +94,9 @@ class Exchange:
                 slot.answer.take(slot.choice, message)
                 if isinstance(message, Delta):
                     self._count(slot, message)
+                    self._top_up(slot)
                 elif isinstance(message, Encoded) and message.job and not slot.request.choice:
-                    self._admission.tokens.spend(slot.request.tenant, len(message.job.prompt_ids))
+                    self._admission.tokens.spend(slot.request.tenant, self._prompt_tokens(message.job))
             case Roster():
                 self._readings.roster = message
             case Load():
@@ -118,15 +130,25 @@ class Exchange:
         if self._refusal:
             raise ApiError(self._refusal, status=HTTPStatus.SERVICE_UNAVAILABLE)
 
+    def _top_up(self, slot: _Slot) -> None:
+        """More join the back of the queue once half of those before them are answered."""
+        if slot.unsent and self._at_once and (out := slot.answer.unfinished - len(slot.unsent)) <= self._at_once // 2:
+            due = [slot.unsent.popleft() for _ in range(min(self._at_once - out, len(slot.unsent)))]
+            self._submit(*(replace(request, arrived_ns=time.time_ns()) for request in due))
+
+    def _prompt_tokens(self, job: Job) -> int:
+        return len(job.prompt_ids) - self._source_tokens
+
     def _count(self, slot: _Slot, delta: Delta) -> None:
         now_s = time.monotonic()
         if delta.index:
             self._meter.next_token(now_s - slot.last_token_s)
         else:
-            prompt_tokens = len(slot.answer.jobs[slot.choice].prompt_ids)
-            self._meter.first_token(now_s - slot.opened_s, prompt_tokens, delta.cached_tokens)
+            prompt_tokens = self._prompt_tokens(slot.answer.jobs[slot.choice])
+            cached_tokens = max(0, delta.cached_tokens - self._source_tokens)
+            self._meter.first_token(now_s - slot.opened_s, prompt_tokens, cached_tokens)
             if not slot.request.choice:
-                self._admission.tokens.spend(slot.request.tenant, -delta.cached_tokens)
+                self._admission.tokens.spend(slot.request.tenant, -cached_tokens)
         slot.last_token_s = now_s
         self._admission.tokens.spend(slot.request.tenant, 1)
 
@@ -141,7 +163,7 @@ class Exchange:
         self._log.info(
             outcome,
             request_id=request_id,
-            prompt_tokens=len(answer.jobs[0].prompt_ids) if 0 in answer.jobs else None,
+            prompt_tokens=self._prompt_tokens(answer.jobs[0]) if 0 in answer.jobs else None,
             output_tokens=answer.output_tokens,
             seconds=round(seconds, 3),
         )

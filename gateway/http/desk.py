@@ -55,6 +55,7 @@ class Desk:
         n: int = 1,
         timeout_s: float | None = None,
         counted: bool = True,
+        spent_s: float = 0.0,  # Of the timeout, by earlier parts of a larger request.
     ) -> AsyncIterator[Answer]:
         """The block is entered once the model has accepted every prompt. Each request's id starts with the reply's."""
         settings = settings and msgspec.structs.replace(settings, adapter=ticket.adapter)
@@ -78,7 +79,7 @@ class Desk:
                 msgspec.structs.replace(shared, id=f"{stem}-{index}" if index else stem, prompt=prompt, choice=choice)
                 for index, (prompt, choice) in enumerate(product(prompts, range(n)))
             ]
-            with self.catalog.hold(ticket.adapter), self.exchange.ask(requests, opened_s, timeout_s) as answer:
+            with self.catalog.hold(ticket.adapter), self.exchange.ask(requests, opened_s, timeout_s, spent_s) as answer:
                 await answer.accepted()
                 yield answer
 

@@ -1,6 +1,5 @@
 """Each route's body: the passages that it asks for, and the reply that their vectors make."""
 
-from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -63,9 +62,11 @@ class Embeddings(Body, kw_only=True):
         return Work(self._inputs(self.input, takes_pairs=False), self._fields)
 
     def _fields(self, vectors: Sequence[bytes]) -> dict[str, Any]:
-        embeddings = (floats(x) if self.encoding_format == "float" else b64encode(x).decode() for x in vectors)
-        data = [{"object": "embedding", "index": index, "embedding": own} for index, own in enumerate(embeddings)]
+        data = [{"object": "embedding", "index": index, "embedding": self._spell(x)} for index, x in enumerate(vectors)]
         return {"object": "list", "data": data}
+
+    def _spell(self, vector: bytes) -> msgspec.Raw:
+        return msgspec.Raw(msgspec.json.encode(floats(vector) if self.encoding_format == "float" else vector))
 
 
 class Classify(Body, kw_only=True):

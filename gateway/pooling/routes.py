@@ -1,5 +1,6 @@
 """Embeddings, scores and classes, in the shapes of OpenAI, of Cohere and Jina, and of vLLM."""
 
+import asyncio
 from functools import partial
 
 from aiohttp import web
@@ -17,6 +18,7 @@ BODIES: dict[str, type[Body]] = {
     **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], Rerank),
 }
 _UNSUPPORTED = ("messages", "max_chunks_per_doc", "max_tokens_per_query", "instruction", "mm_processor_kwargs")
+_QUICK_BYTES = 1 << 18
 
 
 class PoolingRoutes:
@@ -42,4 +44,6 @@ class PoolingRoutes:
         tokens, cached = sum(len(job.prompt_ids) for job in answer.jobs.values()), sum(answer.cached_tokens)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
         about = {"id": reply_id, "created": ticket.created_s, "model": body.model or plan.served_name}
-        return json_response(about | fields(vectors) | {"usage": usage, "system_fingerprint": ticket.fingerprint})
+        # Millions of floats take a second to spell, and from a thread the streams get the interpreter in between.
+        own = fields(vectors) if sum(map(len, vectors)) < _QUICK_BYTES else await asyncio.to_thread(fields, vectors)
+        return json_response(about | own | {"usage": usage, "system_fingerprint": ticket.fingerprint})

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import count
@@ -33,6 +34,7 @@ class Listener:
         self._ticket = ticket
         self._form = form
         self._asked = 0
+        self._begun_s = time.monotonic()
 
     async def listen(self, speech: Speech) -> AsyncGenerator[list[Heard]]:
         """All that has come since the last read."""
@@ -71,7 +73,8 @@ class Listener:
         async with AsyncExitStack() as stack:
             for waits in count():
                 try:
-                    asking = self._desk.answer(*order, timeout_s=self._form.timeout, counted=is_first)
+                    spent_s = time.monotonic() - self._begun_s
+                    asking = self._desk.answer(*order, timeout_s=self._form.timeout, counted=is_first, spent_s=spent_s)
                     answer = await stack.enter_async_context(asking)
                     break
                 except ApiError as error:

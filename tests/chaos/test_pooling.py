@@ -27,8 +27,9 @@ def test_vectors_outlive_each_actor(tmp_path):
         before = list(answered)
         wait_until(lambda: any(x.done() for x in clients) or all(map(int.__gt__, answered, before)), "answers")
 
-    # Two of the longest texts don't fit in the cache, and one is longer than a step.
+    # Two of the longest texts don't fit in the cache, and one is longer than a step. A request goes in parts.
     flags = "--threads", 2, "--max-num-batched-tokens", 100, "--kv-cache-memory-bytes", "128K"
+    flags += "--max-num-queued-reqs", 256
     with serve(tmp_path, *flags) as server, ThreadPoolExecutor(2) as pool:
         clients = [pool.submit(keep_asking, client) for client in range(2)]
         try:

@@ -5,12 +5,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGKILL, SIGSEGV
 
+import openai
 import pytest
 
 from tests.calls import metric
 from tests.servers import FIVE, ONE_THREAD, serve, wait_until
 from tests.speech.reference import as_compared, segments_of
-from tests.speech.sounds import encode, warble
+from tests.speech.sounds import encode, silence, warble
 from tests.speech.tiny import tiny_whisper
 
 FLAGS = ("--max-num-seqs", 4, "--max-num-batched-tokens", 24, "--kv-cache-memory-bytes", "200K")
@@ -63,6 +64,13 @@ def test_load_and_caching_change_nothing(server, client, alone):
         for _ in range(2):
             assert list(threads.map(lambda name: ask(client, name), [*ORDERS] * 2)) == [*alone.values()] * 2
     assert metric(server, "greenroom_kv_tier_read_bytes_total", tier="host")
+
+
+def test_a_timeout_is_for_all_the_windows_together(server, client):
+    file = encode(silence(300), "flac", "flac")
+    with pytest.raises(openai.InternalServerError, match="timed out after 1 s"):
+        client.audio.transcriptions.create(model="", file=file, extra_body={"timeout": 1})
+    server.wait_until_idle()
 
 
 def test_recordings_outlive_each_actor(server, client, alone):

@@ -19,7 +19,7 @@ class Desk:
         self.frames, self.counted, self._tokens, self._refuses = [], 0, tokens, refuses
 
     @asynccontextmanager
-    async def answer(self, http, ticket, reply_id, prompts, settings, *, timeout_s, counted):
+    async def answer(self, http, ticket, reply_id, prompts, settings, *, timeout_s, counted, spent_s):
         self.frames.append(prompts[0].frame)
         self.counted += counted
         if len(self.frames) in self._refuses:

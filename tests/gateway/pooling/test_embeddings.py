@@ -11,6 +11,7 @@ from tests.commands import command
 from tests.pooling import LONG_TEXT, MINI_LM, TEXTS, VECTOR_TOLERANCE
 from tests.servers import ONE_THREAD, serve
 
+QUEUE = 64
 BAD = [
     ({"input": [[101, 90000, 102]]}, "input", "`input[0]` has the token id 90000"),
     ({"input": [-1]}, "input", "token id -1"),
@@ -37,7 +38,7 @@ BAD = [
 
 @pytest.fixture(scope="module")
 def shared_server():
-    with serve(MINI_LM, *ONE_THREAD) as server:
+    with serve(MINI_LM, *ONE_THREAD, "--max-num-queued-reqs", QUEUE) as server:
         yield server
 
 
@@ -101,6 +102,16 @@ def test_bad_input_is_refused_beside_requests_that_keep_their_bits(server, post,
             error = post("/v1/embeddings", 400, **body)
             assert (error["param"], complaint in error["message"]) == (param, True), error
             assert bystander.result() == alone[number % 5 :: 2]
+
+
+def test_requests_with_more_inputs_than_the_queue_holds_share_it(server, post, embed):
+    numbers, steps = [str(number) for number in range(3 * QUEUE)], server.state("scheduler")["steps"]
+    with ThreadPoolExecutor(2) as pool:
+        forwards, backwards = pool.map(embed, [numbers, numbers[::-1]])
+    assert forwards == backwards[::-1]
+    assert server.state("scheduler")["steps"] - steps < len(numbers), "inputs share steps"
+    assert forwards[::19] == embed(numbers[::19])
+    assert f"`input[{QUEUE}]` has" in post("/v1/embeddings", 400, input=[*numbers[:QUEUE], LONG_TEXT])["message"]
 
 
 def test_half_an_emoji_is_read_as_a_replacement(post):
