@@ -16,7 +16,7 @@ from greenroom.gateway.batch.source import Line
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.cli.remote import Remote, cause, error_message
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.http.bodies import parse_json
+from greenroom.gateway.http.bodies import parse_unbounded_json
 
 Outcome = tuple[Response | None, Problem | None]
 
@@ -107,7 +107,7 @@ def rejection(line: Line) -> Outcome:
 
 def _outcome(line: Line, status: int, answer: bytes) -> Outcome:
     try:
-        body = parse_json(answer)
+        body = parse_unbounded_json(answer)  # Many embeddings are larger than any request.
     except ApiError:
         reason = f"Line {line.number}: the reply, HTTP {status}, is not a JSON object: {error_message(answer)}"
         return None, Problem("invalid_reply", reason, line.number)

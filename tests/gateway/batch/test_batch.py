@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 from greenroom.gateway.batch.source import open_source
+from greenroom.gateway.http.bodies import MAX_TEXT_BYTES
 from tests.calls import call
 from tests.commands import command
 from tests.mock_openai import mock_openai
@@ -146,6 +147,14 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, three, out, m
     assert batch(three, out, mock).code == batch(variant, tmp_path / "variant.out", mock).code == 0
     assert (tmp_path / "variant.out").read_bytes() == out.read_bytes()
     assert [row["response"]["body"]["said"] for row in rows_of(out)] == ["a", "café 日本 🙂", "line\u2028break\x85"]
+
+
+def test_a_reply_may_be_larger_than_any_request(tmp_path, out):
+    reply = {"data": ["x" * 1024] * (MAX_TEXT_BYTES // 1024)}
+    with mock_openai(lambda handler: handler.reply(reply)) as server:
+        batch(save(tmp_path / "in.jsonl", [request("many")]), out, server)
+    [row] = rows_of(out)
+    assert row["error"] is None and row["response"]["body"] == reply
 
 
 def test_pipes_work_at_both_ends(three, mock):
