@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from greenroom.messages.speech import SpeechTask
+from greenroom.models.config import decode_options
 from greenroom.models.errors import ModelError
 from greenroom.models.vocabulary import Vocabulary
 
@@ -24,8 +25,8 @@ class Habits(msgspec.Struct, frozen=True):
 def load_habits(folder: Path) -> Habits:
     path = next(filter(Path.is_file, (folder / "generation_config.json", folder / "config.json")))
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Habits)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+        return msgspec.convert(decode_options(path.read_bytes()), Habits)
+    except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
         raise ModelError(f"can't read {path}: {error}") from error
 
 

@@ -57,7 +57,7 @@ class SpeechJobMaker:
         asked = request.settings or Settings()
         settings = Settings(
             max_tokens=1,
-            temperature=0,
+            temperature=0.0,
             top_logprobs=0,
             allowed_token_ids=tuple(allowed_ids),
             skip_special_tokens=False,

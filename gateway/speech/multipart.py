@@ -1,6 +1,8 @@
 """A multipart form with one file, read within limits."""
 
+import re
 from collections.abc import AsyncIterator
+from email.message import Message
 from typing import NamedTuple
 
 from aiohttp import BodyPartReader, web
@@ -13,11 +15,12 @@ MAX_FIELD_BYTES = 32 << 10
 MAX_PARTS = 256
 
 _READ_BYTES = 1 << 18
+_ITEM = re.compile(r"(\w+)\[\d*\]")
 
 
 class Upload(NamedTuple):
     file: bytes
-    fields: dict[str, str | list[str]]  # One that was named `x[]` is the list `x`.
+    fields: dict[str, str | list[str]]  # One that was named `x[]` or `x[0]` is in the list `x`.
 
 
 async def read_upload(request: web.Request) -> Upload:
@@ -29,8 +32,8 @@ async def read_upload(request: web.Request) -> Upload:
         async for name, part in _parts(request):
             if name != "file":
                 text = (await _read(part, name, MAX_FIELD_BYTES)).decode()
-                if name.endswith("[]"):
-                    lists.setdefault(name[:-2], []).append(text)
+                if item := _ITEM.fullmatch(name):
+                    lists.setdefault(item[1], []).append(text)
                 elif text:
                     fields[name] = text
             elif file is None:
@@ -51,10 +54,18 @@ async def _parts(request: web.Request) -> AsyncIterator[tuple[str, BodyPartReade
     for _ in range(MAX_PARTS + 1):
         if (part := await reader.next()) is None:
             return
-        if not (isinstance(part, BodyPartReader) and part.name):
+        if not (isinstance(part, BodyPartReader) and (name := _name_of(part))):
             raise ApiError("Each part of the form must be a field with a name.")
-        yield part.name, part
+        yield name, part
     raise ApiError(f"The form has more than {MAX_PARTS} parts.")
+
+
+def _name_of(part: BodyPartReader) -> str | None:
+    """aiohttp gives up on the whole header if the file's name has two semicolons, or a space and no quotes."""
+    headers = Message()
+    headers["Content-Disposition"] = part.headers.get("Content-Disposition", "")
+    name = headers.get_param("name", header="Content-Disposition")
+    return name if isinstance(name, str) else None
 
 
 async def _read(part: BodyPartReader, name: str, most_bytes: int) -> bytes:
@@ -62,5 +73,6 @@ async def _read(part: BodyPartReader, name: str, most_bytes: int) -> bytes:
     while not part.at_eof():
         chunks.append(await part.read_chunk(_READ_BYTES))
         if (size_bytes := size_bytes + len(chunks[-1])) > most_bytes:
-            raise ApiError(f"`{name[:100]}` is over the limit of {most_bytes} bytes.", name[:100])
+            hint = " The audio's field must be named `file`." if name not in ("file", "prompt") else ""
+            raise ApiError(f"`{name[:100]}` is over the limit of {most_bytes} bytes.{hint}", name[:100])
     return b"".join(chunks)

@@ -2,6 +2,7 @@
 
 from itertools import count, pairwise
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,7 @@ from greenroom.messages.config import Plan
 from greenroom.messages.media import Medium, Span
 from greenroom.messages.model import NO_PAGE
 from greenroom.messages.prompts import Canary, Settings
-from greenroom.messages.requests import Request
+from greenroom.messages.requests import Job, Request
 from greenroom.messages.sampling import Sampling
 from greenroom.messages.speech import Speech
 from greenroom.models.generation import load_generation_defaults
@@ -100,6 +101,8 @@ def job_of(folder, prompt):
 
 def test_an_english_model_is_told_no_language_and_no_task(tmp_path):
     tiny_whisper(tmp_path, multilingual=False)
+    habits = tmp_path / "generation_config.json"
+    habits.write_text(habits.read_text(), "utf-8-sig")  # As Notepad saves it.
     assert job_of(tmp_path, Speech(AUDIO, "language")) is None
     job = job_of(tmp_path, Speech(AUDIO))
     assert job.prompt_ids[SOURCE_TOKENS:] == (CUES["startoftranscript"], CUES["notimestamps"])
@@ -118,6 +121,8 @@ def test_a_prompt_stays_text_and_keeps_its_end(folder):
 
 def test_the_canary_needs_no_audio(folder):
     job = job_of(folder, Canary())
+    sent = msgspec.msgpack.encode(job)
+    assert msgspec.msgpack.encode(msgspec.msgpack.decode(sent, type=Job)) == sent, "a replay compares these bytes"
     with Arena(folder) as arena:
         arena.fill_kv_with_nan()
         tables = Tables(arena.info.cache_groups, count()).for_chunk(0, len(job.prompt_ids))

@@ -99,7 +99,7 @@ def test_a_translation_matches_transformers(server, model, spanish):
 
 def test_compressed_audio_is_understood(server):
     file = encode(clip("spanish"), *CONTAINERS["mp3"])  # test_features.py compares the samples of each container.
-    assert "a la playa con la familia" in transcribe(server, file, language="es").text
+    assert "a la playa con la familia" in transcribe(server, ("sol; mar; arena.mp3", file), language="es").text
 
 
 def test_the_formats_agree(server, spanish):
@@ -140,7 +140,14 @@ def test_a_stream_resumes(server, spanish):
     assert call(server, PATH, body.replace(spanish, encode(silence(1))), resumed).status == 409
 
 
-def test_the_model_shows_only_its_own_context(server):
+def test_the_model_shows_only_its_own_tokens(server, spanish):
+    def counts():
+        return np.array([metric(server, f"greenroom_{name}_tokens_total") for name in ("prompt", "prefix_cache_hit")])
+
+    before = counts()
+    for _ in range(2):
+        transcribe(server, spanish, language="es", extra_body={"max_completion_tokens": 1})
+    assert (counts() - before).tolist() == [2 * len([START, SPANISH_ID, TRANSCRIBE, NO_TIMESTAMPS]), 0]
     assert server.client().models.retrieve(NAME).max_model_len == 448
     with pytest.raises(openai.BadRequestError, match="/v1/audio/transcriptions"):
         server.client().chat.completions.create(model=NAME, messages=[{"role": "user", "content": "Hi"}])
@@ -169,6 +176,7 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, spanish, subtests)
         (b"", "multipart"),
         (form(("file", spanish))[:9000], "cut short"),
         (form(("model", NAME.encode())), "no `file`"),
+        (form(("audio", spanish)), "must be named `file`"),
         (form(("file", b"")), "empty"),
         (form(("file", b"x"), ("file", b"y")), "only one"),
         (form(("file", b"no audio")), "damaged"),
@@ -183,7 +191,7 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, spanish, subtests)
         (with_audio(temperature="hot"), "temperature"),
         (with_audio(response_format="diarized_json"), "response_format"),
         (with_audio(response_format="verbose_json", **{"timestamp_granularities[]": "word"}), "`word`"),
-        (with_audio(**{"timestamp_granularities[]": "segment"}), "verbose_json"),
+        (with_audio(**{"timestamp_granularities[0]": "segment"}), "verbose_json"),
         (with_audio(response_format="srt", stream="true"), "`stream`"),
         (with_audio(response_format="text", **{"include[]": "logprobs"}), "`include`"),
         (with_audio(**{"chunking_strategy[type]": "server_vad"}), "chunking_strategy"),

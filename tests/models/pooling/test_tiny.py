@@ -35,7 +35,8 @@ def sentence_transformer(folder):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["BertModel", "BertForMaskedLM", "RobertaModel", "RobertaForMaskedLM", "XLMRobertaForMaskedLM"]
+    "architecture",
+    ["BertModel", "BertForMaskedLM", "RobertaModel", "RobertaForMaskedLM", "XLMRobertaForMaskedLM", "CamembertModel"],
 )
 def test_an_encoder_with_no_other_files_gives_the_mean(tmp_path, architecture):
     model = tiny_pooler(tmp_path, architecture)
@@ -60,6 +61,7 @@ def test_a_decoder_with_no_head_gives_its_last_token(tmp_path, architecture, opt
         ("Bert", {"num_labels": 3, "problem_type": "multi_label_classification"}, torch.sigmoid),
         ("Roberta", {"num_labels": 2, "type_vocab_size": 1, "problem_type": "regression"}, lambda x: x),
         ("XLMRoberta", {"num_labels": 1, "type_vocab_size": 1}, torch.sigmoid),
+        ("Camembert", {"num_labels": 1, "type_vocab_size": 1}, torch.sigmoid),
         ("Qwen3", {"num_labels": 3, **GROUPED}, lambda x: x.softmax(-1)),
         ("GPT2", {"num_labels": 1, "pad_token_id": 2}, torch.sigmoid),  # Every text ends in this one.
     ],
