@@ -20,6 +20,11 @@ class Board:
         self._memory = memoryview(bytearray(_BOARD_BYTES) if fd is None else mmap.mmap(fd, _BOARD_BYTES))
         self._fields = self._memory[:_HEADER_BYTES].cast("Q")
 
+    def close(self) -> None:
+        """A mapping holds a descriptor, which would otherwise wait for the collector."""
+        self._memory = memoryview(bytearray(self._memory[:_HEADER_BYTES]))
+        self._fields = self._memory.cast("Q")
+
     @property
     def progress_counter(self) -> memoryview:
         """The counter's eight bytes, for native code to increment in the middle of a step."""

@@ -49,10 +49,15 @@ class Foyer:
         core = self._ledger.build(setup, setup.plan, board)
         shell = Shell(core, setup, link, address, partial(self._lobby.welcome, setup, setup.plan))
         with structlog.contextvars.bound_contextvars(**about_model(setup.label)):
-            tasks.start_soon(shell.run)
+            tasks.start_soon(_keep_ledger, shell, board)
         await shell.on_stage.wait()
 
     async def _serve_clients(self, scope: anyio.CancelScope) -> None:
         self._link.send(Demand())
         await self._lobby.run()
         scope.cancel()
+
+
+async def _keep_ledger(shell: Shell, board: Board) -> None:
+    await shell.run()
+    board.close()

@@ -90,13 +90,17 @@ def refusal(server, path, **body):
     return reply.status, reply.json["error"]["message"]
 
 
-def arenas(server):
-    """How many models' weights the supervisor holds."""
+def memfds(pid, kind):
     names = []
-    for link in Path(f"/proc/{server.pid}/fd").iterdir():
+    for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
             names.append(link.readlink().name)
-    return sum("greenroom-weights" in name for name in names)
+    return sum(f"greenroom-{kind}" in name for name in names)
+
+
+def arenas(server):
+    """How many models' weights the supervisor holds."""
+    return memfds(server.pid, "weights")
 
 
 def test_it_starts_with_those_that_are_not_lazy_and_goes_on_without_one_that_fails(server):
@@ -240,7 +244,8 @@ def test_a_model_waits_for_a_busy_one_to_make_room_and_that_one_leaves_nothing_b
             assert embedding.result().json["model"] == "embedder"
     assert (statuses(server)["lazy"], arenas(server)) == ("unloaded", 3)
     assert not any(map(psutil.pid_exists, pids))
-    assert len(list(server.run_folder().glob(f"{server.rows()['gateway'].pid}-*"))) == 3
+    gateway = server.rows()["gateway"].pid
+    assert (len(list(server.run_folder().glob(f"{gateway}-*"))), memfds(gateway, "board")) == (3, 1 + 3)
 
 
 def test_a_route_that_a_model_cannot_serve_says_what_it_does(server):

@@ -192,6 +192,8 @@ class Children:
             child.kill()
         for child in members:
             await child.gone.wait()
+            if child.board:
+                child.board.close()
 
     def look(self) -> None:
         for child in self.alive:
@@ -206,6 +208,7 @@ class Children:
                 if any(child.pid == ended.si_pid for child in self.alive):
                     return
                 os.waitpid(ended.si_pid, 0)
+                (self._run_folder / str(ended.si_pid)).unlink(missing_ok=True)  # A fork may outlive its cast.
 
     def _spawn(self, setup: Setup, script: Script, cast: int | None) -> Child:
         link, theirs = Link.pair()

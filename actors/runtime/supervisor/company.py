@@ -166,6 +166,7 @@ class Company:
             if died:
                 actor, suspects = seat.member.actor, seat.board.suspects
                 self.casting.died(actor, suspects, own_fault=child.own_fault, from_outside=child.killed_from_outside)
+            seat.board.close()
 
     def verdict_on(self, child: Child) -> Verdict | None:
         seat = self.seat_of(child)
