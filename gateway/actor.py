@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from greenroom.actors.runtime.core import Front, Lobby, Submit
+from greenroom.actors.runtime.core import Front, SharedFront, Submit
 from greenroom.actors.runtime.store import Store as ContentStore
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.anthropic.errors import error_event
@@ -44,11 +44,11 @@ class Gateway(Ledger):
             import_module("greenroom.models.adapters.peft")
 
     @classmethod
-    def lobby(cls, setup: Setup, tell: Callable[[Demand], None]) -> Lobby:
-        return HttpLobby(setup, tell)
+    def shared_front(cls, setup: Setup, tell: Callable[[Demand], None]) -> SharedFront:
+        return HttpFront(setup, tell)
 
 
-class HttpLobby:
+class HttpFront:
     def __init__(self, setup: Setup, tell: Callable[[Demand], None]) -> None:
         access = load_access(setup.options)
         self._contents = ContentStore(Path(setup.run_folder))

@@ -1,6 +1,7 @@
 """Every name that a request can give: the listed models, loaded or not, and their adapters."""
 
 from collections.abc import Sequence
+from functools import partial
 from http import HTTPStatus
 
 from greenroom.actors.runtime.adapters import table_of
@@ -33,15 +34,15 @@ class Directory:
     def find(self, name: str, tasks: Sequence[Task] = ()) -> Listing:
         """The model with this name or this adapter, unless it is known to do none of the tasks.
 
-        With no name it is the first that may do one. So the same model answers, whichever are loaded.
+        With no name it is the first of those that may do best. So the same model answers, whichever are loaded.
         """
-        named = [self._owner(name)] if name else list(self.listings.values())
+        named = [self._owner(name)] if name else self._ranked(tasks)
         if able := [one for one in named if not tasks or one.task is None or one.task in tasks]:
-            return next((one for one in able if one.task or one.status != "failed"), able[0])
+            return able[0]
         first = named[0]
         assert first.task
         reason = f"The model `{name or first.name}` can't serve this route. It {_USES[first.task]}."
-        others = [one.name for one in self.listings.values() if one.task in tasks]
+        others = [one.name for one in self._ranked(tasks) if one.task in tasks]
         reason += f" For this route, ask for `{others[0]}`." if others else ""
         raise ApiError(reason, "model", code="unsupported_model")
 
@@ -52,6 +53,9 @@ class Directory:
         reason = "Adapters can't be loaded or unloaded here: the server was started without --lora-folder."
         raise ApiError(reason, status=HTTPStatus.NOT_FOUND)
 
+    def _ranked(self, tasks: Sequence[Task]) -> list[Listing]:
+        return sorted(self.listings.values(), key=partial(_rank, tasks))
+
     def _owner(self, name: str) -> Listing:
         if name in self.listings:
             return self.listings[name]
@@ -61,3 +65,12 @@ class Directory:
                 return listing
             adapters += table
         raise not_found(name, list(self.listings), adapters)
+
+
+def _rank(tasks: Sequence[Task], listing: Listing) -> int:
+    """Only pairs can be scored by a model of either of two tasks: best by a reranker, and else by an embedder."""
+    if listing.task is None:
+        return 3 if listing.status == "failed" else 0
+    if len(tasks) < 2 or listing.reranks:
+        return 0
+    return 1 if listing.task == "embed" else 2

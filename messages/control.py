@@ -24,8 +24,9 @@ class Listing(Value, frozen=True):
     problem: str | None = None  # Why it can't serve.
     unloads: bool = False
     takes_adapters: bool = False  # From clients.
-    task: Task | None = None  # These two are known from its first load on.
+    task: Task | None = None  # These are known from its first load on.
     max_model_len: int | None = None
+    reranks: bool = False  # It is a classifier with one label.
 
 
 class Bill(Message, frozen=True):

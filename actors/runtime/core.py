@@ -50,7 +50,7 @@ class Front(Protocol):
     def deliver(self, message: CoreMessage) -> None: ...
 
 
-class Lobby(Protocol):
+class SharedFront(Protocol):
     """The I/O that a gateway has with clients, on behalf of all its ledgers. The process ends when `run` returns."""
 
     async def run(self) -> None: ...
@@ -93,9 +93,9 @@ class Core(ABC, Generic[State]):
         return cls.build(setup, plan, Board())
 
     @classmethod
-    def lobby(cls, setup: Setup, tell: Callable[[Demand], None]) -> Lobby:
+    def shared_front(cls, setup: Setup, tell: Callable[[Demand], None]) -> SharedFront:
         """For the gateway, whose process has a core for each cast, and one of these in front of them all."""
-        raise StartError(f"{setup.implementation} has no lobby for clients")
+        raise StartError(f"{setup.implementation} has no front for clients")
 
     def front(self, setup: Setup, submit: Submit) -> Front | None:
         return None

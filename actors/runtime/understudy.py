@@ -24,7 +24,7 @@ from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, StartError, import_core
 from greenroom.actors.runtime.fates import ended_early
-from greenroom.actors.runtime.foyer import Foyer
+from greenroom.actors.runtime.gateway_shell import GatewayShell
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.logs import about_model, configure_logs, describe
 from greenroom.actors.runtime.prctl import set_name, signal_when_parent_dies
@@ -166,7 +166,7 @@ class Understudy:
             shell = (
                 Shell(core, setup, link, address, partial(core.front, setup))
                 if core
-                else Foyer(core_type, setup, link, board)
+                else GatewayShell(core_type, setup, link, board)
             )
             link.send(Ready(address))
             await shell.run()

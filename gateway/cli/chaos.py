@@ -46,7 +46,9 @@ def chaos(
     with _server(model, port) as port:
         with connect(port) as server:
             found = server.ask(ListProcesses(), Processes)
-        names = [listing.name for listing in found.bill.listings]
+        names = [listing.name for listing in found.bill.listings if listing.task in ("generate", None)]
+        if not names:
+            raise CommandError("this needs a model that generates text")
         if name not in names and (name or len(names) > 1):
             raise CommandError(f"give --model with one of {', '.join(names)}")
         try:

@@ -12,7 +12,7 @@ from typing import Any
 from greenroom.actors.runtime import cache_sizes
 from greenroom.actors.runtime.planning import size
 from greenroom.messages.config import KEY_VARIABLES, Options, Plan
-from greenroom.messages.control import Bill, Loaded, Loading
+from greenroom.messages.control import Bill, Listing, Loaded, Loading
 
 
 class Terminal:
@@ -44,8 +44,8 @@ class Terminal:
 
     def ready(self, url: str, bill: Bill) -> None:
         key = ' -H "Authorization: Bearer $KEY"' if self._keyed else ""
-        plans = [self._plans[one.name] for one in bill.listings if one.name in self._plans and not one.problem]
-        examples = [_example(url, plan, key) for plan in plans] or [f"curl {url}/v1/models{key}"]
+        sound = [one for one in bill.listings if one.name in self._plans and not one.problem]
+        examples = [_example(url, one, self._plans[one.name], key) for one in sound] or [f"curl {url}/v1/models{key}"]
         print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Try:\n")
         print("\n\n".join(examples), flush=True)
 
@@ -60,7 +60,7 @@ class Terminal:
             self._say(model, f"Loading weights: {percent}%", end="\r" if redraws and percent < 100 else "\n")
 
 
-def _example(url: str, plan: Plan, key: str) -> str:
+def _example(url: str, listing: Listing, plan: Plan, key: str) -> str:
     body: dict[str, Any]
     match plan.model.task:
         case "generate":
@@ -68,7 +68,7 @@ def _example(url: str, plan: Plan, key: str) -> str:
             path, body = "/v1/chat/completions", {"messages": messages, "max_tokens": min(64, plan.context_tokens // 4)}
         case "embed":
             path, body = "/v1/embeddings", {"input": "A short text."}
-        case "classify" if plan.model.pooler and len(plan.model.pooler.labels) == 1:
+        case "classify" if listing.reranks:
             path, body = "/v1/rerank", {"query": "Who barks?", "documents": ["A cat.", "A dog."]}
         case "classify":
             path, body = "/classify", {"input": "A short text."}

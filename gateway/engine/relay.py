@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from greenroom.actors.runtime.core import Front, Lobby, Submit
+from greenroom.actors.runtime.core import Front, SharedFront, Submit
 from greenroom.gateway.engine.frames import REHEARSAL, News, read_frames, write_frame
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.cast import Drain
@@ -16,8 +16,8 @@ from greenroom.messages.wire import CoreMessage
 
 class RelayGateway(Ledger):
     @classmethod
-    def lobby(cls, setup: Setup, tell: Callable[[Demand], None]) -> Lobby:
-        return RelayLobby(setup.listener_fd)
+    def shared_front(cls, setup: Setup, tell: Callable[[Demand], None]) -> SharedFront:
+        return RelayFront(setup.listener_fd)
 
     def receive(self, message: CoreMessage) -> None:
         if isinstance(message, Encoded) and message.id.startswith(REHEARSAL):
@@ -25,7 +25,7 @@ class RelayGateway(Ledger):
         super().receive(message)
 
 
-class RelayLobby:
+class RelayFront:
     """It has one cast, and one client that outlives it. So it needn't drain: the Engine asks its successor again."""
 
     def __init__(self, listener_fd: int) -> None:

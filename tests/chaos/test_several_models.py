@@ -252,6 +252,7 @@ def test_a_route_that_a_model_cannot_serve_says_what_it_does(server):
     status, reason = refusal(server, "/v1/completions", model="embedder", prompt="Hi")
     assert (status, "makes embeddings" in reason, "ask for `first`" in reason) == (400, True, True)
     assert "generates text" in refusal(server, "/v1/embeddings", model="lazy", input="Hi")[1]
+    assert "one of first, other, lazy," in command("chaos", "--model", "embedder", "--port", server.port).stderr
     tokens = call(server, "/tokenize", {"model": "embedder", "prompt": "river stone"}).json["tokens"]
     assert "river stone" in call(server, "/detokenize", {"model": "embedder", "tokens": tokens}).json["prompt"]
 

@@ -12,6 +12,7 @@ from greenroom.gateway.directory import Directory
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.status import StatusRoutes
+from greenroom.gateway.pooling.bodies import Rerank
 from greenroom.messages.cast import STARTING
 from greenroom.messages.config import Options
 from greenroom.messages.control import Bill, Listing
@@ -88,6 +89,18 @@ async def test_a_request_with_no_model_goes_on_to_the_next_if_the_first_turns_ou
         "The model `a` can't serve this route. It makes embeddings: use /v1/embeddings, /v1/rerank or /score.",
     )
     assert await hall.load("b") is await unnamed
+
+
+def test_pairs_with_no_model_go_to_a_reranker_and_else_to_an_embedder(tmp_path):
+    moods, vectors = Listing("moods", task="classify"), Listing("vectors", task="embed")
+    reranker, lazy = Listing("reranker", task="classify", reranks=True), Listing("lazy")
+    for listings, chosen in (
+        ((moods, vectors, reranker), reranker),
+        ((moods, vectors, lazy), lazy),
+        ((moods, replace(lazy, status="failed"), vectors), vectors),
+    ):
+        directory = Directory(Bill(listings), Store(tmp_path))
+        assert (directory.find("", Rerank.tasks), directory.find("", ("classify",))) == (chosen, moods)
 
 
 async def test_those_who_wait_hear_why_a_load_failed(tmp_path):

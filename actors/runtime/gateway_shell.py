@@ -1,4 +1,4 @@
-"""The gateway's process: one lobby for the clients, and behind it a ledger in a shell for each cast."""
+"""The gateway's process: one front for the clients, and behind it a ledger in a shell for each cast."""
 
 import os
 from functools import partial
@@ -17,12 +17,12 @@ from greenroom.messages.cast import Cue, Drain
 from greenroom.messages.control import Bill, Demand, Engage, Setup
 
 
-class Foyer:
+class GatewayShell:
     def __init__(self, ledger: type[Core[Any]], setup: Setup, link: Link, board: Board) -> None:
         self._ledger = ledger
         self._link = link
         self._board = board
-        self._lobby = ledger.lobby(setup, link.send)
+        self._front = ledger.shared_front(setup, link.send)
 
     async def run(self) -> None:
         """The casts that are already there are engaged before the cue, so that the first client finds them."""
@@ -36,7 +36,7 @@ class Foyer:
                     case Cue():
                         tasks.start_soon(self._serve_clients, tasks.cancel_scope)
                     case Bill() | Drain():
-                        self._lobby.hear(message)
+                        self._front.hear(message)
                     case None:
                         break
             tasks.cancel_scope.cancel()
@@ -47,14 +47,14 @@ class Foyer:
         setup = await link.receive()
         assert isinstance(setup, Setup) and setup.plan
         core = self._ledger.build(setup, setup.plan, board)
-        shell = Shell(core, setup, link, address, partial(self._lobby.welcome, setup, setup.plan))
+        shell = Shell(core, setup, link, address, partial(self._front.welcome, setup, setup.plan))
         with structlog.contextvars.bound_contextvars(**about_model(setup.label)):
             tasks.start_soon(_keep_ledger, shell, board)
         await shell.on_stage.wait()
 
     async def _serve_clients(self, scope: anyio.CancelScope) -> None:
         self._link.send(Demand())
-        await self._lobby.run()
+        await self._front.run()
         scope.cancel()
 
 
