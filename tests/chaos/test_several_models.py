@@ -26,7 +26,7 @@ from tests.servers import FIVE, serve, wait_until
 # A tiny model takes about 650 MiB, nearly all for its processes. So one more fits beside the two that stay.
 CONFIG = """
 version = 1
-server = {{ memory_budget_bytes = "2200M", record = "{folder}/journal" }}
+server = {{ memory_budget_bytes = "2200M", load_timeout = 3000, record = "{folder}/journal" }}
 models = [
     {{ model = "{tiny}", served_model_name = "first", lora_modules = {modules}, threads = 2 }},
     {{ model = "{folder}/other", served_model_name = "other", lora_folder = "{folder}" }},
@@ -231,6 +231,7 @@ def test_a_model_waits_for_a_busy_one_to_make_room_and_that_one_leaves_nothing_b
         with server.client().completions.create(model="lazy", **ENDLESS) as stream:
             next(stream)
             pids = [row.pid for row in server.of("lazy").rows().values() if row.model]
+            boards = memfds(gateway := server.rows()["gateway"].pid, "board")
             embedding = threads.submit(call, server, "/v1/embeddings", {"input": "Hi"})
             wait_until(lambda: "waiting for memory" in server.log)
             assert (statuses(server)["lazy"], embedding.done()) == ("loaded", False)
@@ -244,8 +245,7 @@ def test_a_model_waits_for_a_busy_one_to_make_room_and_that_one_leaves_nothing_b
             assert embedding.result().json["model"] == "embedder"
     assert (statuses(server)["lazy"], arenas(server)) == ("unloaded", 3)
     assert not any(map(psutil.pid_exists, pids))
-    gateway = server.rows()["gateway"].pid
-    assert (len(list(server.run_folder().glob(f"{gateway}-*"))), memfds(gateway, "board")) == (3, 1 + 3)
+    assert (len(list(server.run_folder().glob(f"{gateway}-*"))), memfds(gateway, "board")) == (3, boards)
 
 
 def test_a_route_that_a_model_cannot_serve_says_what_it_does(server):

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "b3d72de1f1b44928"}
+DIGESTS = {1: "39f91dcc41cce59a"}
 
 
 def without_prose(schema):

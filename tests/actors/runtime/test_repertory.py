@@ -1,12 +1,14 @@
 """Which models are loaded, told as stories with no process."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from greenroom.actors.runtime.planning import Hardware, make_claim, make_plan
+from greenroom.actors.runtime.supervisor.house import Show
 from greenroom.actors.runtime.supervisor.repertory import Allow, Phase, Repertory, Stop
 from greenroom.messages.config import Options
 from greenroom.messages.control import Claim
@@ -168,6 +170,8 @@ def test_a_failed_load_is_tried_again_ever_more_slowly_and_a_lazy_one_only_if_it
         assert orders == ["Start a"]
         waits_s.append(story.now_s - failed_s)
     assert waits_s == [5, 10, 20, 40, 80, 160, 300, 300]
+    shown = [Show(booking, Mock(), {}).listing().problem for booking in (a, b)]
+    assert (b.problem, shown) == ("no", ["Loading failed: no.", None])  # The start-up goes by the former.
     assert story.review("b") == ["Start b"]
 
 
