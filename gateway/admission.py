@@ -61,8 +61,8 @@ class Admission:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """A request that waits for its model to load counts as one sequence."""
-        if self._held.total() >= self.most:
+        """A request that waits for its model to load counts as one sequence. Together they have a tenant's share."""
+        if self._held.total() >= self.most and not self._is_within_share(None, 1):
             raise self._overloaded()
         self._held[None] += 1
         try:
@@ -70,7 +70,7 @@ class Admission:
         finally:
             self._held[None] -= 1
 
-    def _is_within_share(self, tenant: str, sequences: int) -> bool:
+    def _is_within_share(self, tenant: str | None, sequences: int) -> bool:
         return self._share < self.most and self._held[tenant] + sequences <= self._share
 
     def _overloaded(self) -> ApiError:

@@ -62,5 +62,12 @@ def test_requests_that_wait_for_a_model_are_part_of_the_queue():
     admission.enter("a", 1)
 
 
+def test_a_key_that_fills_the_queue_does_not_keep_the_others_from_loading_a_model():
+    admission = Admission(Options(max_num_queued_reqs=2), 2)
+    admission.enter("a", 2)
+    with admission.waiting(), pytest.raises(ApiError, match="overloaded"), admission.waiting():
+        pass
+
+
 def test_a_request_that_could_never_fit_is_not_told_to_retry():
     assert refusal(Admission(Options(max_num_queued_reqs=4), 0), sequences=5)[0] == 400
