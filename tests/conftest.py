@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+import structlog
 
 # Triton reads this when it is first imported, which torch or transformers may do.
 if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/kfd")):
@@ -55,6 +56,14 @@ def tiny_server(_tiny_server):
 @pytest.fixture
 def real_server(_real_server):
     yield from _clean_afterwards(_real_server)
+
+
+@pytest.fixture(autouse=True)
+def _log_level_stays():
+    """A command that runs in a test's own process sets it, which would hide a later test's warnings."""
+    wrapper_class = structlog.get_config()["wrapper_class"]
+    yield
+    structlog.configure(wrapper_class=wrapper_class)
 
 
 def _clean_afterwards(server):

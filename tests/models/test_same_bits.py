@@ -19,7 +19,7 @@ def test_a_drift_in_any_one_of_a_gpus_decode_sizes_is_noticed(seats):
             drift = next(size for size in sizes if size.holds(step)) == drifting
             return [Pick(0, None, (Logprobs(-1.0 - drift, (), 1),) * len(chunk.targets)) for chunk in chunks]
 
-        info = SimpleNamespace(vocab_size=10, cache_groups=())
+        info = SimpleNamespace(vocab_size=10, cache_groups=(), pooler=None)
         return gives_same_bits(SimpleNamespace(info=info, limits=StepLimits(4096, 8192), run=run), seats)
 
     assert passes(None)

@@ -80,6 +80,14 @@ def test_a_whole_span_longer_than_a_step_is_not_starved_by_streams():
     calm.finish()
 
 
+def test_a_step_overdraws_its_budget_by_no_more_than_one_whole_span():
+    calm = Calm(step_tokens=8, whole_tokens=40, step_patches=1000)
+    for tokens in range(40, 32, -1):  # The eldest and the shortest each get a share.
+        calm.ask((WHOLE_RED,) * tokens + (2,), max_tokens=1)
+    calm.finish()
+    assert 40 <= calm.world.model.largest_step_tokens < 8 + 40
+
+
 def test_a_match_may_end_inside_a_whole_span():
     calm = Calm(whole_tokens=40)
     picture = calm.prompt(3) + (WHOLE_RED,) * 40
