@@ -63,6 +63,7 @@ class Setup(Message, frozen=True):
     frames_fd: int = -1  # The host memory that pages are copied to.
     run_folder: str = ""  # Private to this server, and removed when it stops.
     label: str = ""  # The model's name, if the server has several.
+    replica: int = 0  # No other live cast of its model has this number.
     bill: Bill = Bill()  # For the gateway.
 
 

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "39f91dcc41cce59a"}
+DIGESTS = {1: "2d09b79f9ba28fb6"}
 
 
 def without_prose(schema):
