@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from greenroom.messages.base import Value
+from greenroom.messages.kv_events import KvEventsConfig
 from greenroom.messages.linears import LinearLayer
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 from greenroom.messages.speculation import Speculation
@@ -133,6 +134,10 @@ class Options(Value, frozen=True):
     cache_retention_share: Annotated[
         float, Meta(ge=0, le=1, description="The share of the KV cache that clients may ask to have evicted last.")
     ] = 0.5
+    kv_events_config: Annotated[
+        KvEventsConfig | None,
+        Meta(description="Where to publish KV events for routers, as JSON. They hold prompts. Default: off."),
+    ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),

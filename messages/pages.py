@@ -5,6 +5,7 @@ from greenroom.messages.model import Pool
 from greenroom.messages.steps import Pages
 
 WARMTH_STEPS = 8
+MEDIA_BIT = 1 << 63  # Set in the hash that the prefix cache has in place of a medium's tokens.
 
 
 class Mark(Value, frozen=True):
@@ -15,12 +16,14 @@ class Mark(Value, frozen=True):
 
 
 class Interest(Value, frozen=True):
-    """Who uses a prefix, when, and what of it they want kept. It decides only what is evicted first."""
+    """Who uses a prefix, when, and what of it they want kept. It decides what is evicted and published."""
 
     tenant: str = ""
     priority: int = 0
     arrived_ns: int = 0  # The KV manager's only clock.
     marks: tuple[Mark, ...] = ()
+    adapter: str = ""  # Its name.
+    private: bool = False  # Another request with the same tokens and adapter might not find its pages.
 
 
 class Match(Message, frozen=True):

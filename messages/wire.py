@@ -2,7 +2,7 @@
 
 import msgspec
 
-from greenroom.messages import adapters, backstage, cast, control, pages, requests, steps, tiers
+from greenroom.messages import adapters, backstage, cast, control, kv_events, pages, requests, steps, tiers
 from greenroom.messages.base import Message
 
 # Raise this with any change to a wire type: `greenroom swap` refuses code that has another number.
@@ -43,6 +43,8 @@ CoreMessage = (
     | pages.Want
     | pages.Grant
     | pages.Holdings
+    | kv_events.KvEvents
+    | kv_events.Subscribed
     | tiers.Copy
     | tiers.Copied
     | tiers.Seek

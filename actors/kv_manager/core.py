@@ -1,22 +1,27 @@
 """The KV manager. To it a checkpoint of recurrent state is one more page, from a pool of its own."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
 from greenroom.actors.kv_manager.checkpoints import Surveyor, Trail
+from greenroom.actors.kv_manager.fronts import Fronts
+from greenroom.actors.kv_manager.herald import Herald, HeraldState
 from greenroom.actors.kv_manager.lookout import Lookout
+from greenroom.actors.kv_manager.publisher import endpoints_of, require_free
 from greenroom.actors.kv_manager.retention import lifetimes
 from greenroom.actors.kv_manager.stock import Stock
-from greenroom.actors.kv_manager.tiers import Porter, Tiers, TiersState
+from greenroom.actors.kv_manager.tiers import Tiers, TiersState
 from greenroom.actors.kv_manager.tree import node_key, page_digests, resumable_depth, root_digest
 from greenroom.actors.runtime.board import Board
-from greenroom.actors.runtime.core import Core, Front, Submit
+from greenroom.actors.runtime.core import Core, Front, Outside, StartError, Submit
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.kv_events import Subscribed
 from greenroom.messages.model import NO_PAGE, Pool
 from greenroom.messages.pages import Commit, Grant, Holdings, Interest, Match, Matched, Release, Unwatch, Want, Watch
 from greenroom.messages.requests import Census
@@ -51,6 +56,7 @@ class KvState(msgspec.Struct):
     generation: int = 0
     surveyor: Surveyor = msgspec.field(default_factory=Surveyor)
     lookout: Lookout = msgspec.field(default_factory=Lookout)
+    herald: HeraldState = msgspec.field(default_factory=HeraldState)
     holders: dict[str, Holder] = {}
     parked: dict[str, Parked] = {}
     claimants: dict[bytes, str] = {}
@@ -64,20 +70,33 @@ class KvState(msgspec.Struct):
 class KvManager(Core[KvState]):
     actor = Actor.KV_MANAGER
 
-    def __init__(self, plan: Plan, board: Board) -> None:
+    def __init__(self, plan: Plan, board: Board, *, publishes: bool = False, names_last: bool = True) -> None:
         super().__init__(plan, board, KvState.empty(plan))
+        self._publishes = publishes
+        self._names_last = names_last
         self._groups = plan.model.cache_groups
         self._has_state = self._groups[-1].pool is Pool.SLOTS
         # A group that keeps its whole path shows best how much of a prompt is cached.
         self._telltale = min(range(len(self._groups)), key=lambda number: self._groups[number].first_kept(1 << 30))
-        self._open_tiers()
+        self._open_parts()
+
+    @classmethod
+    def preload(cls, setup: Setup) -> None:
+        for endpoint in endpoints_of(setup) if setup.plan is None else ():  # Later, the ports are this cast's own.
+            require_free(endpoint)
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        return cls(plan, board)
+        publishes, short_tokens = bool(endpoints_of(setup)), plan.model.short_rope_tokens
+        if publishes and short_tokens and plan.context_tokens > short_tokens:
+            raise StartError(
+                f"--kv-events-config: the KV of {plan.model.architecture} depends on how long a request may grow, "
+                f"which no event can say: lower --max-model-len to {short_tokens}"
+            )
+        return cls(plan, board, publishes=publishes, names_last=not setup.options.lora_folder)
 
     def front(self, setup: Setup, submit: Submit) -> Front | None:
-        return Porter.open(setup, self.plan, submit) if self.plan.tiering else None
+        return Fronts(setup, self.plan, submit) or None
 
     def receive(self, message: CoreMessage) -> None:
         match message:
@@ -99,6 +118,8 @@ class KvManager(Core[KvState]):
                 self._adopt(message)
             case Copied() | Filed() | Overdue():
                 self._tiers.receive(message)
+            case Subscribed() if self._herald:
+                self._herald.recite()
             case Census():
                 self.send(Actor.GATEWAY, Tallies(tuple(self._tiers.tallies())), message.gateway)
 
@@ -122,6 +143,8 @@ class KvManager(Core[KvState]):
         self._tiers.saver.advance()
         for warmth in self.state.lookout.news(self.state.stocks[self._groups[self._telltale].pool].tree):
             self.send(Actor.SCHEDULER, warmth)
+        if self._herald:
+            self._publish(self._herald)
         for stock in self.state.stocks:
             stock.tree.changes.clear()
 
@@ -129,7 +152,7 @@ class KvManager(Core[KvState]):
         return len(self.state.holders) + len(self.state.parked) + self._tiers.saver.is_busy
 
     def restored(self) -> None:
-        self._open_tiers()
+        self._open_parts()
 
     def audit(self) -> None:
         """Check that every page and slot has one owner, and that the trees agree with their holders."""
@@ -150,8 +173,20 @@ class KvManager(Core[KvState]):
         assert state.tiers.restorer.restores.keys() <= state.parked.keys()
         self._tiers.audit()
 
-    def _open_tiers(self) -> None:
+    def _open_parts(self) -> None:
         self._tiers = Tiers(self.state.tiers, self.plan, self.state.stocks, self.send)
+        herald = Herald(self.state.herald, self._groups, self._has, names_last=self._names_last)
+        self._herald = herald if self._publishes else None
+
+    def _has(self, key: bytes) -> bool:
+        return key in self.state.stocks[self._groups[key[-1]].pool].tree.nodes
+
+    def _publish(self, herald: Herald) -> None:
+        for stock in self.state.stocks:
+            for key in stock.tree.changes:
+                herald.changed(key)
+        for batch in herald.news():
+            self.send(Outside.CLIENT, batch)
 
     def _grant(self, want: Want) -> None:
         if not (pages := self._tiers.lease(want.pool, want.count)) and self._tiers.holds_any(want.pool):
@@ -181,7 +216,7 @@ class KvManager(Core[KvState]):
             state.parked[match.id] = request
             return
         pages = tuple(self._cached_table(number, digests[:depth]) for number in range(len(self._groups)))
-        holder = self._add_holder(match.id, match.salt, len(match.tokens), digests, pages, match.interest)
+        holder = self._add_holder(match.id, match.salt, match.tokens, digests, pages, match.interest)
         self.send(Actor.SCHEDULER, Matched(match.id, match.admission, pages, holder.trail.stops))
 
     def _resumable_depth(self, digests: list[bytes]) -> int:
@@ -194,19 +229,19 @@ class KvManager(Core[KvState]):
         return tuple([tree.page(node_key(x, number)) if index in kept else NO_PAGE for index, x in enumerate(digests)])
 
     def _add_holder(
-        self, holder_id: str, salt: str, tokens: int, digests: list[bytes], pages: Pages, interest: Interest
+        self, holder_id: str, salt: str, tokens: Sequence[int], digests: list[bytes], pages: Pages, interest: Interest
     ) -> Holder:
         state, depth = self.state, len(pages[0])
         trail, coming = Trail(), digests[depth:]
         if self._has_state:
-            trail = state.surveyor.plan(digests, tokens, depth, interest.marks)
+            trail = state.surveyor.plan(digests, len(tokens), depth, interest.marks)
             coming = [digests[stop - 1] for stop in trail.stops]
         claims = [digest for digest in coming if digest not in state.claimants]
         state.claimants.update(dict.fromkeys(claims, holder_id))
         holder = Holder(root_digest(salt), [[] for _ in self._groups], trail, claims, interest)
         state.holders[holder_id] = holder
         self._retain(interest, digests, depth)
-        self._extend(holder, digests[:depth], pages, lasting=True)
+        self._extend(holder, digests[:depth], tokens, pages, lasting=True)
         return holder
 
     def _retain(self, interest: Interest, digests: list[bytes], depth: int) -> None:
@@ -227,7 +262,7 @@ class KvManager(Core[KvState]):
         digests = page_digests(holder.digests[-1] if before else holder.root, commit.tokens)
         depth = before + len(digests)
         lasting = holder.trail.lasts(depth)
-        self._extend(holder, digests, commit.pages, lasting=lasting)
+        self._extend(holder, digests, commit.tokens, commit.pages, lasting=lasting)
         self._withdraw_claims(commit.id, digests)
         if self.plan.tiering:  # A checkpoint that won't last is saved only if its sequence ends there.
             self._tiers.saver.filled(self._keys(digests, len(self._groups) - (self._has_state and not lasting)))
@@ -239,7 +274,9 @@ class KvManager(Core[KvState]):
             slots = self.state.stocks[Pool.SLOTS]
             slots.free += slots.tree.forget(node_key(holder.digests[needless - 1], len(self._groups) - 1))
 
-    def _extend(self, holder: Holder, digests: list[bytes], pages: Pages, *, lasting: bool) -> None:
+    def _extend(
+        self, holder: Holder, digests: list[bytes], tokens: Sequence[int], pages: Pages, *, lasting: bool
+    ) -> None:
         parents, priority = [holder.digests[-1] if holder.digests else None, *digests], holder.interest.priority
         for number, group in enumerate(self._groups):
             stock = self.state.stocks[group.pool]
@@ -249,6 +286,8 @@ class KvManager(Core[KvState]):
                     stock.free += stock.tree.hold(parent_key, key, page, lasting=lasting, priority=priority)
             holder.tables[number] += pages[number]
         holder.digests += digests
+        if self._herald:
+            self._herald.extended(parents[0], digests, tokens, holder.interest)
 
     def _let_go(self, holder: Holder, number: int, index: int) -> None:
         table, stock = holder.tables[number], self.state.stocks[self._groups[number].pool]
@@ -299,11 +338,11 @@ class KvManager(Core[KvState]):
             self._release(holder_id)
         if holdings.generation != self.state.generation:
             self.state = replace(KvState.empty(self.plan, holdings.generation), tiers=self.state.tiers)
-            self._open_tiers()
+            self._open_parts()
         state = self.state
         for holding in holdings.sequences:
             digests = page_digests(root_digest(holding.salt), holding.tokens)
-            self._add_holder(holding.id, holding.salt, len(holding.tokens), digests, holding.pages, holding.interest)
+            self._add_holder(holding.id, holding.salt, holding.tokens, digests, holding.pages, holding.interest)
         for pool, stock in zip(Pool, state.stocks, strict=True):
             stock.adopt([*holdings.leased[pool], *self._tiers.restorer.leased(pool)])
         if self.plan.tiering and holdings.generation == self.roster.generation:

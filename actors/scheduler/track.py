@@ -8,7 +8,7 @@ import msgspec
 
 from greenroom.messages.media import Span
 from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
-from greenroom.messages.pages import Holding, Interest
+from greenroom.messages.pages import MEDIA_BIT, Holding, Interest
 from greenroom.messages.requests import Sequence
 from greenroom.messages.steps import Pages, Terms
 
@@ -100,8 +100,9 @@ class Track(msgspec.Struct, eq=False):
 
     @property
     def interest(self) -> Interest:
-        sequence = self.sequence
-        return Interest(sequence.tenant, sequence.job.priority, sequence.arrived_ns, sequence.job.marks)
+        sequence, job = self.sequence, self.sequence.job
+        adapter, private = job.adapter.name if job.adapter else "", bool(job.cache_salt) or not job.reads_cache
+        return Interest(sequence.tenant, job.priority, sequence.arrived_ns, job.marks, adapter, private)
 
     @property
     def matchable(self) -> tuple[int, ...]:
@@ -136,7 +137,7 @@ class Track(msgspec.Struct, eq=False):
         """Its tokens as the prefix cache knows them: those that stand for a medium are its content's hash."""
         keys = self.tokens[start:stop]
         for span in self.spans_within(start, stop):
-            key = int.from_bytes(blake2b(span.content.encode(), digest_size=8).digest()) | 1 << 63
+            key = int.from_bytes(blake2b(span.content.encode(), digest_size=8).digest()) | MEDIA_BIT
             first, last = max(span.start, start) - start, min(span.end, stop) - start
             keys[first:last] = [key] * (last - first) if span.digest else keys[first:last]
         return tuple(keys)

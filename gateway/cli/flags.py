@@ -11,6 +11,7 @@ from msgspec import inspect as types
 
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.messages.config import Options
+from greenroom.messages.kv_events import parse_kv_events
 from greenroom.messages.speculation import Speculation, parse_speculation
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
@@ -78,6 +79,8 @@ def read_options(values: Mapping[str, Any]) -> Options:
                 typed[field] = parse_size(value)
             elif field == "speculative_config" and isinstance(value, str | Mapping):
                 typed[field] = parse_speculation(value)
+            elif field == "kv_events_config" and isinstance(value, str | Mapping):
+                typed[field] = parse_kv_events(value)
         except (CommandError, ValueError) as error:
             raise InvalidOption(field, str(error)) from error
     try:

@@ -52,7 +52,17 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
         raise CommandError(f"{count} models are named {name}: give each a served_model_name in a --config file")
     if len(models) > MAX_MODELS:
         raise CommandError(f"a server lists at most {MAX_MODELS} models")
+    _refuse_shared_endpoints(models)
     return models
+
+
+def _refuse_shared_endpoints(models: list[Options]) -> None:
+    claims = Counter(claim for one in models if one.kv_events_config for claim in one.kv_events_config.claims(1))
+    for claim in (claim for claim, count in claims.items() if count > 1):
+        raise CommandError(
+            f"--kv-events-config: {claim} is used twice. Each model needs its own endpoints, set in a --config file, "
+            "and each replica adds its number to their ports"
+        )
 
 
 def _refuse_loose_values(words: list[str], names: list[str]) -> None:

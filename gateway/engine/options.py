@@ -22,6 +22,7 @@ _FOR_A_PUBLIC_SERVER = (
     "ssl_",
     "allowed_origins",
     "lora_folder",
+    "kv_events_config",
     "lazy_load",
     "idle_timeout",
     "load_timeout",

@@ -1,10 +1,12 @@
 """Real servers whose pages go to host memory and to a disk folder."""
 
+import json
 import os
 import shutil
 from signal import SIGKILL, SIGSEGV
 
 import pytest
+import zmq
 
 from tests.calls import metric
 from tests.chaos.workload import FLAGS, calm_answers, under_load
@@ -12,7 +14,8 @@ from tests.checkpoints import tiny_checkpoint
 from tests.disks import page_files
 from tests.models.families.saved import Saved
 from tests.models.families.tiny import qwen3_5
-from tests.servers import ONE_THREAD, greenroom, serve
+from tests.routers import Mirror, reserved_port
+from tests.servers import ONE_THREAD, greenroom, serve, wait_until
 
 PROMPT = {"prompt": list(range(10, 210)), "seed": 1, "max_tokens": 8, "logprobs": 2}
 CACHED_TOKENS = 192
@@ -81,15 +84,55 @@ def test_a_hybrids_state_outlives_the_server(tmp_path):
     assert (found[1], found[1].cached_tokens) == (found[0], CACHED_TOKENS)
 
 
-def test_requests_outlive_kills_while_their_pages_come_and_go(tiny_model, tiny_adapters, calm, tmp_path):
-    tiers = "--kv-offloading-size", 0.0002, "--kv-disk-folder", tmp_path, "--kv-disk-bytes", "4M"
+@pytest.fixture(scope="module")
+def cramped(tiny_model, tiny_adapters, tmp_path_factory):
+    """A server with small tiers, its disk's folder, and the port of its KV events."""
+    folder = tmp_path_factory.mktemp("kv")
+    tiers = "--kv-offloading-size", 0.0002, "--kv-disk-folder", folder, "--kv-disk-bytes", "4M"
     small = "--max-model-len", 512, "--kv-cache-memory-bytes", "300K"
-    with serve(tiny_model, *FLAGS, *ONE_THREAD, *tiny_adapters, *tiers, *small) as server:
-        with under_load(server, calm) as load:
-            for actor, number in ("kv_manager", SIGKILL), ("executor", SIGSEGV), ("scheduler", SIGKILL):
-                load.wait_for_answers()
-                server.kill(actor, number)
+    with reserved_port() as port:
+        events = "--kv-events-config", json.dumps({"enable_kv_cache_events": True, "endpoint": f"tcp://*:{port}"})
+        with serve(tiny_model, *FLAGS, *ONE_THREAD, *tiny_adapters, *tiers, *small, *events) as server:
+            yield server, folder, port
+
+
+def test_requests_outlive_kills_while_their_pages_come_and_go(cramped, calm):
+    server, folder, _ = cramped
+    with under_load(server, calm) as load:
+        for actor, number in ("kv_manager", SIGKILL), ("executor", SIGSEGV), ("scheduler", SIGKILL):
             load.wait_for_answers()
-        for tier in "host", "disk":
-            assert metric(server, "greenroom_kv_tier_read_bytes_total", tier=tier) > 0
-    assert sum(map(os.path.getsize, page_files(tmp_path))) <= 4 << 20
+            server.kill(actor, number)
+        load.wait_for_answers()
+    for tier in "host", "disk":
+        assert metric(server, "greenroom_kv_tier_read_bytes_total", tier=tier) > 0
+    server.wait_until_idle()
+    assert sum(map(os.path.getsize, page_files(folder))) <= 4 << 20
+
+
+def test_a_router_follows_the_cache_through_a_kill_of_its_manager(cramped):
+    server, _, port = cramped
+    prompt, mirror, numbers = PROMPT["prompt"], Mirror(), []
+    cold = ask(server)
+    with zmq.Context() as context, context.socket(zmq.SUB) as router:
+        router.subscribe(b"")
+        router.connect(f"tcp://127.0.0.1:{port}")
+
+        def expects(tokens, adapter=None):
+            while router.poll(0):
+                _, number, payload = router.recv_multipart()
+                numbers.append(number)
+                mirror.read(payload)
+            return mirror.cached_tokens(prompt, adapter) == tokens
+
+        wait_until(lambda: expects(CACHED_TOKENS), "news of what was cached before the router came")
+        assert ask(server).cached_tokens == CACHED_TOKENS
+        server.wait_until_idle()
+        server.kill("kv_manager")
+        wait_until(lambda: expects(0), "news that all was cleared")
+        ask(server, cache_salt="secret")
+        ask(server, model="red")
+        wait_until(lambda: expects(CACHED_TOKENS, "red"), "news of the adapter's pages")
+        assert expects(0)
+        assert ask(server) == cold
+        wait_until(lambda: expects(CACHED_TOKENS), "news of the pages that came back from the disk")
+    assert numbers == sorted(set(numbers)), "a router would drop batches as repeats"
