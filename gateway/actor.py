@@ -19,6 +19,7 @@ from greenroom.gateway.http.desk import Desk
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.server import HttpServer
 from greenroom.gateway.http.status import StatusRoutes
+from greenroom.gateway.http.team import Teams
 from greenroom.gateway.ledger import Ledger
 from greenroom.gateway.media.intake import Intake
 from greenroom.gateway.metrics import Meter
@@ -27,6 +28,8 @@ from greenroom.gateway.openai.models import ModelRoutes
 from greenroom.gateway.openai.routes import OpenAiRoutes
 from greenroom.gateway.openai.tokens import TokenRoutes
 from greenroom.gateway.pooling.routes import PoolingRoutes
+from greenroom.gateway.replicas.policies import POLICIES
+from greenroom.gateway.replicas.replica import Replica
 from greenroom.gateway.responses.responder import Responder
 from greenroom.gateway.responses.routes import ResponsesRoutes
 from greenroom.gateway.responses.store import Store
@@ -57,7 +60,9 @@ class HttpFront:
         directory = Directory(setup.bill, self._contents)
         self._reception = reception = Reception(directory, self._admission, setup.options, tell)
         self._server = server = HttpServer(setup.listener_fd, reception, access)
-        server.add(StatusRoutes(reception, self._meters).routes())
+        self._teams = Teams(reception)
+        self._booths: list[Booth] = []
+        server.add(StatusRoutes(reception, self._meters, self._booths).routes())
         server.add(ModelRoutes(directory).routes())
         server.add(OpenAiRoutes(reception).routes())
         server.add(PoolingRoutes(reception).routes())
@@ -78,7 +83,12 @@ class HttpFront:
             self._server.drain(news.grace_s)
 
     def welcome(self, setup: Setup, plan: Plan, submit: Submit) -> Front:
+        replica = Replica(setup.replica, plan, submit)
+        return Booth(replica, partial(self._teams.join, replica, partial(self._desk, setup, plan)), self._booths)
+
+    def _desk(self, setup: Setup, plan: Plan) -> Desk:
         options = setup.options
-        exchange = Exchange(plan, submit, self._admission, self._meters[plan.served_name], setup.label)
+        policy = POLICIES[options.routing_policy]()
+        exchange = Exchange(plan, policy, self._admission, self._meters[plan.served_name], setup.label)
         catalog, intake = Catalog(plan, options, self._contents), Intake(plan, options, self._contents)
-        return Booth(Desk(plan, catalog, intake, exchange, options.request_timeout), self._reception)
+        return Desk(plan, catalog, intake, exchange, options.request_timeout)

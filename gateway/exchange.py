@@ -1,10 +1,10 @@
-"""Where a protocol hands in requests for one cast, and awaits their answers."""
+"""Where a protocol hands in requests for one model, and awaits their answers."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -16,16 +16,13 @@ from greenroom.actors.runtime.logs import about_model
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.answer import Answer
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.metrics import Meter, Readings
-from greenroom.messages.cast import Roster
+from greenroom.gateway.metrics import Meter
+from greenroom.gateway.replicas.policies import Policy
+from greenroom.gateway.replicas.router import Router
 from greenroom.messages.config import Plan
-from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Job, Load, Request
-from greenroom.messages.tiers import Tallies
-from greenroom.messages.wire import CoreMessage
+from greenroom.messages.requests import Cancel, Delta, Encoded, Failed, Job, Request
 
 log = structlog.get_logger()
-
-_CENSUS_PATIENCE_S = 0.5
 
 
 @dataclass
@@ -39,19 +36,17 @@ class _Slot:
 
 
 class Exchange:
-    def __init__(self, plan: Plan, submit: Submit, admission: Admission, meter: Meter, label: str) -> None:
+    def __init__(self, plan: Plan, policy: Policy, admission: Admission, meter: Meter, label: str) -> None:
+        self.router = Router(policy, self.deliver)
         self._meter = meter
-        self._readings = Readings(plan)
         self._log = log.bind(**about_model(label))
-        self._submit = submit
+        self._submit: Submit = self.router.submit
         self._admission = admission
         self._source_tokens = plan.model.source_tokens
         # Thousands of inputs to pool go a few steps' worth at a time, so that they leave the queue to others too.
         self._at_once = max(1, min(4 * plan.step_sequences, admission.most // 8)) if plan.model.pooler else None
         self._slots: dict[str, _Slot] = {}
         self._refusal: str | None = None
-        self._counted = asyncio.Event()
-        self._tallied = asyncio.Event()
 
     @contextmanager
     def admit(self, tenant: str, sequences: int, *, counted: bool) -> Iterator[None]:
@@ -88,37 +83,17 @@ class Exchange:
                 self._submit(*(Cancel(request.id) for request in requests))
             self._account_for(requests[0].id, answer, time.monotonic() - opened_s)
 
-    def deliver(self, message: CoreMessage) -> None:
-        match message:
-            case Delta() | Encoded() | Failed() if (slot := self._slots.get(message.id)) and not slot.answer.failure:
-                slot.answer.take(slot.choice, message)
-                if isinstance(message, Delta):
-                    self._count(slot, message)
-                    self._top_up(slot)
-                elif isinstance(message, Encoded) and message.job and not slot.request.choice:
-                    self._admission.tokens.spend(slot.request.tenant, self._prompt_tokens(message.job))
-            case Roster():
-                self._readings.roster = message
-            case Load():
-                self._readings.load = message
-                self._counted.set()
-            case Tallies():
-                self._readings.tallies = message
-                self._tallied.set()
-
-    async def take_census(self) -> Readings:
-        """While an actor is being replaced, its last answer stands."""
-        self._counted.clear()
-        self._tallied.clear()
-        self._submit(Census())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CENSUS_PATIENCE_S):
-                await self._counted.wait()
-                await self._tallied.wait()
-        return self._readings
+    def deliver(self, message: Encoded | Delta | Failed) -> None:
+        if (slot := self._slots.get(message.id)) and not slot.answer.failure:
+            slot.answer.take(slot.choice, message)
+            if isinstance(message, Delta):
+                self._count(slot, message)
+                self._top_up(slot)
+            elif isinstance(message, Encoded) and message.job and not slot.request.choice:
+                self._admission.tokens.spend(slot.request.tenant, self._prompt_tokens(message.job))
 
     def close(self, reason: str) -> None:
-        """The ledger has gone. If that is because the server has, open streams are to be cut, and can be resumed."""
+        """The last ledger has gone. If the server has too, open streams are to be cut, and can be resumed."""
         self._refusal, self._submit = reason, lambda *_: None
 
     def cut_short(self, reason: str) -> None:

@@ -13,7 +13,7 @@ from greenroom.messages.cast import Actor, Drain, Progress, Roster, Verdict
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.prompts import Canary, Settings, media_of
-from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Job, Load, Request, Sequence
+from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Handover, Job, Load, Request, Sequence
 from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
 
@@ -28,6 +28,7 @@ class Entry(msgspec.Struct):
     output_ids: list[int] = []
     text_length: int = 0
     strike: Strike | None = None
+    encode_only: bool = False  # The router will choose where it runs, once it has the job.
 
     @property
     def standing(self) -> Standing | None:
@@ -39,6 +40,7 @@ class LedgerState(msgspec.Struct):
     canary_out: bool = False
     untested_roster: int = 0  # The last one that called for a canary.
     progress_told: bool = False
+    spent_attempts: int = 0  # The highest of any closed entry. A request that is handed over starts above it.
 
 
 class Ledger(Core[LedgerState]):
@@ -54,6 +56,8 @@ class Ledger(Core[LedgerState]):
     def receive(self, message: CoreMessage) -> None:
         if isinstance(message, Request):
             self._open(Entry(replace(message, gateway=self.epoch)))
+        elif isinstance(message, Handover):
+            self._take_over(message)
         elif isinstance(message, Drain | Load | Tallies):
             self.send(Outside.CLIENT, message)
         elif isinstance(message, Census):
@@ -63,6 +67,9 @@ class Ledger(Core[LedgerState]):
             match message:
                 case Delta() if message.attempt == entry.attempt:
                     self._deliver(entry, message)
+                case Encoded() if entry.encode_only:
+                    self._tell_client(entry, message)
+                    self._close(entry)
                 case Encoded() if entry.job is None:
                     entry.job, entry.strike = message.job, None
                     self._tell_client(entry, message)
@@ -93,6 +100,12 @@ class Ledger(Core[LedgerState]):
 
     def queue_depth(self) -> int:
         return len(self.state.entries) - self.state.canary_out
+
+    def _take_over(self, handover: Handover) -> None:
+        entry = Entry(replace(handover.request, gateway=self.epoch), job=handover.job, encode_only=not handover.job)
+        entry.output_ids, entry.text_length = list(handover.output_ids), handover.text_length
+        entry.attempt = self.state.spent_attempts
+        self._open(entry)
 
     def _open(self, entry: Entry) -> None:
         if self.roster.problem:
@@ -137,6 +150,7 @@ class Ledger(Core[LedgerState]):
 
     def _close(self, entry: Entry, error: str | None = None) -> None:
         del self.state.entries[entry.request.id]
+        self.state.spent_attempts = max(self.state.spent_attempts, entry.attempt)
         if entry.job:  # The scheduler knows nothing of stop strings or of clients.
             self.send(Actor.SCHEDULER, Cancel(entry.request.id))
         elif media_of(entry.request.prompt):

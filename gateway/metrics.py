@@ -1,7 +1,7 @@
 """What `/metrics` shows. No label holds anything that a client wrote, except the names of adapters in use."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
@@ -83,8 +83,9 @@ class Meter:
 class Readings:
     """What one cast's actors last said of themselves."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, replica: int) -> None:
         self.plan = plan
+        self.replica = replica
         self.load = Load()
         self.tallies = Tallies()
         self.roster = Roster()
@@ -140,13 +141,17 @@ class Readings:
 
 
 class Page(Collector):
-    def __init__(self, listings: Mapping[str, Listing], meters: Mapping[str, Meter], casts: Iterable[Readings]) -> None:
+    def __init__(self, listings: Mapping[str, Listing], meters: Mapping[str, Meter], casts: Sequence[Readings]) -> None:
         self._families: dict[str, Metric] = {}
         for name, listing in listings.items():
             self._add(name, meters[name].families())
             self._add(name, _standing(listing))
+        replicated = {cast.plan.served_name for cast in casts if cast.replica}
         for cast in casts:
-            self._add(cast.plan.served_name, cast.families())
+            if (name := cast.plan.served_name) in replicated:
+                self._add(name, (*cast.families(), _fitness(cast.roster)), engine=str(cast.replica))
+            else:
+                self._add(name, cast.families())
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -154,12 +159,12 @@ class Page(Collector):
     def collect(self) -> Iterable[Metric]:
         return self._families.values()
 
-    def _add(self, model: str, families: Iterable[Metric]) -> None:
+    def _add(self, model: str, families: Iterable[Metric], **more_labels: str) -> None:
         for family in families:
             for name in filter(None, (family.name, _VLLM_NAMES.get(family.name))):
                 merged = self._families.setdefault(name, Metric(name, family.documentation, family.type))
                 for sample in family.samples:
-                    labels = {"model_name": model, **sample.labels}
+                    labels = {"model_name": model, **more_labels, **sample.labels}
                     merged.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
 
 
@@ -167,6 +172,11 @@ def _standing(listing: Listing) -> Iterator[Metric]:
     yield GaugeMetricFamily("greenroom_model_loaded", "1 while the model is loaded.", listing.status == "loaded")
     meaning = "0 while it is starting, can't be loaded or keeps crashing."
     yield GaugeMetricFamily("greenroom_model_healthy", meaning, listing.problem is None)
+
+
+def _fitness(roster: Roster) -> Metric:
+    meaning = "0 while the replica keeps crashing, or is starting again after all its processes were lost."
+    return GaugeMetricFamily("greenroom_replica_healthy", meaning, not (roster.problem or roster.stalled))
 
 
 def _info(name: str, meaning: str, labels: dict[str, str], value: float) -> Metric:

@@ -53,6 +53,7 @@ class Roster(Message, frozen=True):
     generation: int = 0  # Raised when the KV cache can no longer be trusted.
     crashes: tuple[Crash, ...] = ()  # Those since the last roster.
     problem: str | None = None  # Why requests can't be served.
+    stalled: bool = False  # An actor has gone with its understudy, or again and again. Requests may wait seconds.
 
     def epochs(self, actor: Actor) -> list[int]:
         return [member.epoch for member in self.members if member.actor is actor]

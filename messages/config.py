@@ -18,6 +18,8 @@ _StoredFormat = Literal[
 ]
 QuantizationFlag = Literal[Quantization, _StoredFormat]
 EvictionPolicy = Literal["lru", "lfu", "priority"]
+RoutingPolicy = Literal["cache_aware", "least_loaded", "round_robin"]
+MAX_REPLICAS = 64
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
 # The options that are the server's, and so the same for all its models.
 SERVER_WIDE = (
@@ -142,6 +144,12 @@ class Options(Value, frozen=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
     ] = None
+    data_parallel_size: Annotated[
+        int, Meta(ge=1, le=MAX_REPLICAS, description="Replicas of the model, which share out the cores and the memory.")
+    ] = 1
+    routing_policy: Annotated[
+        RoutingPolicy, Meta(description="Which replica gets a request: cache_aware, least_loaded or round_robin.")
+    ] = "cache_aware"
     speculative_config: Annotated[
         Speculation | None,
         Meta(description='How to draft tokens, as JSON. {"method": "none"} turns it off. Default: ngram.'),

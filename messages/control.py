@@ -27,6 +27,7 @@ class Listing(Value, frozen=True):
     task: Task | None = None  # These are known from its first load on.
     max_model_len: int | None = None
     reranks: bool = False  # It is a classifier with one label.
+    degraded: bool = False  # One of its replicas can't serve just now.
 
 
 class Bill(Message, frozen=True):
@@ -65,6 +66,11 @@ class Setup(Message, frozen=True):
     label: str = ""  # The model's name, if the server has several.
     replica: int = 0  # No other live cast of its model has this number.
     bill: Bill = Bill()  # For the gateway.
+
+    @property
+    def replica_label(self) -> int | None:
+        """None for the cast of a model that was started with no others."""
+        return self.replica if self.replica or self.options.data_parallel_size > 1 else None
 
 
 class Claim(Message, frozen=True):
@@ -138,6 +144,7 @@ class Tap(Message, frozen=True):
 
     address: str
     model: str | None = None  # None is all.
+    replica: int | None = None
 
 
 class Tapped(Message, frozen=True):
@@ -148,6 +155,7 @@ class Tapped(Message, frozen=True):
     receiver: str
     message: Raw
     model: str = ""
+    replica: int | None = None
 
 
 class Inspect(Message, frozen=True):
@@ -156,6 +164,7 @@ class Inspect(Message, frozen=True):
     actor: Actor
     address: str
     model: str | None = None
+    replica: int | None = None
 
 
 class Snapshot(Message, frozen=True):
@@ -178,6 +187,7 @@ class ProcessRow(Value, frozen=True, omit_defaults=False):
     queue_depth: int | None = None
     implementation: str | None = None
     model: str | None = None  # Only if the server has several.
+    replica: int | None = None  # Only if its model has, or has had, several.
 
 
 class Processes(Message, frozen=True):
@@ -194,6 +204,20 @@ class Swap(Message, frozen=True):
     actor: Actor
     implementation: str | None = None
     search_path: tuple[str, ...] = ()
+    model: str | None = None
+    replica: int | None = None  # None is each in turn.
+
+
+class Scale(Message, frozen=True):
+    """`greenroom scale` to supervisor: start or drain replicas until the model has so many."""
+
+    replicas: int
+    model: str | None = None
+
+
+class Roll(Message, frozen=True):
+    """`greenroom roll` to supervisor: replace each replica in turn with one that imports its code afresh."""
+
     model: str | None = None
 
 

@@ -87,6 +87,16 @@ class Encoded(Message, frozen=True):
     spelling: Spelling | None = None
 
 
+class Handover(Message, frozen=True):
+    """Router to the ledger of one of several replicas: go on from here. With no job, an Encoded is all it wants."""
+
+    id: str
+    request: Request
+    job: Job | None = None
+    output_ids: tuple[int, ...] = ()
+    text_length: int = 0
+
+
 class Sequence(Message, frozen=True):
     """Gateway to scheduler: a request's whole state. A later attempt replaces an earlier one."""
 

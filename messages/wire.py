@@ -16,6 +16,7 @@ CoreMessage = (
     | cast.Drain
     | requests.Request
     | requests.Encoded
+    | requests.Handover
     | requests.Sequence
     | requests.Cancel
     | requests.Begin
@@ -78,6 +79,8 @@ ControlMessage = (
     | control.ListProcesses
     | control.Processes
     | control.Swap
+    | control.Scale
+    | control.Roll
     | control.Keep
     | control.Done
 )

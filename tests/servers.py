@@ -51,7 +51,7 @@ class Server:
         self.pid = process.pid
         self.url = self.port = self.model = None  # Known once it is ready.
         self._log_path = log_path
-        self._label = None
+        self._label = self._replica = None
 
     @property
     def log(self):
@@ -62,6 +62,12 @@ class Server:
         """One model of a server that has several, to be treated as a server of its own."""
         view = copy.copy(self)
         view.model = view._label = model
+        return view
+
+    def replica(self, number):
+        """One of a model's replicas, to be looked into as if it were the only one."""
+        view = copy.copy(self)
+        view._replica = number
         return view
 
     def client(self, **options):
@@ -78,7 +84,9 @@ class Server:
         """What `ps` shows, by name: the actors, their understudies and standbys, and the supervisor."""
         with connect(self.port) as server:
             rows = server.ask(ListProcesses(), Processes, PATIENCE_S).rows
-        return {row.actor: row for row in rows if row.model in (None, self._label)}
+        return {
+            row.actor: row for row in rows if row.model in (None, self._label) and row.replica in (None, self._replica)
+        }
 
     def pids(self):
         return {actor: row.pid for actor, row in self._cast().items()}
@@ -96,7 +104,7 @@ class Server:
     def swap(self, actor, implementation=None):
         """Like `greenroom swap` in the repository's root. A refusal is a CommandError."""
         with connect(self.port) as server:
-            server.ask(Swap(Actor(actor), implementation, (str(ROOT),), self._label), Done, PATIENCE_S)
+            server.ask(Swap(Actor(actor), implementation, (str(ROOT),), self._label, self._replica), Done, PATIENCE_S)
 
     def health(self):
         return self.request("/health")[0]
@@ -116,7 +124,7 @@ class Server:
     def snapshot(self, actor):
         self._cast()
         with connect(self.port) as server, server.mailbox() as (address, inbox):
-            server.ask(Inspect(Actor(actor), address, self._label), Done, PATIENCE_S)
+            server.ask(Inspect(Actor(actor), address, self._label, self._replica), Done, PATIENCE_S)
             assert inbox.poll(PATIENCE_S * 1000), f"the {actor} did not answer"
             return unpack(inbox.recv())
 

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
 from greenroom.actors.runtime.link import Link
-from greenroom.actors.runtime.logs import about_model
+from greenroom.actors.runtime.logs import about_cast
 from greenroom.actors.runtime.shell import Shell
 from greenroom.messages.cast import Cue, Drain
 from greenroom.messages.control import Bill, Demand, Engage, Setup
@@ -48,7 +48,7 @@ class GatewayShell:
         assert isinstance(setup, Setup) and setup.plan
         core = self._ledger.build(setup, setup.plan, board)
         shell = Shell(core, setup, link, address, partial(self._front.welcome, setup, setup.plan))
-        with structlog.contextvars.bound_contextvars(**about_model(setup.label)):
+        with structlog.contextvars.bound_contextvars(**about_cast(setup)):
             tasks.start_soon(_keep_ledger, shell, board)
         await shell.on_stage.wait()
 

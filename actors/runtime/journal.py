@@ -65,7 +65,7 @@ class Recorder:
         assert setup.options.record
         self._core = core
         self._setup = replace(setup, options=replace(setup.options, api_key=()))
-        self._folder = Path(setup.options.record)
+        self._folder = replica_folder(Path(setup.options.record), setup.replica_label)
         self._share_bytes = setup.options.record_max_bytes // len(Actor)
         self._fd = -1
         self._room_bytes = 0
@@ -99,6 +99,7 @@ class Recorder:
         self._room_bytes = max(self._share_bytes // _SEGMENTS_KEPT, len(header))
         self._delete_oldest(keep_bytes=self._share_bytes - len(header) - self._room_bytes)
         self.close()
+        self._folder.mkdir(mode=0o700, exist_ok=True)
         path = self._folder / f"{self._core.actor}-{time.time_ns()}.journal"
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._write(MAGIC + header)
@@ -115,6 +116,11 @@ class Recorder:
         while written < len(data):
             written += os.write(self._fd, data[written:])
         return written
+
+
+def replica_folder(folder: Path, replica: int | None) -> Path:
+    """Within its model's. The media stay there, since one replica's tokenizer decodes them for another's executor."""
+    return folder if replica is None else folder / f"replica-{replica}"
 
 
 def segments(folder: Path, actor: Actor) -> list[Path]:

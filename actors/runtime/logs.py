@@ -8,6 +8,8 @@ from pathlib import Path
 
 import structlog
 
+from greenroom.messages.control import Setup
+
 _STDERR_FD = 2
 
 
@@ -38,6 +40,10 @@ def configure_logs(level: str, actor: str) -> None:
 def about_model(label: str) -> dict[str, str]:
     """The field that tells apart the lines of a server's models, if it has several."""
     return {"model": label} if label else {}
+
+
+def about_cast(setup: Setup) -> dict[str, str | int]:
+    return {**about_model(setup.label), **({} if setup.replica_label is None else {"replica": setup.replica})}
 
 
 def describe(error: BaseException) -> str:

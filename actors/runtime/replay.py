@@ -39,7 +39,8 @@ def turns(folder: Path, actor: Actor, implementation: str | None = None) -> Iter
             continue
         name = implementation or header.setup.implementation
         if (key := encode((name, header.plan))) not in cores:
-            options = replace(header.setup.options, record=str(folder))  # It may have been moved, with its media.
+            own = folder if header.setup.replica_label is None else folder.resolve().parent  # The model's.
+            options = replace(header.setup.options, record=str(own))  # It may have been moved, with its media.
             cores[key] = import_core(actor, name).build_for_replay(replace(header.setup, options=options), header.plan)
         core = cores[key]
         core.restore(header.snapshot)

@@ -114,8 +114,9 @@ class Shell:
         self._posted.set()
 
     def _copy_to_taps(self, sends: list[Send]) -> None:
+        cast = self._setup.label, self._setup.replica_label
         for to, message, _ in sends:
-            data = encode(Tapped(time.time_ns(), self._core.actor, to, msgspec.Raw(encode(message)), self._setup.label))
+            data = encode(Tapped(time.time_ns(), self._core.actor, to, msgspec.Raw(encode(message)), *cast))
             for address in self._taps:
                 self._transport.offer(address, data)
 

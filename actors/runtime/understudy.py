@@ -26,7 +26,7 @@ from greenroom.actors.runtime.core import Core, StartError, import_core
 from greenroom.actors.runtime.fates import ended_early
 from greenroom.actors.runtime.gateway_shell import GatewayShell
 from greenroom.actors.runtime.link import Link
-from greenroom.actors.runtime.logs import about_model, configure_logs, describe
+from greenroom.actors.runtime.logs import about_cast, configure_logs, describe
 from greenroom.actors.runtime.prctl import set_name, signal_when_parent_dies
 from greenroom.actors.runtime.rendezvous import address_of
 from greenroom.actors.runtime.shell import Shell
@@ -70,7 +70,7 @@ class Understudy:
         if not isinstance(setup, Setup):
             return
         configure_logs(setup.options.log_level, self._actor)
-        structlog.contextvars.bind_contextvars(**about_model(setup.label))
+        structlog.contextvars.bind_contextvars(**about_cast(setup))
         core.preload(setup)
         gc.freeze()  # The collector has been off since the entrance, and need never look at what the imports made.
         gc.enable()

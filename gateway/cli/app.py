@@ -19,6 +19,8 @@ _MODULES = {
     "bench": "bench",
     "ps": "live",
     "swap": "live",
+    "scale": "live",
+    "roll": "live",
     "tap": "live",
     "inspect": "live",
     "replay": "replay",

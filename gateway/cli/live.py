@@ -15,10 +15,14 @@ from greenroom.gateway.cli.connection import connect
 from greenroom.gateway.cli.documents import about, one_line, to_json, unpack
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.messages.cast import Actor
-from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, Swap, Tap
+from greenroom.messages.config import MAX_REPLICAS
+from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, Roll, Scale, Swap, Tap
 
 Port = Annotated[int, typer.Option(help="The server's HTTP port.")]
 Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if the server has several.")]
+Replica = Annotated[
+    int | None, typer.Option(metavar="N", min=0, max=MAX_REPLICAS, help="Which replica, if the model has several.")
+]
 Full = Annotated[bool, typer.Option("--full", help="Don't shorten long lists and texts.")]
 RequestId = Annotated[str | None, typer.Option(metavar="ID", help="Only what concerns this request: a response's id.")]
 
@@ -33,11 +37,14 @@ def ps(port: Port = 8000, as_json: Annotated[bool, typer.Option("--json", help="
         print(to_json([{**msgspec.to_builtins(row), "memory_bytes": proportional_bytes(row.pid)} for row in rows], 2))
         return
     table = [("ACTOR", "PID", "EPOCH", "RESTARTS", "QUEUE", "MEMORY", "MODEL" * any(row.model for row in rows))]
+    replicas = ["REPLICA", *("-" if row.replica is None else row.replica for row in rows)]
+    replicated = any(row.replica is not None for row in rows)
     for row in rows:
         pid, epoch, restarts, queue = ("-" if n is None else str(n) for n in msgspec.structs.astuple(row)[1:5])
         table.append((row.actor, pid, epoch, restarts, queue, size(proportional_bytes(row.pid)), row.model or ""))
-    for line in table:
-        print("{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}  {}".format(*line).rstrip())
+    for (*line, model), replica in zip(table, replicas, strict=True):
+        cast = f"{replica:>9}" * replicated + f"  {model}"
+        print("{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}{}".format(*line, cast).rstrip())
 
 
 def swap(
@@ -46,13 +53,30 @@ def swap(
         str | None, typer.Argument(help="A class, as package.module:Name. Default: the present one, imported afresh.")
     ] = None,
     model: Model = None,
+    replica: Replica = None,
     port: Port = 8000,
 ) -> None:
     """Replace a live actor with the code that is installed now, or with another implementation."""
     folders = [".", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     search_path = tuple(str(Path(folder).resolve()) for folder in folders)
     with connect(port) as server:
-        print(server.ask(Swap(actor, implementation, search_path, model), Done, timeout_s=None).note)
+        print(server.ask(Swap(actor, implementation, search_path, model, replica), Done, timeout_s=None).note)
+
+
+def scale(
+    replicas: Annotated[int, typer.Argument(metavar="N", min=1, max=MAX_REPLICAS)],
+    model: Model = None,
+    port: Port = 8000,
+) -> None:
+    """Start or drain replicas of a model until it has N."""
+    with connect(port) as server:
+        print(server.ask(Scale(replicas, model), Done, timeout_s=None).note)
+
+
+def roll(model: Model = None, port: Port = 8000) -> None:
+    """Replace each replica of a model in turn with one that runs the code that is installed now."""
+    with connect(port) as server:
+        print(server.ask(Roll(model), Done, timeout_s=None).note)
 
 
 def tap(
@@ -60,11 +84,12 @@ def tap(
     request: RequestId = None,
     full: Full = False,
     model: Model = None,
+    replica: Replica = None,
     port: Port = 8000,
 ) -> None:
     """Print the messages between the actors as they are sent."""
     with connect(port) as server, server.mailbox() as (address, inbox):
-        server.ask(Tap(address, model), Done)
+        server.ask(Tap(address, model, replica), Done)
         typer.echo("Listening. Ctrl-C ends it.", err=True)
         poller = zmq.Poller()
         poller.register(inbox, zmq.POLLIN)
@@ -75,14 +100,15 @@ def tap(
             if message and actor in (None, tapped["sender"], tapped["receiver"]):
                 clock = datetime.fromtimestamp(tapped["time_ns"] / 1e9).strftime("%H:%M:%S.%f")
                 label = [f"[{tapped['model']}]"] if tapped.get("model") and model is None else []
+                label += [f"[replica {tapped['replica']}]"] if "replica" in tapped and replica is None else []
                 way = tapped["sender"], "->", tapped["receiver"]
                 print(clock, *label, *way, one_line(message, full=full), flush=True)
 
 
-def inspect(actor: Actor, model: Model = None, port: Port = 8000) -> None:
+def inspect(actor: Actor, model: Model = None, replica: Replica = None, port: Port = 8000) -> None:
     """Print all that an actor remembers, as JSON."""
     with connect(port) as server, server.mailbox() as (address, inbox):
-        server.ask(Inspect(actor, address, model), Done)
+        server.ask(Inspect(actor, address, model, replica), Done)
         if not inbox.poll(_INSPECT_TIMEOUT_MS):
             raise CommandError(f"the {actor} did not answer")
         snapshot = unpack(inbox.recv())

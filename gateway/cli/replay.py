@@ -9,15 +9,17 @@ from typing import Annotated
 import typer
 
 from greenroom.actors.runtime.imports import keep_torch_out
-from greenroom.actors.runtime.journal import JournalError
+from greenroom.actors.runtime.journal import JournalError, replica_folder
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.replay import Addressed, Turn, first_difference, turns
 from greenroom.gateway.cli.documents import one_line, unpack
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.live import Model
+from greenroom.gateway.cli.live import Model, Replica
 from greenroom.messages.cast import Actor
 from greenroom.messages.wire import encode
+
+_REPLICAS = "replica-[0-9]*/*.journal"
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that was given to --record.")]
 
@@ -32,9 +34,10 @@ def replay(
         int | None, typer.Option(metavar="N", min=1, help="Open a debugger just before the Nth message received.")
     ] = None,
     model: Model = None,
+    replica: Replica = None,
 ) -> None:
     """Run one actor again from its journal, alone, and compare what it sends with what it sent."""
-    folder = journal_of(folder, model)
+    folder = journal_of(folder, model, replica)
     configure_logs("error", actor)
     keep_torch_out(actor)
     sys.path.append(str(Path.cwd()))
@@ -71,9 +74,22 @@ def replay(
     print(f"Compared {compared} messages that the {actor} sent, in answer to {received}: all match.")
 
 
-def journal_of(folder: Path, model: str | None) -> Path:
+def journal_of(folder: Path, model: str | None, replica: int | None) -> Path:
+    """A model that was started alone keeps its first replica's journals in its own folder."""
+    folder = _model_folder(folder, model)
+    numbers = sorted({path.parent.name.removeprefix("replica-") for path in folder.glob(_REPLICAS)})
+    if replica is not None and str(replica) in numbers:
+        return replica_folder(folder, replica)
+    if not replica and (not numbers or any(folder.glob("*.journal"))):
+        return folder
+    problem = "the journals of replicas" if replica is None else f"no journal of replica {replica}"
+    raise CommandError(f"{folder} has {problem}" + f": give --replica with one of {', '.join(numbers)}" * bool(numbers))
+
+
+def _model_folder(folder: Path, model: str | None) -> Path:
     """A server with several models records each in a folder of its own."""
-    within = sorted({path.parent.name for path in folder.glob("*/*.journal")})
+    paths = {*folder.glob("*/*.journal"), *folder.glob(f"*/{_REPLICAS}")} - {*folder.glob(_REPLICAS)}
+    within = sorted({path.relative_to(folder).parts[0] for path in paths})
     if model is None and (not within or any(folder.glob("*.journal"))):
         return folder
     if model is not None and file_name(model) in within:

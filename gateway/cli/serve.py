@@ -50,6 +50,8 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
     name, count = Counter(options.name for options in models).most_common(1)[0]
     if count > 1:
         raise CommandError(f"{count} models are named {name}: give each a served_model_name in a --config file")
+    if any(options.unloads and options.data_parallel_size > 1 for options in models):
+        raise CommandError("a model with --data-parallel-size stays loaded: leave out --lazy-load and --idle-timeout")
     if len(models) > MAX_MODELS:
         raise CommandError(f"a server lists at most {MAX_MODELS} models")
     _refuse_shared_endpoints(models)
@@ -57,7 +59,9 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
 
 
 def _refuse_shared_endpoints(models: list[Options]) -> None:
-    claims = Counter(claim for one in models if one.kv_events_config for claim in one.kv_events_config.claims(1))
+    claims = Counter(
+        claim for one in models if one.kv_events_config for claim in one.kv_events_config.claims(one.data_parallel_size)
+    )
     for claim in (claim for claim, count in claims.items() if count > 1):
         raise CommandError(
             f"--kv-events-config: {claim} is used twice. Each model needs its own endpoints, set in a --config file, "

@@ -26,7 +26,8 @@ class Terminal:
             line = (
                 f"Listing {options.model}, to load on first use" if options.lazy_load else f"Starting {options.model}"
             )
-            print(line, flush=True)
+            replicas = options.data_parallel_size
+            print(line + f", in {replicas} replicas with these sizes each" * (replicas > 1), flush=True)
 
     def loading(self, model: str, news: Loading | Loaded) -> None:
         if isinstance(news, Loading):

@@ -11,7 +11,7 @@ import typer
 from greenroom.actors.runtime.journal import read_records, segments
 from greenroom.gateway.cli.documents import about, one_line, request_ids, to_json, unpack
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.live import Full, Model, RequestId
+from greenroom.gateway.cli.live import Full, Model, Replica, RequestId
 from greenroom.gateway.cli.replay import Folder, journal_of
 from greenroom.messages.cast import Actor
 
@@ -33,9 +33,10 @@ def trace(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: DIR/trace.json.")] = None,
     full: Full = False,
     model: Model = None,
+    replica: Replica = None,
 ) -> None:
     """Write a journal as a timeline that Perfetto opens, or print one request's way through the actors."""
-    folder = journal_of(folder, model)
+    folder = journal_of(folder, model, replica)
     files = [_turns(actor, path) for actor in Actor for path in segments(folder, actor)]
     if not files:
         raise CommandError(f"there is no journal in {folder}")

@@ -23,6 +23,8 @@ _FOR_A_PUBLIC_SERVER = (
     "allowed_origins",
     "lora_folder",
     "kv_events_config",
+    "data_parallel_size",
+    "routing_policy",
     "lazy_load",
     "idle_timeout",
     "load_timeout",

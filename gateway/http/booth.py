@@ -1,30 +1,70 @@
-"""The front of one cast's ledger: it keeps a desk open at the reception for as long as that cast takes requests."""
+"""The front of one cast's ledger: it has the cast in a team from its first canary until it has drained."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import suppress
 
-from greenroom.gateway.http.desk import Desk
-from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.team import Team
+from greenroom.gateway.metrics import Readings
+from greenroom.gateway.replicas.replica import Replica
 from greenroom.messages.cast import STARTING, Drain, Roster
+from greenroom.messages.requests import Census, Delta, Encoded, Failed, Load
+from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import CoreMessage
+
+_CENSUS_PATIENCE_S = 0.5
 
 
 class Booth:
-    def __init__(self, desk: Desk, reception: Reception) -> None:
-        self._desk = desk
-        self._reception = reception
-        self._started = asyncio.Event()
+    def __init__(self, replica: Replica, join: Callable[[], Team], staffed: list["Booth"]) -> None:
+        """It is in `staffed` while it is in a team."""
+        self._replica = replica
+        self._join = join
+        self._staffed = staffed
+        self._team: Team | None = None
+        self._readings = Readings(replica.plan, replica.number)
         self._dismissed = asyncio.Event()
+        self._counted = asyncio.Event()
+        self._tallied = asyncio.Event()
 
     async def run(self) -> None:
         try:
-            await self._started.wait()
-            await self._reception.staff(self._desk, self._dismissed)
+            await self._dismissed.wait()
+            if self._team:
+                await self._team.drain(self._replica)
         finally:
-            self._desk.exchange.close("The model has been unloaded.")
+            if self._team:
+                self._staffed.remove(self)
+                self._team.remove(self._replica)
 
     def deliver(self, message: CoreMessage) -> None:
-        if isinstance(message, Drain):
-            self._dismissed.set()
-        elif isinstance(message, Roster) and message.problem != STARTING:
-            self._started.set()
-        self._desk.exchange.deliver(message)
+        match message:
+            case Delta() | Encoded() | Failed() if self._team:
+                self._team.router.hear(self._replica, message)
+            case Roster():
+                self._readings.roster = self._replica.roster = message
+                if self._team:
+                    self._team.router.hear(self._replica, message)
+                elif message.problem != STARTING:
+                    self._team = self._join()
+                    self._staffed.append(self)
+            case Drain():
+                self._dismissed.set()
+            case Load():
+                self._readings.load = message
+                self._counted.set()
+            case Tallies():
+                self._readings.tallies = message
+                self._tallied.set()
+
+    async def take_census(self) -> Readings:
+        """While an actor is being replaced, its last answer stands."""
+        if self in self._staffed:
+            self._counted.clear()
+            self._tallied.clear()
+            self._replica.submit(Census())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CENSUS_PATIENCE_S):
+                    await self._counted.wait()
+                    await self._tallied.wait()
+        return self._readings

@@ -1,4 +1,4 @@
-"""From the model that a request names to the desk of its cast."""
+"""From the model that a request names to the desk of its casts."""
 
 import asyncio
 from collections import Counter
@@ -71,8 +71,12 @@ class Reception:
             desk.exchange.cut_short(reason)
 
     def _open_desk(self, listing: Listing) -> Desk | None:
-        """None until the bill has the task too, since it comes by another link than the news of the cast."""
-        return next((desk for desk in self.desks if listing.task and desk.plan.served_name == listing.name), None)
+        """None until the bill has the task too, since it comes by another link than the news of the cast.
+
+        A model has two desks while a roll changes its fingerprint.
+        """
+        desks = [desk for desk in self.desks if listing.task and desk.plan.served_name == listing.name]
+        return min(desks, key=lambda desk: desk.exchange.router.strain) if desks[1:] else next(iter(desks), None)
 
     async def _wait(self, name: str, asked: str, tasks: tuple[Task, ...]) -> Desk | None:
         """None if the request named no model, and this one has turned out not to be the one for it."""

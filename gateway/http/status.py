@@ -1,7 +1,7 @@
 """`/health` and `/metrics`."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
 from aiohttp import web
@@ -9,15 +9,17 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response
+from greenroom.gateway.http.booth import Booth
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.metrics import Meter, Page
 from greenroom.messages.cast import STARTING
 
 
 class StatusRoutes:
-    def __init__(self, reception: Reception, meters: Mapping[str, Meter]) -> None:
+    def __init__(self, reception: Reception, meters: Mapping[str, Meter], booths: Sequence[Booth]) -> None:
         self._reception = reception
         self._meters = meters
+        self._booths = booths
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/health", self._health), web.get("/metrics", self._metrics)]
@@ -33,9 +35,10 @@ class StatusRoutes:
             problem = unwell[0].problem if unwell[0].status == "loaded" else "Loading failed."
         if problem:
             raise ApiError(problem, status=HTTPStatus.SERVICE_UNAVAILABLE)
-        return json_response({"status": "degraded" if unwell else "ok"})
+        degraded = unwell or any(listing.degraded for listing in listings)
+        return json_response({"status": "degraded" if degraded else "ok"})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        readings = await asyncio.gather(*(desk.exchange.take_census() for desk in self._reception.desks))
+        readings = await asyncio.gather(*(booth.take_census() for booth in self._booths))
         page = Page(self._reception.directory.listings, self._meters, readings)
         return web.Response(body=page.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

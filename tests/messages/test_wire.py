@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "572cef1d9a330604"}
+DIGESTS = {1: "d4a301627dc74018"}
 
 
 def without_prose(schema):

@@ -113,6 +113,11 @@ class Clients:
         gateway = self.world.player(Actor.GATEWAY)
         if not (gateway and gateway.running and gateway.core.roster.version):
             return None
+        client = self.enrol(request, gateway)
+        self.world.turn(gateway, client.request)
+        return client
+
+    def enrol(self, request, gateway=None):
         number = len(self.all) + 1
         client = Client(replace(request, id=f"r{number}", arrived_ns=number), gateway)
         readable = request.settings.adapter != Adapter("toy", toys.UNREADABLE)
@@ -122,7 +127,6 @@ class Clients:
             unscored = ids[: None if request.settings.prompt_logprobs is None else 1]
             self.world.truths[client.request.id] = [*unscored, *(token for token, _ in client.expected[0])]
         self.all[client.request.id] = client
-        self.world.turn(gateway, client.request)
         return client
 
     def hang_up(self, client):

@@ -309,7 +309,7 @@ class World:
             self._chores.append(lambda: self.start(process.actor))
 
     def _hear(self, news):
-        problem = self.casting.problem
+        health = self.casting.problem, self.casting.stalled
         self.casting.hear(news)
-        if self.casting.problem != problem:
+        if (self.casting.problem, self.casting.stalled) != health:
             self.announce()

@@ -12,6 +12,7 @@ _LONGEST_BACKOFF_S = 5.0
 class Casting:
     def __init__(self) -> None:
         self.problem: str | None = STARTING
+        self.stalled = False  # From when an actor has no understudy, or has to wait for its next try, until a canary.
         self.restarts: Counter[Actor] = Counter()
         self.version = 0
         self.lasting_arena = True
@@ -48,6 +49,7 @@ class Casting:
             self._crashes.append(Crash(actor, suspects, from_outside))
         if actor is Actor.EXECUTOR and own_fault:  # Whatever brought it down may have written anywhere in the KV.
             self._generation += 1
+        self.stalled |= self.backoff_s(actor) > 0
         if self._deaths(actor) >= _CRASH_LOOP_DEATHS:
             self.problem = f"The {actor} keeps crashing."
 
@@ -59,6 +61,7 @@ class Casting:
             case Verdict(error=None):
                 self._deaths_in_a_row.clear()
                 self.problem = None
+                self.stalled &= {member.actor for member in self._members} != set(Actor)
             case Verdict(error=error):
                 self.problem = f"A test request failed. {error}"
 
@@ -69,7 +72,7 @@ class Casting:
     def next_roster(self) -> Roster:
         self.version += 1
         crashes, self._crashes = tuple(self._crashes), []
-        return Roster(self.version, tuple(self._members), self._generation, crashes, self.problem)
+        return Roster(self.version, tuple(self._members), self._generation, crashes, self.problem, self.stalled)
 
     def _deaths(self, actor: Actor) -> int:
         return max(self._deaths_in_a_row[actor].values(), default=0)

@@ -1,5 +1,6 @@
 """One cast at work: the supervisor brings it up, tells it of every change, and takes it down."""
 
+import math
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -83,15 +84,18 @@ class Company:
             for role in self.roles.values():
                 starts.start_soon(role.prepare)
 
-    async def open(self) -> None:
+    async def open(self, patience_s: float = math.inf) -> None:
         """Returns once a request has been through every actor, which takes a gateway."""
         async with anyio.create_task_group() as starts:
             for role in self.roles.values():
                 starts.start_soon(role.open)
         for role in self.roles.values():
             self._tasks.start_soon(role.run)
-        while self.casting.problem == STARTING:
-            await self.stage.news.wait()
+        with anyio.move_on_after(patience_s):
+            while self.casting.problem == STARTING:
+                await self.stage.news.wait()
+        if self.casting.problem == STARTING:
+            raise StartError(f"it served no request in {patience_s:.0f} s")
         if self.casting.problem:
             raise StartError(self.casting.problem)
 
@@ -116,6 +120,10 @@ class Company:
         await self.stage.children.end(self.number)
         for fd in (self._frames_fd, *self._arena_fds):
             os.close(fd)
+
+    @property
+    def scripts(self) -> dict[Actor, Script]:
+        return {actor: role.script for actor, role in self.roles.items()}
 
     def seats_of(self, actor: Actor) -> list[Seat]:
         """Oldest first."""
@@ -183,7 +191,8 @@ class Company:
             seat.tell(self._taps())
 
     def _taps(self) -> Taps:
-        return Taps(tuple(tap.address for tap in self.stage.taps if tap.model in (None, self.setup.options.name)))
+        taps = [tap for tap in self.stage.taps if tap.model in (None, self.setup.options.name)]
+        return Taps(tuple(tap.address for tap in taps if tap.replica in (None, self.setup.replica)))
 
     def _inbox_of(self, gateway: Child) -> Path:
         return self.stage.run_folder / f"{gateway.pid}-{self.number}"
@@ -217,10 +226,10 @@ class Company:
         seat.left.set()
 
     def _hear(self, news: Progress | Verdict) -> None:
-        problem = self.casting.problem
+        health = self.casting.problem, self.casting.stalled
         self.casting.hear(news)
         self.stage.gateways.hear(news)
-        if self.casting.problem != problem:
+        if (self.casting.problem, self.casting.stalled) != health:
             self.announce()
 
     async def _keep_watch(self) -> None:

@@ -1,4 +1,4 @@
-"""The supervisor's end of the control socket, which `greenroom ps`, `swap`, `tap`, `inspect` and the store use."""
+"""The supervisor's end of the control socket, which `greenroom ps`, `swap` and the like use, and the store."""
 
 import os
 import socket
@@ -6,19 +6,34 @@ from contextlib import closing, suppress
 
 import anyio
 import structlog
+from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.link import Link
-from greenroom.actors.runtime.logs import about_model
+from greenroom.actors.runtime.logs import about_cast
 from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Script
 from greenroom.actors.runtime.supervisor.company import Company
 from greenroom.actors.runtime.supervisor.house import House, Show
 from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.repertory import Phase
 from greenroom.actors.runtime.supervisor.role import Role
+from greenroom.actors.runtime.supervisor.scaling import roll, scale
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor
-from greenroom.messages.control import Done, Inspect, Keep, ListProcesses, Processes, ProcessRow, Refused, Swap, Tap
+from greenroom.messages.config import MAX_REPLICAS
+from greenroom.messages.control import (
+    Done,
+    Inspect,
+    Keep,
+    ListProcesses,
+    Processes,
+    ProcessRow,
+    Refused,
+    Roll,
+    Scale,
+    Swap,
+    Tap,
+)
 
 log = structlog.get_logger()
 
@@ -58,37 +73,88 @@ async def _answer(command: Message, house: House) -> Message:
         case ListProcesses():
             return Processes(house.url, (*_rows(house), ProcessRow("supervisor", os.getpid())), house.bill())
         case Inspect():
-            company = _find(house, command.model).company
+            first, *others = shows = _find(house, command.model, command.replica)
+            if others:
+                raise Refusal(f"this model has several replicas: give --replica with one of {_numbers(shows)}")
+            company = first.company
             if not (seats := company.seats_of(command.actor) if company else ()):
                 raise Refusal(f"the {command.actor} isn't running just now" if company else _NOT_LOADED)
             seats[-1].tell(command)
             return Done()
         case Swap():
             return await _swap(command, house)
+        case Scale() | Roll():
+            return await _rescale(command, house)
         case Refused():  # How a link reports a message that it can't decode.
             return command
     raise Refusal(f"{type(command).__name__} is not a command")
 
 
-def _find(house: House, model: str | None) -> Show:
-    found = [show for show in house.shows if model in (None, show.name)]
-    if len(found) != 1:
-        problem = "this server has several models" if found else f"this server has no model {model}"
-        raise Refusal(f"{problem}: give --model with one of {', '.join(show.name for show in house.shows)}")
-    return found[0]
+def _find(house: House, model: str | None, replica: int | None = None) -> list[Show]:
+    """Replicas of one model: all, unless one is asked for."""
+    names = [name for name in house.names if model in (None, name)]
+    if len(names) != 1:
+        problem = "this server has several models" if names else f"this server has no model {model}"
+        raise Refusal(f"{problem}: give --model with one of {', '.join(house.names)}")
+    shows = house.replicas_of(names[0])
+    if found := [show for show in shows if replica in (None, show.setup.replica)]:
+        return found
+    raise Refusal(f"this model has no replica {replica}: give --replica with one of {_numbers(shows)}")
+
+
+def _numbers(shows: list[Show]) -> str:
+    return ", ".join(map(str, sorted(show.setup.replica for show in shows)))
+
+
+def _require_open(house: House) -> None:
+    if not house.ready or house.doors.role.closing:
+        raise Refusal("the server is starting or shutting down")
+
+
+async def _rescale(command: Scale | Roll, house: House) -> Done:
+    _require_open(house)
+    options = _find(house, command.model)[0].setup.options
+    if house.private or options.unloads:
+        raise Refusal("an Engine's model can't have replicas, nor can one with --lazy-load or --idle-timeout")
+    if isinstance(command, Scale) and not 1 <= command.replicas <= MAX_REPLICAS:
+        raise Refusal(f"a model has from 1 to {MAX_REPLICAS} replicas")
+    if house.rescaling:
+        raise Refusal("another scale or roll is under way")
+    house.rescaling = True
+    try:
+        if isinstance(command, Scale):
+            await scale(house, options.name, command.replicas)
+        else:
+            await roll(house, options.name)
+    except StartError as error:
+        raise Refusal(f"{error}; the replicas are now {_numbers(house.replicas_of(options.name))}") from error
+    finally:
+        house.rescaling = False
+    return Done(f"The replicas are now {_numbers(house.replicas_of(options.name))}.")
 
 
 async def _swap(command: Swap, house: House) -> Done:
-    if not house.ready or house.doors.role.closing:
-        raise Refusal("the server is starting or shutting down")
+    _require_open(house)
     if command.actor is Actor.GATEWAY:
         if command.model is not None:
             raise Refusal("there is one gateway for all the models: leave out --model")
+        if command.replica is not None:
+            raise Refusal("there is one gateway for all the replicas: leave out --replica")
         return await _swap_in(command, house.doors.role)
-    show = _find(house, command.model)
+    shows, notes = _find(house, command.model, command.replica), []
+    for show in shows:
+        where = f"replica {show.setup.replica}: " * (len(shows) > 1)
+        try:
+            notes.append(where + (await _swap_within(command, show)).note)
+        except Refusal as refusal:
+            raise Refusal(f"{where}{refusal}" + "; those before it were swapped" * bool(notes)) from refusal
+    return Done("\n".join(notes))
+
+
+async def _swap_within(command: Swap, show: Show) -> Done:
     if not (show.company and show.booking.phase is Phase.SERVING):
         raise Refusal(_NOT_LOADED)
-    with show.kept_loaded(), structlog.contextvars.bound_contextvars(**about_model(show.setup.label)):
+    with show.kept_loaded(), structlog.contextvars.bound_contextvars(**about_cast(show.setup)):
         return await _swap_in(command, show.company.roles[command.actor])
 
 
@@ -108,8 +174,8 @@ async def _tap(command: Tap, link: Link, house: House) -> None:
         for company in house.doors.companies:
             company.announce_taps()
 
-    if command.model is not None:
-        _find(house, command.model)
+    if (command.model, command.replica) != (None, None):
+        _find(house, command.model, command.replica)
     house.stage.taps.append(command)
     announce()
     link.send(Done())
@@ -127,11 +193,13 @@ async def _keep(command: Keep, fds: list[int], link: Link, keeper: Keeper) -> No
 
 
 def _rows(house: House) -> list[ProcessRow]:
-    """Those that are on stage first, and within that by model."""
+    """Those that are on stage first, and within that by cast."""
     rows = []
+    replicated = {show.name for show in house.shows if show.setup.replica_label is not None}
     for company in (None, *(show.company for show in house.shows if show.company)):
+        replica = company.setup.replica if company and company.setup.options.name in replicated else None
         children = [child for child in house.stage.children.alive if child.cast == (company and company.number)]
-        rows += sorted((_row(child, house, company) for child in children), key=_ring_order)
+        rows += sorted((replace(_row(child, house, company), replica=replica) for child in children), key=_ring_order)
     return sorted(rows, key=lambda row: row.epoch is None)
 
 

@@ -1,6 +1,7 @@
-"""The supervisor at work: it carries out the repertory's orders, with a company for each model that is loaded."""
+"""The supervisor at work: it carries out the repertory's orders, with a company for each replica that is loaded."""
 
 import itertools
+import math
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,8 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.logs import about_model, describe
+from greenroom.actors.runtime.logs import about_cast, describe
+from greenroom.actors.runtime.machine import usable_cores
 from greenroom.actors.runtime.planning import size
 from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Children, Script
 from greenroom.actors.runtime.supervisor.company import IMPLEMENTATIONS, Company
@@ -24,6 +26,7 @@ from greenroom.actors.runtime.supervisor.crowding import crowding_variables
 from greenroom.actors.runtime.supervisor.doors import Doors
 from greenroom.actors.runtime.supervisor.listener import start_listening, url_of
 from greenroom.actors.runtime.supervisor.repertory import Allow, Booking, Phase, Repertory, Start, Stop
+from greenroom.actors.runtime.supervisor.role import TRY_OUT_S
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.cast import STARTING, Actor
 from greenroom.messages.config import Options, Plan
@@ -32,6 +35,7 @@ from greenroom.messages.control import Allowance, Bill, Claim, Listing, Loaded, 
 log = structlog.get_logger()
 
 _PROBLEM_CHARACTERS = 400  # A bill has to fit in one packet.
+_ONE_GPU = "--data-parallel-size, scale and roll can't give each replica a GPU: use --device cpu, or a server for each"
 
 
 class Announcer(Protocol):
@@ -44,7 +48,7 @@ class Announcer(Protocol):
 
 @dataclass(eq=False)
 class Show:
-    """A listed model: what lasts from one load to the next, and the company of the present one."""
+    """A replica of a listed model: what lasts from one load to the next, and the company of the present one."""
 
     booking: Booking
     setup: Setup
@@ -53,10 +57,16 @@ class Show:
     company: Company | None = None
     order: Allow | Stop | None = None  # The latest.
     ordered: anyio.Event = field(default_factory=anyio.Event)
+    joining: bool = False  # It was added by a command, and is retired unless its first load succeeds.
 
     @property
     def name(self) -> str:
         return self.booking.options.name
+
+    @property
+    def sound(self) -> bool:
+        casting = self.company.casting if self.company and self.booking.phase is Phase.SERVING else None
+        return bool(casting and not (casting.problem or casting.stalled))
 
     @contextmanager
     def kept_loaded(self) -> Iterator[None]:
@@ -94,8 +104,13 @@ class House:
         announcer: Announcer,
         gateway: str | None = None,
     ) -> None:
-        all_options = [options for options, _ in models]
-        server = all_options[0]
+        server = models[0][0]
+        casts = [(one, folder, number) for one, folder in models for number in range(one.data_parallel_size)]
+        all_options = [_with_its_cores(options, options.data_parallel_size) for options, _, _ in casts]
+        self.names = [options.name for options, _ in models]
+        self.private = gateway is not None
+        self.rescaling = False
+        self._listed = {options.name: options for options, _ in models}
         self.url = url_of(listener, "https" if server.ssl_certfile else "http")
         children = Children(tasks, run_folder, server.hang_timeout, crowding_variables(all_options))
         self.stage = Stage(children, run_folder, self._review)
@@ -103,14 +118,11 @@ class House:
         scripts = {actor: Script(path) for actor, path in IMPLEMENTATIONS.items()}
         del scripts[Actor.GATEWAY]
         common = Setup(Actor.GATEWAY, gateway or IMPLEMENTATIONS[Actor.GATEWAY], server, "", run_folder=str(run_folder))
-        self.shows = [
-            Show(
-                booking,
-                replace(common, options=options, folder=str(folder), label=options.name if len(models) > 1 else ""),
-                scripts,
-            )
-            for booking, (options, folder) in zip(self._repertory.bookings, models, strict=True)
-        ]
+        self.shows: list[Show] = []
+        for booking, (options, folder, number) in zip(self._repertory.bookings, casts, strict=True):
+            label = options.name if len(models) > 1 else ""
+            setup = replace(common, options=booking.options, folder=str(folder), label=label, replica=number)
+            self.shows.append(Show(booking, setup, scripts))
         self.doors = Doors(self.stage, tasks, replace(common, listener_fd=listener.fileno(), bill=self.bill()))
         self.ready = False
         self._tasks = tasks
@@ -144,7 +156,22 @@ class House:
                 writes.start_soon(company.finish_writing)
 
     def bill(self) -> Bill:
-        return Bill(tuple(show.listing() for show in self.shows))
+        replicas: dict[str, list[Show]] = {name: [] for name in self.names}
+        for show in self.shows:
+            replicas[show.name].append(show)
+        return Bill(tuple(map(_listing, replicas.values())))
+
+    def replicas_of(self, name: str) -> list[Show]:
+        return [show for show in self.shows if show.name == name]
+
+    def add_replica(self, like: Show, count: int) -> Show:
+        """It starts at the next change, as one of `count`, with the classes that were swapped into the other."""
+        taken = {show.setup.replica for show in self.replicas_of(like.name)}
+        options = _with_its_cores(self._listed[like.name], count)
+        setup = replace(like.setup, options=options, replica=min(set(range(len(taken) + 1)) - taken))
+        scripts = like.company.scripts if like.company else like.scripts
+        self.shows.append(show := Show(self._repertory.book(options), setup, scripts, joining=True))
+        return show
 
     def _opening(self, *phases: Phase) -> list[Show]:
         return [show for show in self.shows if show.booking.opening and show.booking.phase in phases]
@@ -154,9 +181,10 @@ class House:
             await self.stage.news.wait()
         if all(show.booking.problem for show in self.shows):
             first = self.shows[0]
-            raise StartError(f"{first.name}: " * (len(self.shows) > 1) + str(first.booking.problem))
+            raise StartError(f"{first.name}: " * (len(self.names) > 1) + str(first.booking.problem))
 
     def _review(self) -> None:
+        self.shows = [show for show in self.shows if not show.booking.gone]
         for order in self._repertory.review(self.doors.wanted, time.monotonic()):
             show = self.shows[self._repertory.bookings.index(order.booking)]
             if isinstance(order, Start):
@@ -169,7 +197,7 @@ class House:
     async def _run(self, show: Show) -> None:
         """One cast's life."""
         problem, company = None, None
-        structlog.contextvars.bind_contextvars(**about_model(show.setup.label))
+        structlog.contextvars.bind_contextvars(**about_cast(show.setup))
         try:
             async with anyio.create_task_group() as tasks:
                 report = partial(self._hear_of_loading, show, tasks.cancel_scope)
@@ -183,13 +211,15 @@ class House:
         if company:
             if company in self.doors.companies:
                 self.doors.companies.remove(company)
-            show.scripts = {actor: role.script for actor, role in company.roles.items()}
+            show.scripts = company.scripts
             await company.strike()
         if problem and (self.ready or len(self.shows) > 1):
             log.error("could not load", reason=problem)
         elif self.ready:
             log.info("unloaded")
         show.company = None
+        show.booking.retired |= show.joining
+        show.joining = False
         self._repertory.ended(show.booking, time.monotonic(), problem)
         self.stage.changed()
 
@@ -198,8 +228,9 @@ class House:
         await company.load()
         self.doors.add(company)
         self.stage.changed()
-        await company.open()
+        await company.open(TRY_OUT_S if show.joining else math.inf)
         self._repertory.opened(show.booking, time.monotonic())
+        show.joining = False
         if self.ready:
             log.info("loaded", seconds=round(time.monotonic() - started_s, 1))
         await self._next_order(show)
@@ -209,6 +240,8 @@ class House:
         self, show: Show, scope: anyio.CancelScope, news: Claim | Loading | Loaded
     ) -> Allowance | None:
         if isinstance(news, Claim):
+            if news.on_gpu and len(self.replicas_of(show.name)) > 1:
+                raise StartError(_ONE_GPU)
             self._repertory.claimed(show.booking, news)
             order = await self._next_order(show)
             if isinstance(order, Allow):
@@ -220,7 +253,7 @@ class House:
         if isinstance(news, Loaded):
             show.plan = news.plan
             self._repertory.sized(show.booking, news.plan.cache_bytes)
-        if not self.ready:
+        if not (self.ready or show.setup.replica):
             self._announcer.loading(show.name, news)
         return None
 
@@ -239,6 +272,19 @@ class House:
             self.stage.children.look()
             self.doors.role.look()
             self.stage.changed()  # The time has.
+
+
+def _with_its_cores(options: Options, replicas: int) -> Options:
+    return options if options.threads or replicas == 1 else replace(options, threads=usable_cores() // replicas or 1)
+
+
+def _listing(replicas: list[Show]) -> Listing:
+    """A model is as well as its best replica."""
+    if len(replicas) == 1:
+        return replicas[0].listing()
+    listings = [show.listing() for show in replicas if not show.joining]
+    best = min(listings, key=lambda one: (one.status != "loaded", one.problem is not None, one.status == "failed"))
+    return replace(best, degraded=not all(show.sound or show.joining or show.booking.retired for show in replicas))
 
 
 def first_error(error: BaseException) -> BaseException:

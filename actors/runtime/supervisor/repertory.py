@@ -39,7 +39,7 @@ _MOVES = {
 
 @dataclass(eq=False)
 class Booking:
-    """One cast's place in the repertory. Requests go by its model's name, which several could share."""
+    """One cast's place in the repertory. Requests go by its model's name, which its replicas share."""
 
     options: Options
     phase: Phase = Phase.UNLOADED
@@ -47,6 +47,7 @@ class Booking:
     held_bytes: int = 0
     wanted: bool = False
     pins: int = 0  # Swaps under way, which it must outlast.
+    retired: bool = False  # It is to leave for good, once it has finished loading.
     starts: int = 0
     started_s: float = 0.0
     opened_s: float = 0.0
@@ -67,6 +68,10 @@ class Booking:
     @property
     def idle(self) -> bool:
         return self.may_leave and not self.wanted
+
+    @property
+    def gone(self) -> bool:
+        return self.retired and self.phase in (Phase.UNLOADED, Phase.FAILED)
 
     def move(self, phase: Phase) -> None:
         assert phase in _MOVES[self.phase], f"from {self.phase} to {phase}"
@@ -97,6 +102,10 @@ class Repertory:
         self._turn_s = models[0].load_timeout * _TURN_SHARE
         self._budgets: dict[bool, int] = {}  # The host's and the GPU's.
 
+    def book(self, options: Options) -> Booking:
+        self.bookings.append(booking := Booking(options))
+        return booking
+
     def claimed(self, booking: Booking, claim: Claim) -> None:
         booking.move(Phase.WAITING)
         booking.claim = claim
@@ -123,6 +132,7 @@ class Repertory:
 
     def review(self, wanted: Collection[str], now_s: float) -> list[Order]:
         """`wanted` has the names of the models with requests, running or waiting."""
+        self.bookings = [booking for booking in self.bookings if not booking.gone]
         for booking in self.bookings:
             if booking.wanted or booking.options.name in wanted:
                 booking.used_s = now_s
@@ -138,7 +148,8 @@ class Repertory:
         for booking in self.bookings:
             timeout_s = math.inf if booking.options.idle_timeout is None else booking.options.idle_timeout
             given_up = booking.phase is Phase.WAITING and not (_is_due(booking) or booking.opening)
-            if given_up or (booking.idle and now_s - booking.used_s >= timeout_s):
+            retiring = booking.retired and booking.phase is Phase.SERVING and not booking.pins
+            if given_up or retiring or (booking.idle and now_s - booking.used_s >= timeout_s):
                 yield _stop(booking)
 
     def _starts(self, now_s: float) -> Iterator[Start]:

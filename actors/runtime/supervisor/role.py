@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 _STANDBY_DELAY_S = 0.3  # A new standby would take a core from the recovery that used the last one.
 _RETRY_S = 5.0
-_TRY_OUT_S = 60.0
+TRY_OUT_S = 60.0
 
 
 class Company(Protocol):
@@ -99,14 +99,14 @@ class Role:
     async def _try_out(self, child: Child) -> None:
         """Returns once a canary has passed through a newcomer, and raises StartError if none does."""
         child.on_trial, verdict = True, None
-        with anyio.move_on_after(_TRY_OUT_S):
+        with anyio.move_on_after(TRY_OUT_S):
             while child.alive and not (verdict := self._company.verdict_on(child)):
                 await first_of(self._company.stage.news, child.gone)
         child.on_trial = False
         if not child.alive:
             raise StartError(f"the new {child.name} ended with {child.fate} before it had served a request")
         if not verdict:
-            raise StartError(f"the new {child.name} served no request in {_TRY_OUT_S:.0f} s")
+            raise StartError(f"the new {child.name} served no request in {TRY_OUT_S:.0f} s")
         if verdict.error:
             raise StartError(f"the new {child.name} failed a test request: {verdict.error.rstrip('.')}")
 
@@ -135,6 +135,9 @@ class Role:
         self._company.see_off(player, died=died)
 
     async def _replace(self) -> None:
+        if not any(child and child.alive for child in (self._understudy, self._standby)):
+            self._company.casting.stalled = True
+            self._company.announce()
         if backoff_s := self._company.casting.backoff_s(self.actor):
             self._company.announce()
             await anyio.sleep(backoff_s)

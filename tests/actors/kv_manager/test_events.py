@@ -139,6 +139,7 @@ def test_where_the_third_replica_would_publish(host, fields, expected):
         ({"replay_endpoint": "tcp://*:0"}, "replay_endpoint .* from 1 to 65535"),
         ({"names": ("one", "two")}, "port 5557 is used twice"),
         ({"replay_endpoint": "tcp://*:5557"}, "port 5557 is used twice"),
+        ({"replay_endpoint": "tcp://*:5558", "options": {"data_parallel_size": 2}}, "port 5558 is used twice"),
     ],
 )
 def test_what_cant_be_honoured_is_refused_by_name(fields, cause):

@@ -18,6 +18,19 @@ def test_a_cast_is_healthy_only_once_a_canary_has_passed():
     assert casting.problem is None
 
 
+def test_five_deaths_stall_a_cast_until_a_canary_passes_with_no_actor_missing():
+    casting = healthy()
+    for _ in range(5):
+        assert not casting.stalled
+        casting.died(Actor.SCHEDULER)
+    for actor in Actor:
+        casting.hear(Verdict(2))
+        assert casting.next_roster().stalled
+        casting.seat(actor, "")
+    casting.hear(Verdict(3))
+    assert not casting.next_roster().stalled
+
+
 def test_each_incarnation_of_an_actor_has_the_next_epoch():
     casting = healthy()
     casting.unseat(casting.seat(Actor.SCHEDULER, "first"))

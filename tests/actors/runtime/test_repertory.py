@@ -175,6 +175,21 @@ def test_a_failed_load_is_tried_again_ever_more_slowly_and_a_lazy_one_only_if_it
     assert story.review("b") == ["Start b"]
 
 
+def test_a_replica_needs_room_beside_the_one_that_it_replaces_which_outlasts_a_swap_and_never_returns():
+    story = Story(100, a=(40, STAYS))
+    story.settle()
+    old = story.bookings["a"]
+    story.bookings["a"] = new = story.repertory.book(old.options)
+    assert story.settle() == ["Start a", "Allow a"]
+    story.bookings["a"] = third = story.repertory.book(old.options)
+    assert story.settle()[:2] == ["Start a", "Stop a"] and "not enough memory" in story.problems[third]
+    story.bookings["a"], old.retired, old.pins = old, True, 1
+    story.repertory.bookings.remove(third)
+    assert story.settle() == []
+    old.pins = 0
+    assert (story.settle(), story.repertory.bookings) == (["Stop a"], [new])
+
+
 def test_a_burst_of_requests_for_many_models_starts_only_a_few_at_a_time():
     story = Story(100, **dict.fromkeys("abcdefg", (10, LAZY)))
     assert len(story.review("abcdefg")) == 4

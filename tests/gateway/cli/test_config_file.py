@@ -111,6 +111,12 @@ def test_other_faults_are_one_line(chosen, tmp_path):
     assert chosen("--threads", 0, config="version = 1\n" + ONE).startswith("error: --threads: ")
 
 
+def test_each_model_has_its_own_replicas_and_then_stays_loaded(chosen):
+    config = f'version = 1\n{ONE}data_parallel_size = 3\nrouting_policy = "round_robin"\n[[models]]\nmodel = "b"'
+    assert chosen(config=config) == [Options("a", data_parallel_size=3, routing_policy="round_robin"), Options("b")]
+    assert "--data-parallel-size stays loaded" in chosen("--lazy-load", config=config)
+
+
 def test_the_documented_file_is_read(chosen):
     config = re.search(r"```toml\n(.*?)```", (ROOT / "docs/several-models.md").read_text(), re.DOTALL)[1]
     assert [options.name for options in chosen(config=config)] == ["chat", "embed", "rerank"]

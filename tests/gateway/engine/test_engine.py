@@ -265,6 +265,8 @@ def test_a_misspelt_name_is_an_error(tiny_model):
         Engine(tiny_model, max_model_length=100)
     with pytest.raises(TypeError, match="no option 'port'"):
         Engine(tiny_model, port=0)
+    with pytest.raises(TypeError, match="no option 'data_parallel_size'"):
+        Engine(tiny_model, data_parallel_size=2)
 
 
 def test_a_failed_start_raises_its_one_line(tiny_model, tmp_path):

@@ -124,7 +124,7 @@ async def test_the_open_requests_of_a_cast_that_has_broken_down_are_ended(tmp_pa
 
 async def test_a_server_is_not_healthy_while_any_model_is_starting_with_it(tmp_path):
     hall = Hall(tmp_path)
-    health = StatusRoutes(hall.reception, {}).routes()[0].handler
+    health = StatusRoutes(hall.reception, {}, []).routes()[0].handler
     await hall.bill("b", status="loading", problem=STARTING)
     assert await refusal(health(Mock())) == (503, STARTING)
     await hall.bill("b", status="failed", problem="No.")

@@ -1,0 +1,115 @@
+"""The routing policies. Each is a plain object that picks one of the replicas that are fit to take a job."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from greenroom.gateway.replicas.replica import Replica
+from greenroom.messages.config import Plan, RoutingPolicy
+from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.requests import Job
+
+MOST_PAGES = 1 << 16  # That are remembered of each replica: a million tokens.
+SPARE_LOAD = 8  # So many more sequences than the least loaded replica has are never too many.
+_WRITTEN_WEIGHT = 1 / 16  # What each page that a replica has taken in counts for, beside one that it would have to.
+
+
+class Policy(ABC):
+    @abstractmethod
+    def choose(self, job: Job, replicas: Sequence[Replica]) -> Replica:
+        """The job then goes there."""
+
+    def forget(self, replica: Replica) -> None:  # noqa: B027
+        """It has gone for good."""
+
+
+class RoundRobin(Policy):
+    def __init__(self) -> None:
+        self._last = -1
+
+    def choose(self, job: Job, replicas: Sequence[Replica]) -> Replica:
+        chosen = min(replicas, key=lambda replica: (replica.number <= self._last, replica.number))
+        self._last = chosen.number
+        return chosen
+
+
+class LeastLoaded(RoundRobin):
+    def choose(self, job: Job, replicas: Sequence[Replica]) -> Replica:
+        least = min(replica.load for replica in replicas)
+        return super().choose(job, [replica for replica in replicas if replica.load == least])
+
+
+class Shadow:
+    """A guess at one replica's prefix cache: the pages of the prompts that it was sent last."""
+
+    def __init__(self, plan: Plan, written: int) -> None:
+        self.room = MOST_PAGES if plan.tiering else min(plan.kv_pages or MOST_PAGES, MOST_PAGES)
+        self.pages: OrderedDict[int, None] = OrderedDict()
+        self.written = written  # Only its lead over the others' counts.
+
+    def missing(self, keys: list[int]) -> int:
+        return len(keys) - sum(1 for _ in takewhile(self.pages.__contains__, keys))
+
+    def take(self, keys: list[int]) -> None:
+        self.written += self.missing(keys) + 1  # The answer takes a page too.
+        for key in reversed(keys):  # So that a prompt is forgotten from its end, as it is evicted.
+            self.pages[key] = None
+            self.pages.move_to_end(key)
+        while len(self.pages) > self.room:
+            self.pages.popitem(last=False)
+
+
+class CacheAware(LeastLoaded):
+    """The replica that has most of the prompt, unless it is far busier than another, or its cache is.
+
+    With no regard to the latter, every chat would follow its system prompt into one cache, and leave the rest empty.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shadows: dict[Replica, Shadow] = {}
+
+    def choose(self, job: Job, replicas: Sequence[Replica]) -> Replica:
+        if not job.reads_cache or job.prompt_logprobs is not None:
+            return super().choose(job, replicas)
+        self._bring_up_to_date(replicas)
+        keys, least = page_keys(job), min(replica.load for replica in replicas)
+
+        def cost(replica: Replica) -> tuple[float, int]:
+            shadow = self.shadows[replica]
+            return shadow.missing(keys) + _WRITTEN_WEIGHT * shadow.written, replica.load
+
+        chosen = min((one for one in replicas if one.load <= least + max(SPARE_LOAD, least // 2)), key=cost)
+        self.shadows[chosen].take(keys)
+        return chosen
+
+    def forget(self, replica: Replica) -> None:
+        self.shadows.pop(replica, None)
+
+    def _bring_up_to_date(self, replicas: Sequence[Replica]) -> None:
+        """One that is new or away is kept level with the last, or it would draw chats from their caches."""
+        last = min((self.shadows[replica].written for replica in replicas if replica in self.shadows), default=0)
+        for shadow in self.shadows.values():
+            shadow.written = max(shadow.written, last)
+        self.shadows |= {replica: Shadow(replica.plan, last) for replica in replicas if replica not in self.shadows}
+
+
+def page_keys(job: Job) -> list[int]:
+    """For each full page of the prompt, a hash of all that its content depends on."""
+    ids, keys = job.prompt_ids, []
+    media: dict[int, tuple[str, ...]] = {}
+    for span in job.spans:
+        page = span.start // PAGE_TOKENS
+        media[page] = (*media.get(page, ()), span.content)
+    key = hash((job.cache_salt, job.adapter and job.adapter.digest))
+    for page in range(min(len(ids) // PAGE_TOKENS, MOST_PAGES)):
+        keys.append(key := hash((key, ids[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS], media.get(page))))
+    return keys
+
+
+POLICIES: dict[RoutingPolicy, type[Policy]] = {
+    "cache_aware": CacheAware,
+    "least_loaded": LeastLoaded,
+    "round_robin": RoundRobin,
+}

@@ -1,0 +1,44 @@
+"""One cast, as a router sees it."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+
+from greenroom.actors.runtime.core import Submit
+from greenroom.messages.cast import Roster
+from greenroom.messages.config import Plan
+
+
+class Fitness(IntEnum):
+    """A request goes to a replica of the first of these that there is."""
+
+    SERVING = auto()
+    DRAINING = auto()
+    STALLED = auto()  # What it is given will wait for seconds.
+    BROKEN = auto()  # What it is given will be refused.
+
+
+@dataclass(eq=False)
+class Replica:
+    number: int
+    plan: Plan
+    submit: Submit  # To its ledger.
+    roster: Roster = field(default_factory=Roster)
+    draining: bool = False
+    encoding: set[str] = field(default_factory=set)  # The requests that it only tokenizes.
+    running: set[str] = field(default_factory=set)  # Those that it is to answer.
+
+    @property
+    def load(self) -> int:
+        return len(self.running)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.encoding or self.running)
+
+    @property
+    def fitness(self) -> Fitness:
+        if self.roster.problem:
+            return Fitness.BROKEN
+        if self.roster.stalled:
+            return Fitness.STALLED
+        return Fitness.DRAINING if self.draining else Fitness.SERVING
