@@ -99,7 +99,8 @@ class Recorder:
         self._room_bytes = max(self._share_bytes // _SEGMENTS_KEPT, len(header))
         self._delete_oldest(keep_bytes=self._share_bytes - len(header) - self._room_bytes)
         self.close()
-        self._folder.mkdir(mode=0o700, exist_ok=True)
+        if self._setup.replica_label is not None:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
         path = self._folder / f"{self._core.actor}-{time.time_ns()}.journal"
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._write(MAGIC + header)
