@@ -70,7 +70,8 @@ class Understudy:
         if not isinstance(setup, Setup):
             return
         configure_logs(setup.options.log_level, self._actor)
-        structlog.contextvars.bind_contextvars(**about_cast(setup))
+        if self._actor is not Actor.GATEWAY:  # That one belongs to no cast.
+            structlog.contextvars.bind_contextvars(**about_cast(setup))
         core.preload(setup)
         gc.freeze()  # The collector has been off since the entrance, and need never look at what the imports made.
         gc.enable()

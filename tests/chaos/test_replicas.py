@@ -52,6 +52,7 @@ def health(server):
 def test_two_replicas_share_the_work_and_give_the_tokens_of_one(pair, calm):
     assert answers(pair) == calm
     assert all(metric(pair, "greenroom_computed_tokens_total", engine=engine) > 100 for engine in "01")
+    assert not re.search(r"finished .* replica=", pair.log), "the gateway takes itself for a replica"
     assert [card.id for card in pair.client().models.list()].count(pair.model) == 1
     assert {line.split()[-1] for line in cli(pair, "ps").stdout.splitlines()} == {"REPLICA", "-", "0", "1"}
     assert "give --replica with one of 0, 1" in cli(pair, "inspect", "scheduler").stderr
