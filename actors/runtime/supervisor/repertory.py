@@ -197,17 +197,16 @@ class Repertory:
 
     def _why_it_never_fits(self, booking: Booking) -> str | None:
         least_bytes, budget_bytes = booking.claim.least_bytes, self._budgets[booking.claim.on_gpu]
-        staying_bytes = sum(
-            one.held_bytes if one.phase is Phase.SERVING else one.claim.least_bytes
-            for one in self._beside(booking)
-            if not one.options.unloads
-        )
+        staying = [one for one in self._beside(booking) if not one.options.unloads]
+        staying_bytes = sum(one.held_bytes if one.phase is Phase.SERVING else one.claim.least_bytes for one in staying)
         lone = len(self.bookings) == 1 and not self._given_bytes  # Then the loader's refusal has better advice.
         if lone or least_bytes <= budget_bytes - staying_bytes:
             return None
         reason = f"not enough memory: it needs at least {size(least_bytes)}, and the budget is {size(budget_bytes)}"
         advice = "raise --memory-budget-bytes" if self._given_bytes else "free some memory"
-        if least_bytes <= budget_bytes:
+        if least_bytes <= budget_bytes and all(one.options.name == booking.options.name for one in staying):
+            reason += f", of which its other replicas have {size(staying_bytes)}"
+        elif least_bytes <= budget_bytes:
             reason += f", of which models that stay loaded have {size(staying_bytes)}"
             advice = f"give those --lazy-load, {advice}"
         return f"{reason}: {advice}, or lower --max-model-len or --kv-cache-memory-bytes"

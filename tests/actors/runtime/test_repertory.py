@@ -182,7 +182,8 @@ def test_a_replica_needs_room_beside_the_one_that_it_replaces_which_outlasts_a_s
     story.bookings["a"] = new = story.repertory.book(old.options)
     assert story.settle() == ["Start a", "Allow a"]
     story.bookings["a"] = third = story.repertory.book(old.options)
-    assert story.settle()[:2] == ["Start a", "Stop a"] and "not enough memory" in story.problems[third]
+    assert story.settle()[:2] == ["Start a", "Stop a"]
+    assert "its other replicas have 80 bytes: raise --memory-budget-bytes" in story.problems[third]
     story.bookings["a"], old.retired, old.pins = old, True, 1
     story.repertory.bookings.remove(third)
     assert story.settle() == []
