@@ -2,7 +2,7 @@
 
 import socket
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
@@ -47,3 +47,16 @@ def reserved_port():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
+
+
+@contextmanager
+def reserved_pair():
+    """The same, for a port and the one after it."""
+    with ExitStack() as stack:
+        while True:
+            port, holder = stack.enter_context(reserved_port()), stack.enter_context(socket.socket())
+            with suppress(OSError):
+                holder.bind(("127.0.0.1", port + 1))
+                break
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Only now, or it could be another's too.
+        yield port

@@ -6,12 +6,15 @@ import os
 import re
 import signal
 
+import msgspec
 import pytest
+import zmq
 
 from greenroom.gateway.cli.streams import open_session, read_stream
 from tests.calls import call, metric
 from tests.chaos.workload import BODIES, FLAGS, answers, calm_answers, under_load
 from tests.commands import command
+from tests.routers import Mirror, reserved_pair
 from tests.servers import ONE_THREAD, serve, wait_until
 
 FEW = {name: BODIES[name] for name in ("greedy", "held-back text", "several choices", "grammar", "adapter")}
@@ -31,8 +34,15 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pair(tiny_model, tiny_adapters, folder):
+def events_port():
+    with reserved_pair() as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def pair(tiny_model, tiny_adapters, folder, events_port):
     flags = "--data-parallel-size", 2, "--record", folder / "journal", "--kv-cache-memory-bytes", "32M"
+    flags += "--kv-events-config", json.dumps({"enable_kv_cache_events": True, "endpoint": f"tcp://*:{events_port}"})
     with serve(tiny_model, *FLAGS, *ONE_THREAD, *tiny_adapters, *flags, env={"PYTHONPATH": str(folder)}) as server:
         yield server
 
@@ -57,6 +67,28 @@ def test_two_replicas_share_the_work_and_give_the_tokens_of_one(pair, calm):
     assert {line.split()[-1] for line in cli(pair, "ps").stdout.splitlines()} == {"REPLICA", "-", "0", "1"}
     assert "give --replica with one of 0, 1" in cli(pair, "inspect", "scheduler").stderr
     assert json.loads(cli(pair, "inspect", "tokenizer", "--replica", 1).stdout)["epoch"] == 1
+
+
+def test_each_replica_publishes_its_own_cache_and_a_prompt_returns_to_the_one_that_has_it(pair, events_port):
+    prompts = [list(range(first, first + 200)) for first in range(10, 14)]
+    bodies = {prompt[0]: {"prompt": prompt, "seed": 1, "max_tokens": 2} for prompt in prompts}
+    mirrors = Mirror(), Mirror()
+    calm_answers(pair, bodies)
+    with zmq.Context() as context, context.socket(zmq.SUB) as first, context.socket(zmq.SUB) as second:
+        for number, router in enumerate((first, second)):
+            router.subscribe(b"")
+            router.connect(f"tcp://127.0.0.1:{events_port + number}")
+
+        def each_is_in_one_cache():
+            for number, router in enumerate((first, second)):
+                while router.poll(0):
+                    mirrors[number].read(payload := router.recv_multipart()[2])
+                    assert msgspec.msgpack.decode(payload)[2] == number
+            places = [sorted(mirror.cached_tokens(prompt) for mirror in mirrors) for prompt in prompts]
+            return all(mirror.blocks for mirror in mirrors) and places == [[0, 192]] * 4
+
+        wait_until(each_is_in_one_cache, "news from both replicas")
+    assert [answer.cached_tokens for answer in calm_answers(pair, bodies).values()] == [192] * 4
 
 
 def test_a_stream_goes_on_elsewhere_when_every_process_of_its_replica_is_killed(pair, folder):
