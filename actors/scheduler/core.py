@@ -225,14 +225,16 @@ class Scheduler(Core[SchedulerState]):
         return len(self.state.running) < self.plan.step_sequences and self.state.queue.head() is not None
 
     def _plan_run(self, track: Track, share: int, purse: Purse) -> Run | None:
-        start, count = track.planned, purse.fit(track, share)
+        start = track.planned
+        count = purse.fit(track, share) if start < track.spans_end else share
         new_pages: Pages = ()
         if count and (not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS):
             count, new_pages = self._provide_for(track, count)
         if not count:
             return None
         track.planned += count
-        purse.pay(track, start, share)
+        if start < track.spans_end:
+            purse.pay(track, start, share)
         track.gap = track.gap - count or int(track.planned < track.limit)  # The token that this run will sample.
         return Run(track.id, start, count, new_pages)
 

@@ -45,6 +45,7 @@ class Track(msgspec.Struct, eq=False):
     solo: bool
     regime: int
     digest: str  # Its adapter's. Empty for the base model.
+    spans_end: int  # From here on it is plain text.
     slot: int = 0  # Its adapter's, once it has left the lobby.
     stage: Stage = Stage.WAITING
     admission: int = 0
@@ -73,6 +74,7 @@ class Track(msgspec.Struct, eq=False):
             solo=sequence.solo,
             regime=int(model.short_rope_tokens is not None and limit > model.short_rope_tokens),
             digest=job.adapter.digest if job.adapter else "",
+            spans_end=job.spans[-1].end if job.spans else 0,
         )
 
     @property
@@ -143,6 +145,8 @@ class Track(msgspec.Struct, eq=False):
         return tuple(keys)
 
     def spans_within(self, start: int, stop: int) -> list[Span]:
+        if start >= self.spans_end:
+            return []
         return [span for span in self.sequence.job.spans if start < span.end and span.start < stop]
 
     def unsplit(self, end: int) -> tuple[int, int]:
