@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from greenroom.messages.base import Value
 from greenroom.messages.kv_events import KvEventsConfig
+from greenroom.messages.layout import MAX_RANKS, Layout
 from greenroom.messages.linears import LinearLayer
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 from greenroom.messages.speculation import Speculation
@@ -144,6 +145,15 @@ class Options(Value, frozen=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
     ] = None
+    tensor_parallel_size: Annotated[
+        int, Meta(ge=1, le=MAX_RANKS, description="Devices that each hold a slice of every layer.")
+    ] = 1
+    pipeline_parallel_size: Annotated[
+        int, Meta(ge=1, le=MAX_RANKS, description="Stages, each of which holds a run of the layers.")
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, Meta(description="Deal whole experts out among a stage's devices, and among those of all replicas.")
+    ] = False
     data_parallel_size: Annotated[
         int, Meta(ge=1, le=MAX_REPLICAS, description="Replicas of the model, which share out the cores and the memory.")
     ] = 1
@@ -218,6 +228,11 @@ class Options(Value, frozen=True):
         return self.lazy_load or self.idle_timeout is not None
 
     @property
+    def layout(self) -> Layout:
+        replicas = self.data_parallel_size if self.enable_expert_parallel else 1
+        return Layout(self.tensor_parallel_size, self.pipeline_parallel_size, replicas, self.enable_expert_parallel)
+
+    @property
     def kv_coding(self) -> KVCoding | None:
         if self.kv_cache_dtype == "auto":
             return None
@@ -249,6 +264,7 @@ class Plan(Value, frozen=True):
     speculation: Speculation = Speculation("none")
     step_patches: int = 0  # What the tower may encode for one step, unless a single piece is larger.
     encoded_tokens: int = 0  # The size of the cache of what it has encoded.
+    layout: Layout = Layout()
 
     @property
     def max_model_len(self) -> int:

@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "d4a301627dc74018"}
+DIGESTS = {1: "c921d2dab5ece44f"}
 
 
 def without_prose(schema):
