@@ -69,7 +69,7 @@ def _try_alone(model: Model, lane_id: str, chunks: list[Chunk]) -> Results:
 
 def _results(lane_id: str, chunk: Chunk, pick: Pick) -> Iterator[Sample | Scores]:
     if pick.token == NOT_FINITE:
-        yield Sample(lane_id, error="The model's logits are not finite.")
+        yield Sample(lane_id, error="The model's output is not finite.")
     elif pick.token == ALL_RULED_OUT:
         yield Sample(lane_id, error="The request's constraints, taken together, allow no next token.", dead_end=True)
     else:

@@ -23,7 +23,7 @@ def test_a_request_whose_logits_are_nan_fails_alone_and_spoils_no_page(tiny_mode
         for salt in map(str, range(4)):  # By the end, every page has held NaN.
             beside = threads.submit(complete, server, **innocent)
             failed = call(server, "/v1/completions", {"prompt": [8] * 32 + [CURSED] * 200, "cache_salt": salt})
-            assert (failed.status, failed.json["error"]["message"]) == (500, "The model's logits are not finite.")
+            assert (failed.status, failed.json["error"]["message"]) == (500, "The model's output is not finite.")
             assert beside.result() == alone
         again = call(server, "/v1/completions", {**innocent, "prompt": [8] * 40, "cache_salt": salt})
         assert again.json["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
