@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from greenroom.messages.base import Value
 from greenroom.messages.kv_events import KvEventsConfig
@@ -10,7 +11,7 @@ from greenroom.messages.layout import MAX_RANKS, Layout
 from greenroom.messages.linears import LinearLayer
 from greenroom.messages.model import DeviceName, KVCoding, ModelInfo, Quantization
 from greenroom.messages.speculation import Speculation
-from greenroom.messages.tiers import Tiering
+from greenroom.messages.tiers import ReplicaRole, Tiering
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # vLLM's names for the formats of checkpoints that are already quantized, which need no flag.
@@ -20,6 +21,7 @@ _StoredFormat = Literal[
 QuantizationFlag = Literal[Quantization, _StoredFormat]
 EvictionPolicy = Literal["lru", "lfu", "priority"]
 RoutingPolicy = Literal["cache_aware", "least_loaded", "round_robin"]
+KvTransportName = Literal["shm", "tcp"]
 MAX_REPLICAS = 64
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
 # The options that are the server's, and so the same for all its models.
@@ -160,6 +162,13 @@ class Options(Value, frozen=True):
     routing_policy: Annotated[
         RoutingPolicy, Meta(description="Which replica gets a request: cache_aware, least_loaded or round_robin.")
     ] = "cache_aware"
+    prefill_replicas: Annotated[
+        int, Meta(ge=0, le=MAX_REPLICAS, description="How many of the replicas compute prompts for the rest to decode.")
+    ] = 0
+    kv_transport: Annotated[
+        KvTransportName | None,
+        Meta(description="How pages go from those to the rest: shm or tcp. Default: shm, or tcp between machines."),
+    ] = None
     speculative_config: Annotated[
         Speculation | None,
         Meta(description='How to draft tokens, as JSON. {"method": "none"} turns it off. Default: ngram.'),
@@ -237,6 +246,22 @@ class Options(Value, frozen=True):
         if self.kv_cache_dtype == "auto":
             return None
         return "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
+
+    def role_of(self, index: int = 0) -> ReplicaRole | None:
+        """That of one of the replicas that a server starts with. The first ones prefill."""
+        if not (self.prefill_replicas or self.kv_transport):
+            return None
+        return "prefill" if index < self.prefill_replicas else "decode"
+
+    def roles(self, count: int) -> list[ReplicaRole | None]:
+        """Those of so many replicas, after a `scale`. As many prefill as at the start, if that leaves one to decode."""
+        return [*map(self.role_of, range(count - 1)), self.role_of(self.data_parallel_size - 1)]
+
+    def in_role(self, role: ReplicaRole | None) -> "Options":
+        """The options of one cast, whose `role_of()` is this."""
+        if role is None:
+            return self
+        return replace(self, prefill_replicas=int(role == "prefill"), kv_transport=self.kv_transport or "shm")
 
 
 class Plan(Value, frozen=True):

@@ -24,6 +24,7 @@ class Interest(Value, frozen=True):
     marks: tuple[Mark, ...] = ()
     adapter: str = ""  # Its name.
     private: bool = False  # Another request with the same tokens and adapter might not find its pages.
+    lender: str = ""  # The address of a replica that has just computed it.
 
 
 class Match(Message, frozen=True):

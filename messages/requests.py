@@ -95,6 +95,7 @@ class Handover(Message, frozen=True):
     job: Job | None = None
     output_ids: tuple[int, ...] = ()
     text_length: int = 0
+    lender: str = ""  # As the last Delta had it.
 
 
 class Sequence(Message, frozen=True):
@@ -108,6 +109,7 @@ class Sequence(Message, frozen=True):
     output_ids: tuple[int, ...] = ()
     solo: bool = False  # Until its next token it runs in steps of its own, so that a crash has one suspect.
     tenant: str = ""
+    lender: str = ""  # The address of a replica that has its pages.
 
 
 class Cancel(Message, frozen=True):
@@ -165,6 +167,7 @@ class Delta(Message, frozen=True):
     prompt_scorings: tuple[Scoring, ...] = ()  # On the first token only, for each token of the prompt but its first.
     cached_tokens: int = 0
     vector: bytes | None = None  # As in a Sample.
+    lender: str = ""  # Set by the ledger of a replica that prefills: where another can fetch its pages.
 
     @property
     def pieces(self) -> tuple[Piece, ...]:

@@ -8,7 +8,8 @@ from typing import Literal
 from greenroom.messages.base import Message, Value
 from greenroom.messages.model import Pool
 
-TierName = Literal["device", "host", "disk"]
+TierName = Literal["device", "host", "disk", "peer"]
+ReplicaRole = Literal["prefill", "decode"]
 
 
 class Tiering(Value, frozen=True):
@@ -18,9 +19,15 @@ class Tiering(Value, frozen=True):
     batches: tuple[int, int] = (0, 0)  # The most that one order moves.
     host: bool = False  # Pages stay in their frames. Otherwise they only pass through, to and from the disk.
     disk_bytes: int = 0
+    role: ReplicaRole | None = None  # A replica that prefills lends from its frames, and one that decodes borrows.
 
     def __bool__(self) -> bool:
         return any(self.frames)
+
+    @property
+    def saves(self) -> bool:
+        """Whether pages are written through."""
+        return self.host or bool(self.disk_bytes)
 
 
 class Copy(Message, frozen=True):

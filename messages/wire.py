@@ -2,7 +2,7 @@
 
 import msgspec
 
-from greenroom.messages import adapters, backstage, cast, control, kv_events, pages, requests, steps, tiers
+from greenroom.messages import adapters, backstage, cast, control, handoff, kv_events, pages, requests, steps, tiers
 from greenroom.messages.base import Message
 
 # Raise this with any change to a wire type: `greenroom swap` refuses code that has another number.
@@ -54,6 +54,12 @@ CoreMessage = (
     | tiers.Filed
     | tiers.Overdue
     | tiers.Tallies
+    | handoff.Moored
+    | handoff.Fetch
+    | handoff.Fetched
+    | handoff.Borrow
+    | handoff.Lent
+    | handoff.Returned
     | backstage.Prepared
     | backstage.Slow
     | backstage.Timed

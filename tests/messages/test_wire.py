@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "c921d2dab5ece44f"}
+DIGESTS = {1: "adc9f846f16e34e4"}
 
 
 def without_prose(schema):

@@ -31,6 +31,7 @@ from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.cast import STARTING, Actor
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.control import Allowance, Bill, Claim, Listing, Loaded, Loading, Setup
+from greenroom.messages.tiers import ReplicaRole
 
 log = structlog.get_logger()
 
@@ -62,6 +63,10 @@ class Show:
     @property
     def name(self) -> str:
         return self.booking.options.name
+
+    @property
+    def role(self) -> ReplicaRole | None:
+        return self.booking.options.role_of()
 
     @property
     def sound(self) -> bool:
@@ -106,11 +111,11 @@ class House:
     ) -> None:
         server = models[0][0]
         casts = [(one, folder, number) for one, folder in models for number in range(one.data_parallel_size)]
-        all_options = [_with_its_cores(options, options.data_parallel_size) for options, _, _ in casts]
+        all_options = [_with_its_cores(one.in_role(one.role_of(at)), one.data_parallel_size) for one, _, at in casts]
         self.names = [options.name for options, _ in models]
         self.private = gateway is not None
         self.rescaling = False
-        self._listed = {options.name: options for options, _ in models}
+        self.listed = {options.name: options for options, _ in models}
         self.url = url_of(listener, "https" if server.ssl_certfile else "http")
         children = Children(tasks, run_folder, server.hang_timeout, crowding_variables(all_options))
         self.stage = Stage(children, run_folder, self._review)
@@ -164,10 +169,10 @@ class House:
     def replicas_of(self, name: str) -> list[Show]:
         return [show for show in self.shows if show.name == name]
 
-    def add_replica(self, like: Show, count: int) -> Show:
+    def add_replica(self, like: Show, count: int, role: ReplicaRole | None) -> Show:
         """It starts at the next change, as one of `count`, with the classes that were swapped into the other."""
         taken = {show.setup.replica for show in self.replicas_of(like.name)}
-        options = _with_its_cores(self._listed[like.name], count)
+        options = _with_its_cores(self.listed[like.name].in_role(role), count)
         setup = replace(like.setup, options=options, replica=min(set(range(len(taken) + 1)) - taken))
         scripts = like.company.scripts if like.company else like.scripts
         self.shows.append(show := Show(self._repertory.book(options), setup, scripts, joining=True))

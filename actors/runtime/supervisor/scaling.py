@@ -8,8 +8,14 @@ from greenroom.actors.runtime.supervisor.repertory import Phase
 async def scale(house: House, name: str, count: int) -> None:
     """Those that are unwell leave first, and then the highest numbers. Raises StartError if one can't join."""
     present = sorted(house.replicas_of(name), key=lambda show: (not show.sound, show.setup.replica))
-    await _join(house, [house.add_replica(present[0], count) for _ in range(count - len(present))])
-    await _leave(house, present[count:])
+    vacant, surplus = house.listed[name].roles(count), []
+    for show in present:
+        if show.role in vacant:
+            vacant.remove(show.role)
+        else:
+            surplus.append(show)
+    await _join(house, [house.add_replica(present[0], count, role) for role in vacant])
+    await _leave(house, surplus)
 
 
 async def roll(house: House, name: str) -> None:
@@ -17,7 +23,7 @@ async def roll(house: House, name: str) -> None:
     present = sorted(house.replicas_of(name), key=lambda show: (show.sound, show.setup.replica))
     for done, old in enumerate(present):
         try:
-            await _join(house, [house.add_replica(old, len(present))])
+            await _join(house, [house.add_replica(old, len(present), old.role)])
         except StartError as error:
             raise StartError(f"{error}; {done} of {len(present)} had been replaced") from error
         await _leave(house, [old])
