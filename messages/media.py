@@ -1,6 +1,6 @@
 """Images, video and audio. Their bytes never travel: actors find them in the store, by their digest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from greenroom.messages.base import Value
@@ -50,6 +50,18 @@ class Senses(Value, frozen=True):
     piece_patches: int
     piece_tokens: int
     token_bytes: int  # Of what a piece is encoded to.
+
+
+def spans_within(spans: Sequence[Span], start: int, stop: int) -> list[Span]:
+    """Those of a prompt's spans, which are in order, that begin before `stop` and end after `start`."""
+    if not spans or start >= spans[-1].end:
+        return []
+    return [span for span in spans if start < span.end and span.start < stop]
+
+
+def unsplit(spans: Sequence[Span], end: int) -> tuple[int, int]:
+    """The nearest places on either side of this one where a run may end, which is anywhere but in a whole span."""
+    return next(((span.start, span.end) for span in spans_within(spans, end, end) if span.whole), (end, end))
 
 
 def make_room(tokens: dict[str, int], used: Collection[Span], most_tokens: int) -> list[str]:

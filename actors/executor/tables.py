@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from greenroom.actors.executor.lane import Lane
 from greenroom.kernels.step import Chunk
 from greenroom.messages.config import Plan
+from greenroom.messages.media import unsplit
 from greenroom.messages.model import NO_PAGE, PAGE_TOKENS, CacheGroup, Pool, pages_for
 from greenroom.messages.steps import Pages
 
@@ -50,22 +51,18 @@ class Tabler:
             ring, first = islice(scratch[group.pool], _scratch_for(group, plan)), group.first_kept(full_pages)
             beyond = islice(scratch[group.pool], pages_for(plan.model.whole_tokens))  # A match may end inside a span.
             whole.append([*islice(cycle(list(ring)), first), *table[first:], *beyond])
-        checkpoint = _unsplit(lane, full_pages * PAGE_TOKENS)
+        _, checkpoint = unsplit(lane.terms.spans, full_pages * PAGE_TOKENS)
         yield from self._chunks(lane, whole, 0, checkpoint)
         yield from self._chunks(lane, whole, checkpoint, lane.computed)
 
     def _chunks(self, lane: Lane, tables: Tables, start: int, stop: int) -> Iterator[Chunk]:
         while start < stop:
-            end = _unsplit(lane, min(start + self._plan.step_tokens, stop))
+            _, end = unsplit(lane.terms.spans, min(start + self._plan.step_tokens, stop))
             tokens, own = lane.tokens[start:end], self.for_chunk(tables, start, end)
             yield Chunk(
                 tokens, start, own, None, regime=lane.terms.regime, adapter=lane.adapter, spans=lane.terms.spans
             )
             start = end
-
-
-def _unsplit(lane: Lane, end: int) -> int:
-    return next((span.end for span in lane.terms.spans if span.whole and span.start < end < span.end), end)
 
 
 def with_scratch(plan: Plan) -> Plan:

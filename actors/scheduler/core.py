@@ -22,6 +22,7 @@ from greenroom.messages.adapters import Placed
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.media import unsplit
 from greenroom.messages.model import PAGE_TOKENS, Pool, pages_for
 from greenroom.messages.pages import Commit, Grant, Holdings, Match, Matched, Release, Warmth
 from greenroom.messages.requests import Begin, Cancel, Census, DraftCounts, Failed, Load, Sequence
@@ -243,11 +244,11 @@ class Scheduler(Core[SchedulerState]):
         if not track.gap:  # Preempted a moment ago, for a run earlier in this step.
             return 0, ()
         start, old_pages, count = track.planned, track.pages, self._allocator.cut(track, count)
-        self._make_room_for(track, pages_for(track.unsplit(start + 1)[1]) - old_pages)
+        self._make_room_for(track, pages_for(unsplit(track.spans, start + 1)[1]) - old_pages)
         # A prompt can wait for the next lease. A stream would miss a step.
         reserve = sum(other.is_at_page_end for other in self.state.running) if count > 1 else 0
         pages = old_pages + self._allocator.afford(pages_for(start + count) - old_pages, reserve)
-        count = track.unsplit(min(start + count, pages * PAGE_TOKENS))[0] - start
+        count = max(0, unsplit(track.spans, min(start + count, pages * PAGE_TOKENS))[0] - start)
         new_pages = self._allocator.grow(track, pages_for(start + count) - old_pages)
         if count and not track.first_step:
             join = Join(track.id, tuple(track.tokens), start, track.page_range(0, old_pages), track.terms)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from greenroom.actors.scheduler.track import Track
 from greenroom.messages.config import Plan
-from greenroom.messages.media import Span, make_room
+from greenroom.messages.media import Span, make_room, spans_within
 
 
 class Purse:
@@ -21,7 +21,8 @@ class Purse:
 
     def first_cost(self, track: Track, share: int) -> int:
         """The patches of the first piece that a share would have to encode."""
-        return next(filter(None, map(self._cost, track.spans_within(track.planned, track.planned + share))), 0)
+        spans = spans_within(track.spans, track.planned, track.planned + share)
+        return next(filter(None, map(self._cost, spans)), 0)
 
     def reserve(self, track: Track, share: int) -> None:
         self._reserved[track] = self.first_cost(track, share)
@@ -30,7 +31,7 @@ class Purse:
         """Lengthens or shortens a share, to a run that the step can afford."""
         self._reserved.pop(track, None)
         start, end, patches = track.planned, track.planned + count, self._patches + sum(self._reserved.values())
-        for span in track.spans_within(start, end):
+        for span in spans_within(track.spans, start, end):
             cost, excess_tokens = self._cost(span), span.end - end if span.whole else 0
             is_dear = cost and patches and patches + cost > self._plan.step_patches
             if is_dear or excess_tokens > self._overdraft_tokens:
@@ -41,7 +42,7 @@ class Purse:
     def pay(self, track: Track, start: int, share: int) -> None:
         """For a run that has been planned."""
         self._overdraft_tokens -= max(0, track.planned - start - share)
-        for span in track.spans_within(start, track.planned):
+        for span in spans_within(track.spans, start, track.planned):
             if span.digest:
                 self._patches += self._cost(span)
                 self._used[span.content] = span

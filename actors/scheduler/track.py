@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from greenroom.messages.media import Span
+from greenroom.messages.media import Span, spans_within
 from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
 from greenroom.messages.pages import MEDIA_BIT, Holding, Interest
 from greenroom.messages.requests import Sequence
@@ -45,6 +45,7 @@ class Track(msgspec.Struct, eq=False):
     solo: bool
     regime: int
     digest: str  # Its adapter's. Empty for the base model.
+    spans: tuple[Span, ...]
     spans_end: int  # From here on it is plain text.
     slot: int = 0  # Its adapter's, once it has left the lobby.
     stage: Stage = Stage.WAITING
@@ -74,6 +75,7 @@ class Track(msgspec.Struct, eq=False):
             solo=sequence.solo,
             regime=int(model.short_rope_tokens is not None and limit > model.short_rope_tokens),
             digest=job.adapter.digest if job.adapter else "",
+            spans=job.spans,
             spans_end=job.spans[-1].end if job.spans else 0,
         )
 
@@ -92,7 +94,7 @@ class Track(msgspec.Struct, eq=False):
         prompt_logprobs = None if self.produced else job.prompt_logprobs  # They go out with the first token.
         slot = self.slot if self.digest else None
         picking = job.sampling, len(job.prompt_ids), self.stop_ids, job.rules, prompt_logprobs
-        return Terms(*picking, self.regime, slot, self.limit, job.spans)
+        return Terms(*picking, self.regime, slot, self.limit, self.spans)
 
     @property
     def salt(self) -> str:
@@ -138,23 +140,12 @@ class Track(msgspec.Struct, eq=False):
     def keys(self, start: int, stop: int) -> tuple[int, ...]:
         """Its tokens as the prefix cache knows them: those that stand for a medium are its content's hash."""
         keys = self.tokens[start:stop]
-        for span in self.spans_within(start, stop):
-            key = int.from_bytes(blake2b(span.content.encode(), digest_size=8).digest()) | MEDIA_BIT
-            first, last = max(span.start, start) - start, min(span.end, stop) - start
-            keys[first:last] = [key] * (last - first) if span.digest else keys[first:last]
+        for span in spans_within(self.spans, start, stop):
+            if span.digest:
+                key = int.from_bytes(blake2b(span.content.encode(), digest_size=8).digest()) | MEDIA_BIT
+                first, last = max(span.start, start) - start, min(span.end, stop) - start
+                keys[first:last] = [key] * (last - first)
         return tuple(keys)
-
-    def spans_within(self, start: int, stop: int) -> list[Span]:
-        if start >= self.spans_end:
-            return []
-        return [span for span in self.sequence.job.spans if start < span.end and span.start < stop]
-
-    def unsplit(self, end: int) -> tuple[int, int]:
-        """The nearest places on either side of this one where a run may end."""
-        for span in self.spans_within(end, end):
-            if span.whole:
-                return max(span.start, self.planned), span.end
-        return end, end
 
     def page_range(self, start: int, stop: int) -> Pages:
         return tuple([tuple(table[start:stop]) for table in self.tables])

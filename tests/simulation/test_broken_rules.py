@@ -170,7 +170,11 @@ TIER_RULES = {
 SPAN_RULES = {
     "a medium's content is in its pages' keys": (Track.keys, "span.content.encode()", "b''"),
     "a run's share is fitted to its whole spans": (Purse.fit, "count + max(0, excess_tokens)", "count"),
-    "a run that is short of pages stops before a whole span": (Track.unsplit, "max(span.start, self.planned)", "end"),
+    "a run that is short of pages stops before a whole span": (
+        Scheduler._provide_for,
+        "unsplit(track.spans, min(",
+        "unsplit((), min(",
+    ),
     "a text encoder's pages are not shared": (Track.salt, "if job.reads_cache", "if True"),
     "a text encoder's prompt reads no cache": (Track.matchable, "self.sequence.job.reads_cache and ", ""),
 }
