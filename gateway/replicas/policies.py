@@ -1,9 +1,9 @@
 """The routing policies. Each is a plain object that picks one of the replicas that are fit to take a job."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import takewhile
 
 from greenroom.gateway.replicas.replica import Replica
 from greenroom.messages.config import Plan, RoutingPolicy
@@ -45,25 +45,27 @@ class Shadow:
 
     def __init__(self, plan: Plan, written: int) -> None:
         self.room = MOST_PAGES if plan.tiering else min(plan.kv_pages or MOST_PAGES, MOST_PAGES)
-        self.pages: OrderedDict[int, None] = OrderedDict()
+        self.pages: OrderedDict[int, bool] = OrderedDict()  # Whether the latest prompt with that page ended there.
         self.written = written  # Only its lead over the others' counts.
 
-    def missing(self, keys: list[int]) -> int:
-        return len(keys) - sum(1 for _ in takewhile(self.pages.__contains__, keys))
+    def match(self, keys: list[int]) -> int:
+        """How many of these pages it has."""
+        return bisect_left(keys, True, key=lambda key: key not in self.pages)
 
     def take(self, keys: list[int]) -> None:
-        self.written += self.missing(keys) + 1  # The answer takes a page too.
+        self.written += len(keys) - self.match(keys) + 1  # The answer takes a page too.
         for key in reversed(keys):  # So that a prompt is forgotten from its end, as it is evicted.
-            self.pages[key] = None
+            self.pages[key] = key == keys[-1]
             self.pages.move_to_end(key)
         while len(self.pages) > self.room:
             self.pages.popitem(last=False)
 
 
 class CacheAware(LeastLoaded):
-    """The replica that has most of the prompt, unless it is far busier than another, or its cache is.
+    """The replica that has most of the prompt, unless it is far busier than another.
 
-    With no regard to the latter, every chat would follow its system prompt into one cache, and leave the rest empty.
+    A prompt that carries on from no earlier one also shuns a cache that has taken in more than the others. Otherwise
+    every chat would follow its system prompt into one cache, and leave the rest empty.
     """
 
     def __init__(self) -> None:
@@ -75,12 +77,12 @@ class CacheAware(LeastLoaded):
             return super().choose(job, replicas)
         self._bring_up_to_date(replicas)
         keys, least = page_keys(job), min(replica.load for replica in replicas)
-
-        def cost(replica: Replica) -> tuple[float, int]:
-            shadow = self.shadows[replica]
-            return shadow.missing(keys) + _WRITTEN_WEIGHT * shadow.written, replica.load
-
-        chosen = min((one for one in replicas if one.load <= least + max(SPARE_LOAD, least // 2)), key=cost)
+        most_load = least + max(SPARE_LOAD, least // 2)
+        matches = {one: self.shadows[one].match(keys) for one in replicas if one.load <= most_load}
+        chosen = max(matches, key=lambda one: (matches[one], -one.load))
+        if not (matches[chosen] and self.shadows[chosen].pages[keys[matches[chosen] - 1]]):
+            costs = {one: _WRITTEN_WEIGHT * self.shadows[one].written - pages for one, pages in matches.items()}
+            chosen = min(costs, key=lambda one: (costs[one], one.load))
         self.shadows[chosen].take(keys)
         return chosen
 

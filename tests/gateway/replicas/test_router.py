@@ -79,6 +79,13 @@ def test_a_long_system_prompt_comes_to_be_cached_everywhere_even_with_no_load():
     assert set(chosen[:20]) == {0} and sorted(Counter(chosen[-100:]).values()) == [25] * 4
 
 
+def test_a_chat_stays_with_its_history_after_another_s_long_prompt_and_a_new_one_goes_elsewhere():
+    policy, pair = CacheAware(), replicas(2, kv_pages=4096)
+    system = JOB.prompt_ids
+    prompts = (system + (1,) * 40, system + (2,) * 32_000, system + (1,) * 90, system + (3,) * 40)
+    assert [policy.choose(replace(JOB, prompt_ids=ids), pair).number for ids in prompts] == [0, 0, 0, 1]
+
+
 def test_a_salt_an_adapter_or_an_image_makes_another_prefix():
     images = [{"spans": (Span(35, 20, digest=digest),)} for digest in "ab"]
     changes = ({}, {"cache_salt": "a"}, {"adapter": Adapter("x", "a")}, {"adapter": Adapter("x", "b")}, *images)
