@@ -17,6 +17,12 @@ class Slow(Message, frozen=True):
     id: str
 
 
+class Landed(Message, frozen=True):
+    """The step that the executor launched under this ticket has left the last stage."""
+
+    ticket: int
+
+
 class Lap(Value, frozen=True):
     """One step that only decoded."""
 

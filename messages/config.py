@@ -316,6 +316,11 @@ class Plan(Value, frozen=True):
         return min(self.speculation.most_tokens, self.step_tokens - 1)
 
     @property
+    def steps_in_flight(self) -> int:
+        """One for each stage, and the executor's next. With stages, one more has an answer that waits for a launch."""
+        return min(2 * self.layout.pipeline, self.layout.pipeline + 2)
+
+    @property
     def seats(self) -> int:
         """How many sequences the device remembers from one step to the next."""
         return self.step_sequences if self.overlaps else 0

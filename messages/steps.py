@@ -75,7 +75,7 @@ class Run(Value, frozen=True):
 
 
 class Step(Message, frozen=True):
-    """Scheduler to executor: one forward pass. It may use tokens that the step before it has yet to sample."""
+    """Scheduler to executor: one forward pass. It may use tokens that a step in flight has yet to sample."""
 
     number: int
     runs: tuple[Run, ...]

@@ -61,6 +61,7 @@ CoreMessage = (
     | handoff.Lent
     | handoff.Returned
     | backstage.Prepared
+    | backstage.Landed
     | backstage.Slow
     | backstage.Timed
 )

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE
 from greenroom.messages.config import Plan
+from greenroom.messages.layout import Layout
 from greenroom.messages.media import Senses
 from greenroom.messages.model import PAGE_TOKENS, SLOTS_PER_SEAT, CacheGroup, ModelInfo, pages_for
 from greenroom.messages.sampling import Logprobs
@@ -58,12 +59,13 @@ def toy_plan(
     whole_tokens=0,
     step_patches=64,
     encoded_tokens=64,
+    stages=1,
 ):
     groups, seats = toy_groups(kinds), min(seats, step_tokens)
     model = ModelInfo("Toy", "float32", GIVES_NAN + 1, context_tokens, groups, 1 << 20, 1 << 10, "toy", "", "")
     model = replace(model, short_rope_tokens=short_rope, whole_tokens=whole_tokens)
     model = replace(model, senses=Senses(("image",), 1, 1, 1)) if senses else model
-    plan = Plan("toy", "", model, context_tokens, pages, step_tokens, seats, 1, "toy")
+    plan = Plan("toy", "", model, context_tokens, pages, step_tokens, seats, 1, "toy", layout=Layout(pipeline=stages))
     plan = replace(plan, adapter_slots=adapter_slots, step_patches=step_patches, encoded_tokens=encoded_tokens)
     if tiers:
         sizes = frames, frames * ("recurrent" in kinds)
@@ -107,6 +109,8 @@ class ToyModel:
     So the answer changes with any page or state that is wrong, given away too soon, or advanced twice by one token.
     """
 
+    can_crash = True
+
     def __init__(self, plan):
         self._groups = plan.model.cache_groups
         self.pages = {page: [-page] * PAGE_TOKENS for page in range(plan.kv_pages)}
@@ -139,7 +143,7 @@ class ToyModel:
 
     def _run(self, chunk):
         self.computed_tokens += len(chunk.tokens)
-        if CRASHES in chunk.tokens:
+        if CRASHES in chunk.tokens and self.can_crash:
             raise Segfault
         self.check([chunk])
         layers = enumerate(zip(self._groups, chunk.pages, strict=True))

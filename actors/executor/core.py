@@ -1,7 +1,7 @@
 """The executor. It owns all that depends on the token just sampled, so no step waits for the scheduler.
 
-On a device that works while the host does, a step is answered only once the next is launched, or on a Collect. The
-tokens that it picks reach that next step on the device.
+A step is answered once it has landed, and later ones may be launched meanwhile. On one GPU, the tokens that it picks
+reach the next step on the device. With stages they come back from the last one, and a step that uses them waits.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +14,15 @@ from msgspec.structs import replace
 
 from greenroom.actors.executor import arena, loader
 from greenroom.actors.executor.adapters import Fetch, Slots, SlotsState, from_originals, from_store
+from greenroom.actors.executor.chunks import take_chunk
 from greenroom.actors.executor.drafters.drafter import Drafter
 from greenroom.actors.executor.drafters.registry import open_drafter
+from greenroom.actors.executor.flights import Flight, Flights
 from greenroom.actors.executor.lane import Lane
+from greenroom.actors.executor.masks import Masks
 from greenroom.actors.executor.mover import DeviceMover
 from greenroom.actors.executor.pacer import Pacer
-from greenroom.actors.executor.passes import Model, Pass, Results, launch, report
+from greenroom.actors.executor.passes import Model, Pass, Results, launch
 from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Guide, Steering
 from greenroom.actors.executor.tables import Tabler, with_scratch
@@ -33,7 +36,7 @@ from greenroom.actors.runtime.store import Store
 from greenroom.kernels.devices import preload_device
 from greenroom.kernels.step import NO_SEAT, Chunk
 from greenroom.messages.adapters import Place, Placed
-from greenroom.messages.backstage import Prepared, Slow, Timed
+from greenroom.messages.backstage import Landed, Prepared, Slow, Timed
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
 from greenroom.messages.config import Plan
@@ -44,21 +47,13 @@ from greenroom.messages.wire import CoreMessage
 from greenroom.models import registry
 from greenroom.models.grammar import GrammarError, load_grammars
 
-_PROBATION_MASKS = 8  # After a slow mask, so many in a row must be quick before a step waits for one again.
-
-
-class Flight(msgspec.Struct):
-    """A step that is launched and not yet answered."""
-
-    step: Step
-    departed: list[str] = []  # The sequences that have ended or left since, whose results no longer count.
-    sampled: Sampled | None = None  # Set once the device has finished it.
+_MOST_SUSPECTS = 2000  # What a board holds. Only sequences that have left can make them more than the seats.
 
 
 class ExecutorState(msgspec.Struct):
     free_seats: list[int]
     lanes: dict[str, Lane] = {}
-    flight: Flight | None = None
+    flights: list[Flight] = []  # Oldest first.
     adapters: SlotsState = msgspec.field(default_factory=SlotsState)
     tickets: int = 0
     pacer: Pacer = msgspec.field(default_factory=Pacer)
@@ -91,7 +86,9 @@ class Executor(Core[ExecutorState]):
         self._tabler = Tabler(plan)
         self._steerings: dict[str, Steering] = {}
         self._speculator = self._new_speculator()
-        self._results: Callable[[], Results] = list  # Waits for those of the flight.
+        self._flights = Flights(self.state.flights, self.state.lanes)
+        # With a step for each stage, nothing is lost by waiting for the oldest. One CPU has finished its step already.
+        self._most_flights = plan.layout.pipeline if plan.overlaps or plan.layout.pipeline > 1 else 0
 
     @classmethod
     def preload(cls, setup: Setup) -> None:
@@ -118,59 +115,60 @@ class Executor(Core[ExecutorState]):
         return self.backstage.attach(submit)
 
     def receive(self, message: CoreMessage) -> None:
+        flights = self.state.flights
         match message:
             case Step():
                 self._step(message)
             case Collect():
                 self._collect()
+            case Landed():
+                self._collect(keep=sum(flight.ticket > message.ticket for flight in flights))
             case Join():
                 self._join(message)
             case Leave():
                 self._forget(message.id)
+            case Copy() if flights and not message.pages:
+                flights[-1].fences.append(message.ticket)
             case Copy():
-                self._wait_for_flight()
-                self.send(Actor.KV_MANAGER, self.mover.copy(message) if self.mover else Copied(message.ticket))
+                self.send(Actor.KV_MANAGER, self._copy(message))
             case Place() if self._slots.holds(message):
                 self.send(Actor.SCHEDULER, Placed(message.slot))
             case Place():
-                self.state.tickets += 1
-                self._slots.start(message, self.state.tickets)
+                self._slots.start(message, self._new_ticket())
             case Prepared() if message.ticket in self.state.adapters.loads:
                 self.send(Actor.SCHEDULER, self._slots.finish(message.ticket))
             case Prepared() if (lane := self.state.lanes.get(message.id)) and lane.ticket == message.ticket:
-                self.backstage.drop(lane.ticket)  # The steering has kept the mask.
-                lane.ticket, lane.backstage_masks = 0, _PROBATION_MASKS if message.slow else lane.backstage_masks - 1
-                if lane.paused:
-                    lane.paused = False
-                    self.send(Actor.SCHEDULER, Resume(message.id))
+                self._masks.finish(message)
+                self._resume_if_ready(message.id, lane)
             case Timed():
                 self.state.pacer.time(message.laps, self.plan.overlaps)
             case Slow() if (lane := self.state.lanes.get(message.id)) and lane.terms.rules.grammar:
-                lane.backstage_masks = _PROBATION_MASKS
-                self._prepare_mask(message.id, lane)
+                self._masks.distrust(message.id)
 
     def settle(self) -> None:
-        self.board.work_on(self.backstage.suspects())
+        self.board.work_on(self._with_flights(self.backstage.suspects()))
 
     def recast(self, before: Roster) -> None:
+        if self.roster.replaced(before, Actor.KV_MANAGER):  # The next one's tickets start over.
+            for flight in self.state.flights:
+                flight.fences.clear()
         if self.roster.replaced(before, Actor.SCHEDULER):
-            self.state.flight = None
+            while self.state.flights:
+                self._land()
             self._slots.abandon_loads()
             for lane_id in list(self.state.lanes):
                 self._forget(lane_id)
 
     def suspects(self, message: Message) -> Sequence[Suspect]:
         if isinstance(message, Step):
-            runs = (Suspect(run.id, run.start, self._start_of(run) + run.count - 1) for run in message.runs)
-            masks = () if message.solo else self._mask_suspects()
-            return list({suspect.id: suspect for suspect in (*masks, *runs)}.values())
-        return super().suspects(message)
+            return self._with_flights(() if message.solo else self._masks.suspects(), message)
+        return self._with_flights(super().suspects(message))
 
     def queue_depth(self) -> int:
         return len(self.state.lanes)
 
     def snapshot(self) -> Snapshot:
-        self._wait_for_flight()
+        self._flights.wait_for_all()
         return super().snapshot()
 
     def restored(self) -> None:
@@ -180,6 +178,7 @@ class Executor(Core[ExecutorState]):
                 self._drafter.forget(lane_id)
         self._steerings = {id_: self._steering(id_, lane) for id_, lane in self.state.lanes.items()}
         self._speculator = self._new_speculator()
+        self._flights = Flights(self.state.flights, self.state.lanes)
         for lane_id, lane in self.state.lanes.items():
             lane.seated = False
             self._recompute(lane_id, lane)
@@ -187,6 +186,14 @@ class Executor(Core[ExecutorState]):
     @property
     def _slots(self) -> Slots:
         return Slots(self.state.adapters, self._model.adapters, self._fetch, self.backstage)
+
+    @property
+    def _masks(self) -> Masks:
+        return Masks(self.state.lanes, self._steerings, self.backstage, self._new_ticket)
+
+    def _new_ticket(self) -> int:
+        self.state.tickets += 1
+        return self.state.tickets
 
     def _new_speculator(self) -> Speculator:
         state = self.state
@@ -197,7 +204,7 @@ class Executor(Core[ExecutorState]):
         lane.seat = self.state.free_seats.pop() if self.state.free_seats else NO_SEAT
         lane.backstage_masks = int(join.terms.rules.grammar is not None)  # The first one compiles the grammar.
         self.state.lanes[join.id], self._steerings[join.id] = lane, self._steering(join.id, lane)
-        self._prepare_mask(join.id, lane)
+        self._masks.prepare(join.id)
         if self._cold_cache:
             self._recompute(join.id, lane)
 
@@ -211,64 +218,60 @@ class Executor(Core[ExecutorState]):
             self._speculator.forget(lane_id)
             if lane.seat != NO_SEAT:
                 self.state.free_seats.append(lane.seat)
-            if self.state.flight:
-                self.state.flight.departed.append(lane_id)
+            for flight in self.state.flights:
+                flight.departed.append(lane_id)
 
-    def _prepare_mask(self, lane_id: str, lane: Lane) -> None:
-        if lane.backstage_masks and not (lane.ticket or lane.awaited):
-            self.state.tickets += 1
-            lane.ticket = self.state.tickets
-            self.backstage.start(lane_id, lane.ticket, partial(self._steerings[lane_id].allowed, tuple(lane.tokens)))
+    def _with_flights(self, others: Sequence[Suspect], next_step: Step | None = None) -> Sequence[Suspect]:
+        flying = self._flights.suspects(next_step)
+        return [*flying.values(), *(other for other in others if other.id not in flying)][:_MOST_SUSPECTS]
 
-    def _mask_suspects(self) -> list[Suspect]:
-        """Not those whose adapters are loading, as after every crash: a poison request would never be alone."""
-        return [suspect for suspect in self.backstage.suspects() if suspect.id in self.state.lanes]
+    def _copy(self, order: Copy) -> Copied:
+        self._flights.wait_for_all()
+        return self.mover.copy(order) if self.mover and order.pages else Copied(order.ticket)
 
     def _step(self, step: Step) -> None:
-        if step.solo and (masks := self._mask_suspects()):
-            self.board.work_on(masks)
-            self.backstage.wait_for(self.state.lanes[suspect.id].ticket for suspect in masks)
-            self.board.work_on(self.suspects(step))
-        if self.state.flight and (
-            any(map(self._needs_its_last_token, step.runs)) or self._speculator.is_worth_a_wait(step.runs)
-        ):
-            self._collect()
-            self.board.work_on(self.suspects(step))
+        self._make_way_for(step)
         chunks: dict[str, Chunk] = {}
-        setbacks: Results = []
+        errors: Results = []
+        pauses: Results = []
         for run in filter(self._extend, step.runs):
             try:
-                chunks[run.id] = self._chunk(run)
+                chunk = take_chunk(self.state.lanes[run.id], run.count, self._tabler, self._steerings[run.id])
             except GrammarError as error:
-                setbacks.append(Sample(run.id, error=str(error), dead_end=True))
-        setbacks += [Sample(id_, paused=True) for id_ in chunks if self.state.lanes[id_].paused]
-        chunks = {id_: chunk for id_, chunk in chunks.items() if chunk.tokens}
-        self._speculator.add_drafts(step.number, chunks, device_idle=self.state.flight is None)
+                errors.append(Sample(run.id, error=str(error), dead_end=True))
+                continue
+            if chunk.tokens:
+                chunks[run.id] = chunk
+            if len(chunk.tokens) < run.count:
+                pauses.append(Sample(run.id, paused=True))
+        self._speculator.add_drafts(step.number, chunks, device_idle=not self.state.flights)
         forward = self._launch(chunks)
-        earlier = self._wait_for_flight()
-        self.state.flight, self._results = Flight(step), lambda: setbacks + forward.wait()
-        if earlier:
-            self._answer(earlier)
+        flight, wait = Flight(step, self._new_ticket()), forward.wait
+        if self.plan.layout.pipeline > 1:
+            wait = self.backstage.watch(wait, Landed(flight.ticket))
+        self._flights.add(flight, lambda: errors + pauses + wait())
         if self._speculator.follows and not forward.failed:
-            self._follow(chunks)
-        # No step may be launched in ignorance of a setback.
-        if setbacks or forward.failed or self._speculator.follows or not self.plan.overlaps:
-            self._collect()
+            self._speculator.follow(chunks, self._flights.wait_for(flight))
+        # No step may be launched in ignorance of an error, or beside a suspect.
+        must_land = errors or forward.failed or step.solo or self._speculator.follows
+        self._collect(keep=0 if must_land else self._most_flights)
 
-    def _follow(self, chunks: dict[str, Chunk]) -> None:
-        flight = self._wait_for_flight()
-        assert flight and flight.sampled
-        self._speculator.follow(chunks, flight.sampled)
+    def _make_way_for(self, step: Step) -> None:
+        if step.solo:
+            self._collect()
+            self.board.work_on(self._masks.suspects())
+            self._masks.wait()
+            self.board.work_on(self.suspects(step))
+        while self.state.flights and (
+            any(map(self._needs_its_last_token, step.runs)) or self._speculator.is_worth_a_wait(step.runs)
+        ):
+            self._answer(self._land())
 
     def _needs_its_last_token(self, run: Run) -> bool:
         lane = self.state.lanes.get(run.id)
         if lane is None or not lane.awaited:
             return False
         return self._steerings[run.id].reads_tokens or lane.drafted > 0 or not lane.seated
-
-    def _start_of(self, run: Run) -> int:
-        lane = self.state.lanes.get(run.id)
-        return max(run.start, lane.computed) if lane else run.start
 
     def _extend(self, run: Run) -> bool:
         """Add a run's pages. Returns False if it was planned before its sequence turned out to have ended or paused."""
@@ -279,33 +282,6 @@ class Executor(Core[ExecutorState]):
             self._tabler.extend(lane, run.new_pages)
         return run.start <= lane.computed
 
-    def _chunk(self, run: Run) -> Chunk:
-        lane = self.state.lanes[run.id]
-        start, end = lane.computed, lane.computed + run.count
-        lane.paused = end == len(lane.tokens) and lane.ticket != 0
-        lane.computed = end = end - lane.paused  # The rest still runs, since others may be waiting for its pages.
-        sampling = lane.terms.sampling if end == len(lane.tokens) else None
-        tokens, tables = lane.tokens[start:end], self._tabler.for_chunk(lane.tables, start, end)
-        chunk = Chunk(
-            tokens,
-            start,
-            tables,
-            sampling,
-            seat=lane.seat,
-            continues=lane.seated,
-            regime=lane.terms.regime,
-            adapter=lane.adapter,
-            spans=lane.terms.spans,
-        )
-        if (top := lane.terms.prompt_logprobs) is not None and start < lane.terms.prompt_tokens:
-            chunk = chunk._replace(targets=lane.tokens[start + 1 : end + 1], target_top=top)
-        steering = self._steerings[run.id]
-        if sampling is None or steering.idle:
-            return chunk
-        allowed = steering.allowed_after(lane.tokens)
-        banned, counts = steering.banned(lane.tokens, allowed), steering.counts(lane.tokens)
-        return chunk._replace(allowed=allowed, banned=banned, counts=counts, rivals=steering.rivals)
-
     def _launch(self, chunks: dict[str, Chunk]) -> Pass:
         for lane_id, chunk in chunks.items():
             lane = self.state.lanes[lane_id]
@@ -314,16 +290,15 @@ class Executor(Core[ExecutorState]):
                 lane.await_token()
         return launch(self._model, chunks, lambda id_: self._tabler.to_undo(self.state.lanes[id_], chunks[id_]))
 
-    def _collect(self) -> None:
-        flight, self.state.flight = self._wait_for_flight(), None
-        if flight:
-            self._answer(flight)
+    def _collect(self, keep: int = 0) -> None:
+        """Answer all but the latest so many steps."""
+        while len(self.state.flights) > keep:
+            self._answer(self._land())
 
-    def _wait_for_flight(self) -> Flight | None:
-        if (flight := self.state.flight) and not flight.sampled:
-            if self.plan.overlaps:  # It is in this wait that a fault or a hang of the device shows.
-                self.board.work_on(self.suspects(flight.step))
-            flight.sampled = report(flight.step.number, self._results())
+    def _land(self) -> Flight:
+        flight = self._flights.take_oldest()
+        for ticket in flight.fences:
+            self.send(Actor.KV_MANAGER, Copied(ticket))
         return flight
 
     def _answer(self, flight: Flight) -> None:
@@ -338,17 +313,25 @@ class Executor(Core[ExecutorState]):
                 self.state.lanes[sample.id].take_token(sample.token)
         for sample in further:
             self.state.lanes[sample.id].take_further(sample.token)
+        self.send(Actor.SCHEDULER, Sampled(flight.step.number, samples, scores, further, drafts))
         for sample in samples:
             self._go_on(sample)
         self._speculator.stopwatch.answered(flight.step.number)
-        self.send(Actor.SCHEDULER, Sampled(flight.step.number, samples, scores, further, drafts))
 
     def _go_on(self, sample: Sample) -> None:
         lane = self.state.lanes[sample.id]
-        if sample.error or (not sample.paused and lane.tokens[-1 - lane.awaited] in lane.terms.stop_ids):
+        if sample.paused:
+            lane.paused = True
+            self._resume_if_ready(sample.id, lane)
+        elif sample.error or lane.tokens[-1 - lane.awaited] in lane.terms.stop_ids:
             self._forget(sample.id)
-        elif not sample.paused:
-            self._prepare_mask(sample.id, lane)
+        elif lane.backstage_masks:
+            self._masks.prepare(sample.id)
+
+    def _resume_if_ready(self, lane_id: str, lane: Lane) -> None:
+        if lane.paused and not lane.ticket:
+            lane.paused = False
+            self.send(Actor.SCHEDULER, Resume(lane_id))
 
     def _recompute(self, lane_id: str, lane: Lane) -> None:
         for chunk in self._tabler.to_rebuild(lane):

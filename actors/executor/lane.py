@@ -23,7 +23,7 @@ class Lane(msgspec.Struct):
     awaited: int = 0
     backstage_masks: int = 0  # How many of its next masks are made off the step's thread.
     ticket: int = 0  # Set while one is.
-    paused: bool = False
+    paused: bool = False  # The scheduler has been told so, and waits for a Resume.
     streaming: bool = False  # It has had a pick launched since it joined.
     drafted: int = 0  # Tokens in the draft that is being verified.
     next_guess: int | None = None  # The draft's token after those. The last pick judges it at no cost.

@@ -34,7 +34,7 @@ class Speculator:
         steerings: Mapping[str, Steering],
         tell: Callable[[Timed], None],
     ) -> None:
-        self.stopwatch = Stopwatch(tell)
+        self.stopwatch = Stopwatch(tell, plan.steps_in_flight)
         self.follows = drafter is not None and drafter.follows
         self._plan = plan
         self._drafter = drafter
@@ -45,8 +45,10 @@ class Speculator:
 
     def is_worth_a_wait(self, runs: Sequence[Run]) -> bool:
         """Whether to give up overlap for these runs, since no draft can follow a token that is still on the device."""
+        if not (self._drafter and self._plan.overlaps):
+            return False
         counts = {run.id: run.count for run in runs if run.id in self._lanes}
-        if not (self._drafter and (rooms := self._rooms(counts, sum(counts.values())))):
+        if not (rooms := self._rooms(counts, sum(counts.values()))):
             return False
         load = self._load(counts)
         if load.serial:

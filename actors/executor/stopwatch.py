@@ -15,9 +15,9 @@ _LAPS_A_MESSAGE = 16
 class Stopwatch:
     """A step's time runs from the answer before it to its own, so it has all that the streams wait for."""
 
-    def __init__(self, tell: Callable[[Timed], None]) -> None:
+    def __init__(self, tell: Callable[[Timed], None], steps_in_flight: int) -> None:
         self._tell = tell
-        self._flying: deque[tuple[int, Lap]] = deque(maxlen=2)
+        self._flying: deque[tuple[int, Lap]] = deque(maxlen=steps_in_flight)
         self._laps: list[Lap] = []
         self._passes = self._drafting_ns = self._answered_ns = 0
 

@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any, Self, TypeVar
 
 from greenroom.actors.runtime.core import Submit
-from greenroom.messages.backstage import Prepared, Slow, Timed
+from greenroom.messages.backstage import Landed, Prepared, Slow, Timed
 from greenroom.messages.cast import Suspect
 from greenroom.messages.wire import CoreMessage
 
@@ -28,8 +28,9 @@ _SLOW_S = 0.005
 class Backstage:
     def __init__(self) -> None:
         self._submit: Submit | None = None
-        self._news: asyncio.Queue[Prepared | Slow | Timed] = asyncio.Queue()
+        self._news: asyncio.Queue[Landed | Prepared | Slow | Timed] = asyncio.Queue()
         self._threads = ThreadPoolExecutor(_THREADS, "backstage", initializer=_step_back)
+        self._watcher = ThreadPoolExecutor(1, "watcher")
         self._started: dict[int, tuple[str, Future[Any]]] = {}
 
     def attach(self, submit: Submit) -> Self:
@@ -71,6 +72,14 @@ class Backstage:
     def drop(self, ticket: int) -> None:
         if started := self._started.pop(ticket, None):
             started[1].cancel()
+
+    def watch(self, wait: Callable[[], Result], news: Landed) -> Callable[[], Result]:
+        """For work that goes on elsewhere. Returns a wait to use instead, which the news says will no longer block."""
+        if self._submit is None:
+            return wait
+        loop, future = asyncio.get_running_loop(), self._watcher.submit(wait)
+        future.add_done_callback(lambda _: loop.call_soon_threadsafe(self._news.put_nowait, news))
+        return future.result
 
     def do_now(self, request_id: str, work: Callable[[], Result]) -> Result:
         """For work that is usually quick. A Slow follows if it wasn't."""

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from greenroom.actors.scheduler.account import Account
 from greenroom.actors.scheduler.policies import POLICIES
 from greenroom.actors.scheduler.track import Track
-from greenroom.messages.model import NO_PAGE, CacheGroup, Pool, pages_for
+from greenroom.messages.model import NO_PAGE, SLOTS_PER_SEAT, CacheGroup, Pool, pages_for
 from greenroom.messages.pages import Want
 from greenroom.messages.steps import Pages
 
 
 class Allocator:
-    """Steps in flight may still name a page that a table gives up. That is safe, because the executor runs steps in
-    order: whoever gets the page next writes it later.
+    """Steps in flight may still name a page that a table gives up. That is safe, because each stage runs steps in
+    order, on its own slice of the page: whoever gets the page next writes that later.
     """
 
     def __init__(self, groups: tuple[CacheGroup, ...], accounts: list[Account], ahead_tokens: int) -> None:
@@ -64,6 +64,13 @@ class Allocator:
                 leased[policy.group.pool] += [page for page in table[track.full_pages :] if page != NO_PAGE]
         return tuple(map(tuple, leased))
 
+    def is_too_far_ahead(self, track: Track, running: list[Track]) -> bool:
+        """Whether one more run would take a slot that is kept for another sequence. With one stage it never would."""
+        policy, account = self._groups[-1]
+        if policy.group.pool is not Pool.SLOTS or self._slots_of(track) < SLOTS_PER_SEAT:
+            return False
+        return sum([max(SLOTS_PER_SEAT, self._slots_of(other)) for other in running]) >= account.capacity
+
     def cut(self, track: Track, count: int) -> int:
         for policy, _ in self._kinds:
             count = policy.cut(track, count)
@@ -109,6 +116,11 @@ class Allocator:
         for (_, account), table in zip(self._groups, track.tables, strict=True):
             account.drop(table)
             table.clear()
+
+    def _slots_of(self, track: Track) -> int:
+        policy, _ = self._groups[-1]
+        held = track.tables[-1][policy.group.first_kept(track.full_pages) :]
+        return len(held) - held.count(NO_PAGE)
 
     def _shorten(self, track: Track, entries: int) -> None:
         for (_, account), table in zip(self._groups, track.tables, strict=True):

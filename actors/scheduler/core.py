@@ -1,54 +1,32 @@
-"""The scheduler: one loop of integers that admits sequences, gives them pages and plans steps."""
+"""The scheduler: one loop of integers that takes each sequence from the queue, through its steps, to its end."""
 
 from bisect import insort
+from functools import partial
 from operator import attrgetter
 from typing import Self
 
-import msgspec
 import structlog
 
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
 from greenroom.actors.scheduler.account import Account
 from greenroom.actors.scheduler.allocator import Allocator
-from greenroom.actors.scheduler.budget import divide, line_ups
-from greenroom.actors.scheduler.forecast import Forecast
-from greenroom.actors.scheduler.headroom import add_headroom
+from greenroom.actors.scheduler.planner import Planner
 from greenroom.actors.scheduler.queue import Queue
-from greenroom.actors.scheduler.residency import Residency, ResidencyState, Slot
-from greenroom.actors.scheduler.spans import Purse, purses
+from greenroom.actors.scheduler.residency import Residency, Slot
+from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.adapters import Placed
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.media import unsplit
-from greenroom.messages.model import PAGE_TOKENS, Pool, pages_for
+from greenroom.messages.model import PAGE_TOKENS, Pool
 from greenroom.messages.pages import Commit, Grant, Holdings, Match, Matched, Release, Warmth
-from greenroom.messages.requests import Begin, Cancel, Census, DraftCounts, Failed, Load, Sequence
-from greenroom.messages.steps import CacheHit, Collect, Join, Leave, Pages, Resume, Run, Sample, Sampled, Step, Tokens
+from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence
+from greenroom.messages.steps import CacheHit, Leave, Resume, Run, Sample, Sampled, Tokens
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
-
-_STEPS_IN_FLIGHT = 2  # The executor always has its next step waiting.
-
-
-class SchedulerState(msgspec.Struct):
-    accounts: list[Account] = []  # For each pool.
-    forecast: Forecast = msgspec.field(default_factory=Forecast)
-    queue: Queue = msgspec.field(default_factory=Queue)
-    residency: ResidencyState = msgspec.field(default_factory=ResidencyState)
-    running: list[Track] = []  # In order of seniority.
-    in_flight: list[Step] = []
-    encoded: dict[str, int] = {}  # The pieces of media that the executor has, and their tokens.
-    solos_first: bool = True  # They get every other step.
-    steps: int = 0
-    collected_step: int = 0
-    admissions: int = 0
-    preemptions: int = 0
-    computed_tokens: int = 0
-    drafts: DraftCounts = DraftCounts()
 
 
 class Scheduler(Core[SchedulerState]):
@@ -60,8 +38,6 @@ class Scheduler(Core[SchedulerState]):
         super().__init__(plan, board, SchedulerState())
         self.state.residency.slots = [Slot() for _ in range(plan.adapter_slots)]
         self._tracks: dict[str, Track] = {}
-        # Each step in flight may gain a whole draft, and must leave room for the token after it.
-        self._headroom_tokens = plan.draft_tokens and _STEPS_IN_FLIGHT * plan.draft_tokens + 1
         self._open_accounts()
         self._open_residency()
 
@@ -104,13 +80,7 @@ class Scheduler(Core[SchedulerState]):
         self._admit()
         for errand in self.state.queue.watches.errands(self._tracks):
             self.send(Actor.KV_MANAGER, errand)
-        while len(self.state.in_flight) < _STEPS_IN_FLIGHT and (runs := self._plan_runs()):
-            self.state.steps += 1
-            self.state.in_flight.append(step := Step(self.state.steps, runs, self._tracks[runs[0].id].solo))
-            self.send(Actor.EXECUTOR, step)
-        if self.plan.overlaps and len(self.state.in_flight) == 1 and self.state.collected_step < self.state.steps:
-            self.state.collected_step = self.state.steps
-            self.send(Actor.EXECUTOR, Collect())
+        self._planner.plan_steps()
         for want in self._allocator.wants(self.state.running):
             self.send(Actor.KV_MANAGER, want)
 
@@ -145,8 +115,11 @@ class Scheduler(Core[SchedulerState]):
 
     def _open_accounts(self, accounts: list[Account] | None = None) -> None:
         self.state.accounts = accounts or [Account(capacity) for capacity in self.plan.pool_sizes]
-        ahead_tokens = _STEPS_IN_FLIGHT * self.plan.most_step_tokens
+        ahead_tokens = self.plan.steps_in_flight * self.plan.most_step_tokens
         self._allocator = Allocator(self.plan.model.cache_groups, self.state.accounts, ahead_tokens)
+        self._planner = Planner(
+            self.plan, self.state, self._allocator, partial(self.send, Actor.EXECUTOR), self._preempt
+        )
 
     def _open_residency(self) -> None:
         self._residency = Residency(
@@ -202,71 +175,6 @@ class Scheduler(Core[SchedulerState]):
                 self.send(Actor.DETOKENIZER, Failed(track.id, "internal", placed.error))
             elif track.stage is Stage.LOADING:
                 track.move(Stage.READY)
-
-    def _plan_runs(self) -> tuple[Run, ...]:
-        behind = [track for track in self.state.running if track.gap]
-        for tracks in line_ups(behind, solos_first=self.state.solos_first):
-            shares = divide(tracks[: self.plan.step_sequences], self.plan.step_tokens, self.state.queue.turn)
-            if runs := self._plan_shares(shares):
-                self.state.solos_first = not tracks[0].solo
-                if self._headroom_tokens and not self._is_short_of_pages:
-                    add_headroom(runs, self.state.running, self._allocator, self._headroom_tokens)
-                return tuple(runs.values())
-        return ()
-
-    def _plan_shares(self, shares: dict[Track, int]) -> dict[Track, Run]:
-        for purse in purses(self.plan, self.state.encoded, shares, self.state.queue.turn, self.state.steps):
-            if runs := {track: run for track, share in shares.items() if (run := self._plan_run(track, share, purse))}:
-                purse.close()
-                return runs
-        return {}
-
-    @property
-    def _is_short_of_pages(self) -> bool:
-        return len(self.state.running) < self.plan.step_sequences and self.state.queue.head() is not None
-
-    def _plan_run(self, track: Track, share: int, purse: Purse) -> Run | None:
-        start = track.planned
-        count = purse.fit(track, share) if start < track.spans_end else share
-        new_pages: Pages = ()
-        if count and (not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS):
-            count, new_pages = self._provide_for(track, count)
-        if not count:
-            return None
-        track.planned += count
-        if start < track.spans_end:
-            purse.pay(track, start, share)
-        track.gap = track.gap - count or int(track.planned < track.limit)  # The token that this run will sample.
-        return Run(track.id, start, count, new_pages)
-
-    def _provide_for(self, track: Track, count: int) -> tuple[int, Pages]:
-        """Find pages for a run, and have the executor know its sequence. Returns how much of the run can be done."""
-        if not track.gap:  # Preempted a moment ago, for a run earlier in this step.
-            return 0, ()
-        start, old_pages, count = track.planned, track.pages, self._allocator.cut(track, count)
-        self._make_room_for(track, pages_for(unsplit(track.spans, start + 1)[1]) - old_pages)
-        # A prompt can wait for the next lease. A stream would miss a step.
-        reserve = sum(other.is_at_page_end for other in self.state.running) if count > 1 else 0
-        pages = old_pages + self._allocator.afford(pages_for(start + count) - old_pages, reserve)
-        count = max(0, unsplit(track.spans, min(start + count, pages * PAGE_TOKENS))[0] - start)
-        new_pages = self._allocator.grow(track, pages_for(start + count) - old_pages)
-        if count and not track.first_step:
-            join = Join(track.id, tuple(track.tokens), start, track.page_range(0, old_pages), track.terms)
-            self.send(Actor.EXECUTOR, join)
-            track.move(Stage.JOINED, first_step=self.state.steps + 1)
-        return count, new_pages
-
-    def _make_room_for(self, track: Track, entries: int) -> None:
-        """Preempt from the back, but never a sequence ahead of this one: so the first always advances."""
-        if not self._allocator.lacks(entries):
-            return
-        for victim in reversed(self.state.running[self.state.running.index(track) + 1 :]):
-            if victim.pages and self._allocator.lacks(entries):
-                log.info("preempted", request_id=victim.id, tokens=victim.computed)
-                self.state.preemptions += 1
-                self._vacate(victim)
-                victim.preempted = True
-                self.state.queue.put_back(victim)
 
     def _finish_step(self, sampled: Sampled) -> None:
         step = self.state.in_flight.pop(0)
@@ -328,6 +236,13 @@ class Scheduler(Core[SchedulerState]):
             self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(first, stop)))
             self._allocator.move_on(track, first)
             self.state.queue.charge(track, len(tokens))
+
+    def _preempt(self, track: Track) -> None:
+        log.info("preempted", request_id=track.id, tokens=track.computed)
+        self.state.preemptions += 1
+        self._vacate(track)
+        track.preempted = True
+        self.state.queue.put_back(track)
 
     def _cancel(self, track: Track) -> None:
         self._remove(track)

@@ -52,6 +52,7 @@ class Track(msgspec.Struct, eq=False):
     admission: int = 0
     first_admission: int = 0
     first_step: int = 0  # Set while it is JOINED. Earlier steps ran for an earlier admission or attempt.
+    picking_step: int = 0  # The last one that was planned to sample for it.
     computed: int = 0  # Tokens whose KV the executor has acknowledged.
     planned: int = 0  # The same, once the steps in flight are done.
     gap: int = 0  # Tokens that a step could compute now. Prefill and decode differ only in this number.
@@ -106,7 +107,9 @@ class Track(msgspec.Struct, eq=False):
     def interest(self) -> Interest:
         sequence, job = self.sequence, self.sequence.job
         adapter, private = job.adapter.name if job.adapter else "", bool(job.cache_salt) or not job.reads_cache
-        return Interest(sequence.tenant, job.priority, sequence.arrived_ns, job.marks, adapter, private)
+        return Interest(
+            sequence.tenant, job.priority, sequence.arrived_ns, job.marks, adapter, private, sequence.lender
+        )
 
     @property
     def matchable(self) -> tuple[int, ...]:

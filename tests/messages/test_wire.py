@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "adc9f846f16e34e4"}
+DIGESTS = {1: "f957a484e929fa37"}
 
 
 def without_prose(schema):

@@ -1,6 +1,7 @@
 """Host memory, a disk, and the KV manager's threads that work on them, a page at a time and at any pace."""
 
 from collections import deque
+from itertools import chain
 
 from greenroom.messages.model import Pool
 from greenroom.messages.tiers import Copied, Copy, Filed, Overdue, Read, Seek, Write
@@ -67,17 +68,17 @@ class Cellar:
         return failed
 
     def _copy(self, order):
-        model = self._world.model
-        pages = model.slots if order.pool is Pool.SLOTS else model.pages
+        slices = [model.slots if order.pool is Pool.SLOTS else model.pages for model in self._world.slices]
         for page, frame in zip(order.pages, order.frames, strict=True):
             if self._fails():
                 yield Copied(order.ticket, failed=True)
                 return
             if order.to_device:
-                pages[page][:] = self.frames[order.pool, frame]
+                for index, pages in enumerate(slices):
+                    pages[page][:] = self.frames[order.pool, frame][index :: len(slices)]
                 self._world.events["pages restored"] += 1
             else:
-                self.frames[order.pool, frame] = pages[page][:]
+                self.frames[order.pool, frame] = [*chain(*zip(*(pages[page] for pages in slices), strict=True))]
             yield None
         yield Copied(order.ticket)
 

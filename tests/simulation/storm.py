@@ -20,6 +20,7 @@ ADAPTER_SLOTS = (0, 0, 1, 0, 0, 2, 0)
 DRAFTERS = (None, Good, Erratic, None, Follower, Bad, None, Erratic, Good, None, Erratic, None, Follower)
 TIERS = ("", "host disk", "", "disk", "", "", "host", "", "host disk", "", "", "disk", "", "", "host", "", "")
 SPANS = ("", "", "whole", "", "", "media", "", "whole", "", "", "", "whole", "", "", "media", "", "", "whole", "")
+STAGES = (1, 1, 2, 1, 1, 1, 4, 1, 1, 1, 1, 3, 1, 1, 2, 1, 1, 1, 1, 3, 1, 1, 1)
 WHOLE_TOKENS = 35
 # Windows are shorter than a page, as long as one, and longer but no multiple of it.
 KINDS = (
@@ -69,8 +70,9 @@ class Storm:
             whole_tokens=whole_tokens,
             step_patches=(1, 100, 1000)[seed % 3],
             encoded_tokens=(0, 40, 1000)[seed // 3 % 3],
+            stages=STAGES[seed % len(STAGES)],
         )
-        plan = replace(plan, overlaps=True, device="cuda") if seed % 3 == 1 else plan
+        plan = replace(plan, overlaps=plan.layout.pipeline == 1, device="cuda") if seed % 3 == 1 else plan
         plan = replace(plan, lasting_arena=seed % 11 != 4, eviction_policy=list(POLICIES)[seed // 3 % len(POLICIES)])
         self.world = World(rng, plan, drafter=drafter)
         self.clients = Clients(self.world)

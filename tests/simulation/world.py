@@ -24,6 +24,7 @@ from greenroom.models.generation import GenerationDefaults
 from tests.simulation.cellar import Cellar
 from tests.toy_gpu import ToyGpu
 from tests.toy_media import ToyJobMaker
+from tests.toy_pipeline import ToyPipeline
 from tests.toys import (
     VOCABULARY,
     Segfault,
@@ -62,6 +63,10 @@ class SimulatedBackstage(Backstage):
     def start(self, request_id, ticket, work):
         self._world.tell_later(self._process, Prepared(request_id, ticket, slow=self._world.rng.random() < 0.1))
 
+    def watch(self, wait, news):
+        self._world.pipeline.when_landed(lambda: self._world.tell_later(self._process, news))
+        return wait
+
     def do_now(self, request_id, work):
         if self._world.rng.random() < 0.02:
             self._world.tell_later(self._process, Slow(request_id))
@@ -75,7 +80,8 @@ class World:
         self.rng = rng
         self.plan = plan
         self.on_client = on_client
-        self.model = ToyModel(plan)
+        self.slices = [ToyModel(plan) for _ in range(plan.layout.pipeline)]  # Each stage's, of the arena.
+        self.model, self.pipeline = self.slices[0], None
         self.cellar = Cellar(self)
         self.casting = Casting()
         self.casting.lasting_arena = plan.lasting_arena
@@ -119,7 +125,8 @@ class World:
 
     def start(self, actor):
         if actor is Actor.EXECUTOR:
-            self.model.restart()
+            for model in self.slices:
+                model.restart()
         process = Process(f"{actor}-{self.casting.version}", self._build(actor))
         process.mailroom = Mailroom(actor, lambda peer, envelope: self._transmit(process, peer, envelope))
         process.core.backstage = SimulatedBackstage(self, process)
@@ -152,11 +159,13 @@ class World:
     def kill(self, process, *, own_fault=False, dismissed=False, mid_turn=False):
         if process.dies_in_next_turn or not process.running:
             return
-        process.own_fault, process.dismissed = own_fault, dismissed
+        process.own_fault |= own_fault
+        process.dismissed = dismissed and not process.own_fault
         process.dies_in_next_turn = mid_turn
         self._chores.append(lambda: self._reap(process))
         if not mid_turn:
             self._halt(process)
+            self._note_blame(process)
 
     def hand_over_a_step_and_kill(self, process):
         """Returns False if no step of a sequence under way is next in its inboxes."""
@@ -198,7 +207,7 @@ class World:
             return
         if process.dies_in_next_turn:  # Its work is done, or some of it, and nobody hears.
             core.board.work_on(core.suspects(self.rng.choice(messages)))
-            self.blamed_alone.update(suspect.id for suspect in core.board.suspects if len(core.board.suspects) == 1)
+            self._note_blame(process)
             self._halt(process)
             return
         if process.actor is Actor.KV_MANAGER:
@@ -220,10 +229,30 @@ class World:
             elif to is Outside.SUPERVISOR:
                 self._chores.append(lambda news=message: self._hear(news))
 
+    def _note_blame(self, process):
+        suspects = process.core.board.suspects
+        self.blamed_alone.update(suspect.id for suspect in suspects if len(suspects) == 1)
+
     def _crash_on_poison(self, process):
         self.events["poison crashes"] += 1
-        self.kill(process, own_fault=self.rng.random() < 0.5)
+        self.kill(process, own_fault=self.rng.random() < 0.5, mid_turn=True)
         self._halt(process)
+
+    def _crash_a_stage(self, model):
+        """The first stage's executor goes on for a while, since only the supervisor hears of this."""
+        process = self.player(Actor.EXECUTOR)
+        self.events["crashes of one stage"] += 1
+        process.own_fault = True
+        self._scribble(model)
+
+        def notice():
+            if self.rng.random() < 0.9:
+                self._chores.append(notice)
+            else:
+                self.kill(process, own_fault=True, mid_turn=True)
+                self._halt(process)
+
+        self._chores.append(notice)
 
     def _build(self, actor):
         board = Board()
@@ -250,6 +279,9 @@ class World:
         return Detokenizer(self.plan, board, VOCABULARY)
 
     def _device(self):
+        if len(self.slices) > 1:
+            self.pipeline = ToyPipeline(self.slices, self.rng, self.later, self._crash_a_stage, self.events)
+            return self.pipeline
         return ToyGpu(self.plan, self.model, self.events) if self.plan.overlaps else self.model
 
     def _deliver(self, sender, process):
@@ -286,14 +318,19 @@ class World:
     def _halt(self, process):
         spoils_the_arena = process.own_fault or not self.plan.lasting_arena
         if process.running and spoils_the_arena and process.actor is Actor.EXECUTOR:
-            arena = [*self.model.pages.values(), *self.model.slots.values()]
-            for page in self.rng.sample(arena, len(arena) // 2):
-                page[self.rng.randrange(len(page))] = self.rng.getrandbits(60)
+            self._scribble(self.rng.choice(self.slices) if self.pipeline else self.model)
         process.running = False
         self._ready = {key: None for key in self._ready if key[1] is not process}
 
+    def _scribble(self, model):
+        arena = [*model.pages.values(), *model.slots.values()]
+        for page in self.rng.sample(arena, len(arena) // 2):
+            page[self.rng.randrange(len(page))] = self.rng.getrandbits(60)
+
     def _reap(self, process):
         self._halt(process)  # The fence: its replacement starts only when it can write no more.
+        if self.pipeline and process.actor is Actor.EXECUTOR:
+            self.pipeline.stop()
         member, process.member = process.member, None
         replaced = any(p.actor is process.actor and p.member for p in self.processes.values())
         self.casting.unseat(member)

@@ -1,0 +1,112 @@
+"""Plans steps: which sequences run, how far, and on which pages."""
+
+from collections.abc import Callable
+
+from greenroom.actors.scheduler.allocator import Allocator
+from greenroom.actors.scheduler.budget import divide, line_ups
+from greenroom.actors.scheduler.cohorts import budget_for, cohorts
+from greenroom.actors.scheduler.headroom import add_headroom
+from greenroom.actors.scheduler.spans import Purse, purses
+from greenroom.actors.scheduler.state import SchedulerState
+from greenroom.actors.scheduler.track import Stage, Track
+from greenroom.messages.config import Plan
+from greenroom.messages.media import unsplit
+from greenroom.messages.model import PAGE_TOKENS, pages_for
+from greenroom.messages.steps import Collect, Join, Pages, Run, Step
+
+_STREAM_RUNS = 2  # The most that one stream has in flight, however many stages there are.
+
+
+class Planner:
+    def __init__(
+        self,
+        plan: Plan,
+        state: SchedulerState,
+        allocator: Allocator,
+        tell_executor: Callable[[Join | Step | Collect], None],
+        preempt: Callable[[Track], None],
+    ) -> None:
+        self._plan = plan
+        self._state = state
+        self._allocator = allocator
+        self._tell_executor = tell_executor
+        self._preempt = preempt
+        # Each run in flight may gain a whole draft, and must leave room for the token after it.
+        self._headroom_tokens = plan.draft_tokens and _STREAM_RUNS * plan.draft_tokens + 1
+
+    def plan_steps(self) -> None:
+        state = self._state
+        while len(state.in_flight) < self._plan.steps_in_flight and (runs := self._plan_runs()):
+            solo = next(iter(runs)).solo
+            state.steps, state.solos_first = state.steps + 1, not solo
+            if self._headroom_tokens and not self._is_short_of_pages:
+                add_headroom(runs, state.running, self._allocator, self._headroom_tokens)
+            state.in_flight.append(step := Step(state.steps, tuple(runs.values()), solo))
+            self._tell_executor(step)
+        if self._plan.overlaps and len(state.in_flight) == 1 and state.collected_step < state.steps:
+            state.collected_step = state.steps
+            self._tell_executor(Collect())
+
+    def _plan_runs(self) -> dict[Track, Run]:
+        plan, state = self._plan, self._state
+        behind = [track for track in state.running if track.gap]
+        for line_up in line_ups(behind, solos_first=state.solos_first):
+            for tracks in cohorts(line_up, plan.layout.pipeline, state.steps + 1, len(state.in_flight)):
+                shares = divide(tracks[: plan.step_sequences], budget_for(tracks, plan), state.queue.turn)
+                if runs := self._plan_shares(shares):
+                    return runs
+        return {}
+
+    def _plan_shares(self, shares: dict[Track, int]) -> dict[Track, Run]:
+        for purse in purses(self._plan, self._state.encoded, shares, self._state.queue.turn, self._state.steps):
+            if runs := {track: run for track, share in shares.items() if (run := self._plan_run(track, share, purse))}:
+                purse.close()
+                return runs
+        return {}
+
+    @property
+    def _is_short_of_pages(self) -> bool:
+        return len(self._state.running) < self._plan.step_sequences and self._state.queue.head() is not None
+
+    def _plan_run(self, track: Track, share: int, purse: Purse) -> Run | None:
+        start = track.planned
+        count = purse.fit(track, share) if start < track.spans_end else share
+        new_pages: Pages = ()
+        if count and (not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS):
+            count, new_pages = self._provide_for(track, count)
+        if not count:
+            return None
+        track.planned += count
+        if start < track.spans_end:
+            purse.pay(track, start, share)
+        track.gap -= count
+        if not track.gap:  # This run will sample a token.
+            track.gap, track.picking_step = int(track.planned < track.limit), self._state.steps + 1
+        return Run(track.id, start, count, new_pages)
+
+    def _provide_for(self, track: Track, count: int) -> tuple[int, Pages]:
+        """Find pages for a run, and have the executor know its sequence. Returns how much of the run can be done."""
+        if not track.gap:  # Preempted a moment ago, for a run earlier in this step.
+            return 0, ()
+        if self._allocator.is_too_far_ahead(track, self._state.running):
+            return 0, ()
+        start, old_pages, count = track.planned, track.pages, self._allocator.cut(track, count)
+        self._make_room_for(track, pages_for(unsplit(track.spans, start + 1)[1]) - old_pages)
+        # A prompt can wait for the next lease. A stream would miss a step.
+        reserve = sum(other.is_at_page_end for other in self._state.running) if count > 1 else 0
+        pages = old_pages + self._allocator.afford(pages_for(start + count) - old_pages, reserve)
+        count = max(0, unsplit(track.spans, min(start + count, pages * PAGE_TOKENS))[0] - start)
+        new_pages = self._allocator.grow(track, pages_for(start + count) - old_pages)
+        if count and not track.first_step:
+            join = Join(track.id, tuple(track.tokens), start, track.page_range(0, old_pages), track.terms)
+            self._tell_executor(join)
+            track.move(Stage.JOINED, first_step=self._state.steps + 1)
+        return count, new_pages
+
+    def _make_room_for(self, track: Track, entries: int) -> None:
+        """Preempt from the back, but never a sequence ahead of this one: so the first always advances."""
+        if not self._allocator.lacks(entries):
+            return
+        for victim in reversed(self._state.running[self._state.running.index(track) + 1 :]):
+            if victim.pages and self._allocator.lacks(entries):
+                self._preempt(victim)
