@@ -18,6 +18,7 @@ class Doors:
     def __init__(self, stage: Stage, tasks: TaskGroup, setup: Setup) -> None:
         self.stage = stage
         self.casting = stage.gateways
+        self.castings = [self.casting]
         self.role = Role(self, Actor.GATEWAY, Script(setup.implementation))
         self.companies: list[Company] = []  # Those that the gateways keep ledgers for.
         self._tasks = tasks

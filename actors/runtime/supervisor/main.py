@@ -14,7 +14,7 @@ import anyio
 import structlog
 from msgspec.structs import replace
 
-from greenroom.actors.runtime import disk_folder
+from greenroom.actors.runtime import cluster, disk_folder
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.names import file_name
@@ -43,6 +43,7 @@ def supervise(models: Sequence[Options], announcer: Announcer, private_gateway: 
     server = models[0]
     configure_logs(server.log_level, "supervisor")
     _raise_descriptor_limit()
+    cluster.join(cluster.new_key())
     _on_stop_signals(lambda *_: os._exit(0))  # There is nothing to tidy yet, and an exception would await downloads.
     with socket.socket(socket.AF_UNIX) if private_gateway else bind(server.host, server.port) as listener:
         models = [_with_own_folders(options, alone=len(models) == 1) for options in models]
