@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 
 import anyio
@@ -37,6 +38,8 @@ from greenroom.messages.control import (
 
 log = structlog.get_logger()
 
+Obey = Callable[[Message, Link], Awaitable[None]]  # It answers on the link, or raises Refusal.
+
 _NOT_LOADED = "the model isn't loaded just now"
 
 
@@ -44,28 +47,33 @@ class Refusal(Exception):
     """The message is one line that names the cause."""
 
 
-async def serve_control(control: socket.socket, house: House, keeper: Keeper) -> None:
+async def serve_control(control: socket.socket, keeper: Keeper, obey: Obey) -> None:
     async with anyio.create_task_group() as tasks:
         while True:
             await anyio.wait_readable(control)
             try:
-                tasks.start_soon(_attend, Link(control.accept()[0], patient=False), house, keeper)
+                tasks.start_soon(_attend, Link(control.accept()[0], patient=False), keeper, obey)
             except OSError:  # Descriptors have run out. The caller stays in the backlog until one is free.
                 await anyio.sleep(LOOK_INTERVAL_S)
 
 
-async def _attend(link: Link, house: House, keeper: Keeper) -> None:
+async def _attend(link: Link, keeper: Keeper, obey: Obey) -> None:
     with closing(link):
         command, fds = await link.receive_with_fds()
         try:
-            if isinstance(command, Tap):
-                await _tap(command, link, house)
-            elif isinstance(command, Keep):
+            if isinstance(command, Keep):
                 await _keep(command, fds, link, keeper)
             elif command:
-                link.send(await _answer(command, house))
+                await obey(command, link)
         except Refusal as refusal:
             link.send(Refused(str(refusal)))
+
+
+async def obey_in(house: House, command: Message, link: Link) -> None:
+    if isinstance(command, Tap):
+        await _tap(command, link, house)
+    else:
+        link.send(await _answer(command, house))
 
 
 async def _answer(command: Message, house: House) -> Message:
@@ -140,7 +148,7 @@ async def _swap(command: Swap, house: House) -> Done:
             raise Refusal("there is one gateway for all the models: leave out --model")
         if command.replica is not None:
             raise Refusal("there is one gateway for all the replicas: leave out --replica")
-        return await _swap_in(command, house.doors.role)
+        return await swap_in(command, house.doors.role)
     shows, notes = _find(house, command.model, command.replica), []
     for show in shows:
         where = f"replica {show.setup.replica}: " * (len(shows) > 1)
@@ -155,10 +163,10 @@ async def _swap_within(command: Swap, show: Show) -> Done:
     if not (show.company and show.booking.phase is Phase.SERVING):
         raise Refusal(_NOT_LOADED)
     with show.kept_loaded(), structlog.contextvars.bound_contextvars(**about_cast(show.setup)):
-        return await _swap_in(command, show.company.roles[command.actor])
+        return await swap_in(command, show.company.roles[command.actor])
 
 
-async def _swap_in(command: Swap, role: Role) -> Done:
+async def swap_in(command: Swap, role: Role) -> Done:
     script = Script(command.implementation, command.search_path) if command.implementation else role.script
     try:
         newcomer = await role.swap(script)

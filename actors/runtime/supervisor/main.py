@@ -22,7 +22,7 @@ from greenroom.actors.runtime.prctl import adopt_orphans
 from greenroom.actors.runtime.rendezvous import run_folder
 from greenroom.actors.runtime.store import Store
 from greenroom.actors.runtime.supervisor.children import STOP_SIGNALS, end_all_children
-from greenroom.actors.runtime.supervisor.control import serve_control
+from greenroom.actors.runtime.supervisor.control import obey_in, serve_control
 from greenroom.actors.runtime.supervisor.house import Announcer, House, first_error
 from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.listener import bind
@@ -106,7 +106,7 @@ async def _run(
                 await house.close(grace_s)
                 tasks.cancel_scope.cancel()
 
-            tasks.start_soon(serve_control, control, house, keeper)
+            tasks.start_soon(serve_control, control, keeper, partial(obey_in, house))
             tasks.start_soon(keeper.keep_sweeping)
             tasks.start_soon(house.open)
             first = await anext(signals)
