@@ -42,6 +42,9 @@ SERVER_WIDE = (
     "ssl_keyfile",
     "shutdown_timeout",
     "hang_timeout",
+    "ray_address",
+    "cluster_key_file",
+    "orphan_timeout",
     "record",
     "log_level",
 )
@@ -169,6 +172,20 @@ class Options(Value, frozen=True):
         KvTransportName | None,
         Meta(description="How pages go from those to the rest: shm or tcp. Default: shm, or tcp between machines."),
     ] = None
+    ray_address: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="Put the replicas on a Ray cluster: its head's HOST:PORT, or auto."),
+    ] = None
+    cluster_key_file: Annotated[
+        str | None, Meta(description="A file with the replicas' key, on each node. Also GREENROOM_CLUSTER_KEY.")
+    ] = None
+    replica_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535 - MAX_REPLICAS)] | None,
+        Meta(description="On Ray, each replica listens on this port plus its number. Default: any free port."),
+    ] = None
+    orphan_timeout: Annotated[
+        float, Meta(ge=1, le=1e9, description="Seconds that replicas on Ray wait after their last gateway is killed.")
+    ] = 300.0
     speculative_config: Annotated[
         Speculation | None,
         Meta(description='How to draft tokens, as JSON. {"method": "none"} turns it off. Default: ngram.'),

@@ -2,7 +2,19 @@
 
 import msgspec
 
-from greenroom.messages import adapters, backstage, cast, control, handoff, kv_events, pages, requests, steps, tiers
+from greenroom.messages import (
+    adapters,
+    backstage,
+    cast,
+    control,
+    handoff,
+    kv_events,
+    pages,
+    placements,
+    requests,
+    steps,
+    tiers,
+)
 from greenroom.messages.base import Message
 
 # Raise this with any change to a wire type: `greenroom swap` refuses code that has another number.
@@ -90,6 +102,11 @@ ControlMessage = (
     | control.Roll
     | control.Keep
     | control.Done
+    | placements.Enlist
+    | placements.Enlisted
+    | placements.Placements
+    | placements.Depart
+    | placements.Appoint
 )
 
 

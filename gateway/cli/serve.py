@@ -54,8 +54,27 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
         raise CommandError("a model with --data-parallel-size stays loaded: leave out --lazy-load and --idle-timeout")
     if len(models) > MAX_MODELS:
         raise CommandError(f"a server lists at most {MAX_MODELS} models")
+    for options in models:
+        _refuse_what_replicas_cannot_do(options)
     _refuse_shared_endpoints(models)
     return models
+
+
+def _refuse_what_replicas_cannot_do(options: Options) -> None:
+    if (prefilling := options.prefill_replicas) >= options.data_parallel_size:
+        raise CommandError(
+            f"--prefill-replicas {prefilling} leaves no replica to decode: raise --data-parallel-size above it"
+        )
+    if options.kv_transport and not prefilling:
+        raise CommandError("--kv-transport needs --prefill-replicas")
+    if not options.ray_address:
+        for field in ("cluster_key_file", "replica_port", "orphan_timeout"):
+            if getattr(options, field) != getattr(Options(), field):
+                raise CommandError(f"{flag_name(field)} needs --ray-address")
+    elif options.kv_transport == "shm":
+        raise CommandError("--kv-transport shm can't reach another machine: use tcp, or leave it out")
+    elif options.unloads:
+        raise CommandError("a model on Ray stays loaded: leave out --lazy-load and --idle-timeout")
 
 
 def _refuse_shared_endpoints(models: list[Options]) -> None:

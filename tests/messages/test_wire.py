@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "f957a484e929fa37"}
+DIGESTS = {1: "ac405c7f68f5cd86"}
 
 
 def without_prose(schema):
