@@ -12,6 +12,7 @@ from greenroom.gateway.poison import Standing, Strike, judge
 from greenroom.messages.cast import Actor, Drain, Progress, Roster, Verdict
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.handoff import Moored, Source
 from greenroom.messages.prompts import Canary, Settings, media_of
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Handover, Job, Load, Request, Sequence
 from greenroom.messages.tiers import Tallies
@@ -29,6 +30,7 @@ class Entry(msgspec.Struct):
     text_length: int = 0
     strike: Strike | None = None
     encode_only: bool = False  # The router will choose where it runs, once it has the job.
+    lender: Source | None = None
 
     @property
     def standing(self) -> Standing | None:
@@ -41,6 +43,7 @@ class LedgerState(msgspec.Struct):
     untested_roster: int = 0  # The last one that called for a canary.
     progress_told: bool = False
     spent_attempts: int = 0  # The highest of any closed entry. A request that is handed over starts above it.
+    address: str = ""  # Where this cast lends its pages, if it prefills for others.
 
 
 class Ledger(Core[LedgerState]):
@@ -60,6 +63,8 @@ class Ledger(Core[LedgerState]):
             self._take_over(message)
         elif isinstance(message, Drain | Load | Tallies):
             self.send(Outside.CLIENT, message)
+        elif isinstance(message, Moored):
+            self.state.address = message.address
         elif isinstance(message, Census):
             self.send(Actor.SCHEDULER, Census(self.epoch))
             self.send(Actor.KV_MANAGER, Census(self.epoch))
@@ -104,7 +109,7 @@ class Ledger(Core[LedgerState]):
     def _take_over(self, handover: Handover) -> None:
         entry = Entry(replace(handover.request, gateway=self.epoch), job=handover.job, encode_only=not handover.job)
         entry.output_ids, entry.text_length = list(handover.output_ids), handover.text_length
-        entry.attempt = self.state.spent_attempts
+        entry.attempt, entry.lender = self.state.spent_attempts, handover.lender
         self._open(entry)
 
     def _open(self, entry: Entry) -> None:
@@ -126,7 +131,15 @@ class Ledger(Core[LedgerState]):
         solo = entry.canary_roster is not None or entry.standing in (Standing.ISOLATED, Standing.ON_TRIAL)
         job, output_ids = entry.job, tuple(entry.output_ids)
         sequence = Sequence(
-            request.id, entry.attempt, self.epoch, request.arrived_ns, job, output_ids, solo, request.tenant
+            request.id,
+            entry.attempt,
+            self.epoch,
+            request.arrived_ns,
+            job,
+            output_ids,
+            solo,
+            request.tenant,
+            entry.lender,
         )
         self.send(Actor.SCHEDULER, sequence)
 
@@ -136,7 +149,9 @@ class Ledger(Core[LedgerState]):
             return
         entry.output_ids.append(delta.token)
         entry.text_length += len(delta.text)
-        entry.strike = None
+        entry.strike, entry.lender = None, None
+        if self.state.address:
+            delta = replace(delta, lender=Source(self.state.address, delta.id))
         self._tell_client(entry, delta)
         if not self.state.progress_told:
             self.state.progress_told = True

@@ -130,7 +130,7 @@ class Readings:
         for kind, name, meaning in (
             (GaugeMetricFamily, "capacity_bytes", "The size of each tier of the prefix cache."),
             (GaugeMetricFamily, "used_bytes", "What it holds."),
-            (CounterMetricFamily, "written_bytes", "Pages copied down to it."),
+            (CounterMetricFamily, "written_bytes", "Pages copied down to it, or lent to a peer."),
             (CounterMetricFamily, "read_bytes", "Pages that have returned from it to the device."),
             (CounterMetricFamily, "faults", "Its failed copies, damaged pages and waits that were given up."),
         ):
@@ -149,7 +149,8 @@ class Page(Collector):
         replicated = {cast.plan.served_name for cast in casts if cast.replica}
         for cast in casts:
             if (name := cast.plan.served_name) in replicated:
-                self._add(name, (*cast.families(), _fitness(cast.roster)), engine=str(cast.replica))
+                role = {"role": cast.plan.tiering.role} if cast.plan.tiering.role else {}
+                self._add(name, (*cast.families(), _fitness(cast.roster)), engine=str(cast.replica), **role)
             else:
                 self._add(name, cast.families())
 

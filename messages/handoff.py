@@ -13,18 +13,40 @@ class Moored(Message, frozen=True):
     address: str
 
 
+class Source(Value, frozen=True):
+    """Where a request's pages have just been computed."""
+
+    address: str
+    request_id: str  # As it was known there.
+
+
 class Ask(Value, frozen=True):
     """What one replica wants of another: these pages, as far as the first that it lacks, or only which it has."""
 
     keys: tuple[bytes, ...]
-    seeks_for: str = ""  # If it only asks which: the request that has been handed over.
+    seeks_for: str = ""  # If it only asks which: the Source's request.
+
+
+class Question(Value, frozen=True):
+    """An Ask as it goes from ferry to ferry."""
+
+    identity: bytes  # Of all that a page's bytes depend on, other than its key.
+    ask: Ask
+
+
+class Manifest(Value, frozen=True):
+    """What comes back, with any pages."""
+
+    found: tuple[bytes, ...] = ()
+    checksums: tuple[bytes, ...] = ()  # Of the identity, the key and the bytes of each page that comes.
+    refusal: str = ""
 
 
 class Fetch(Message, frozen=True):
-    """KV manager to its ferry: put this to the lender at that address, and fill these frames with what it sends."""
+    """KV manager to its ferry: put this to the lender at this address, and fill these frames with what it sends."""
 
     ticket: int
-    lender: str
+    address: str
     ask: Ask
     frames: tuple[int, ...] = ()
 

@@ -1,6 +1,7 @@
 """Between the scheduler and the KV manager, which hears only of filled and released pages."""
 
 from greenroom.messages.base import Message, Value
+from greenroom.messages.handoff import Source
 from greenroom.messages.model import Pool
 from greenroom.messages.steps import Pages
 
@@ -24,7 +25,7 @@ class Interest(Value, frozen=True):
     marks: tuple[Mark, ...] = ()
     adapter: str = ""  # Its name.
     private: bool = False  # Another request with the same tokens and adapter might not find its pages.
-    lender: str = ""  # The address of a replica that has just computed it.
+    lender: Source | None = None
 
 
 class Match(Message, frozen=True):

@@ -4,6 +4,7 @@ from typing import Literal
 
 from greenroom.messages.adapters import Adapter
 from greenroom.messages.base import Message, Value
+from greenroom.messages.handoff import Source
 from greenroom.messages.media import Span
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.pages import Mark
@@ -95,7 +96,7 @@ class Handover(Message, frozen=True):
     job: Job | None = None
     output_ids: tuple[int, ...] = ()
     text_length: int = 0
-    lender: str = ""  # As the last Delta had it.
+    lender: Source | None = None  # As the last Delta had it.
 
 
 class Sequence(Message, frozen=True):
@@ -109,7 +110,7 @@ class Sequence(Message, frozen=True):
     output_ids: tuple[int, ...] = ()
     solo: bool = False  # Until its next token it runs in steps of its own, so that a crash has one suspect.
     tenant: str = ""
-    lender: str = ""  # The address of a replica that has its pages.
+    lender: Source | None = None
 
 
 class Cancel(Message, frozen=True):
@@ -167,7 +168,7 @@ class Delta(Message, frozen=True):
     prompt_scorings: tuple[Scoring, ...] = ()  # On the first token only, for each token of the prompt but its first.
     cached_tokens: int = 0
     vector: bytes | None = None  # As in a Sample.
-    lender: str = ""  # Set by the ledger of a replica that prefills: where another can fetch its pages.
+    lender: Source | None = None  # Set by the ledger of a replica that prefills.
 
     @property
     def pieces(self) -> tuple[Piece, ...]:

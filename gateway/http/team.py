@@ -22,7 +22,7 @@ class Team:
 
     async def drain(self, replica: Replica) -> None:
         """Returns once it isn't needed. The last ones stay for those who are at the desk, and have yet to ask."""
-        replica.draining = True
+        self.router.drain(replica)
         self._dismiss_if_none_stays()
         while not (self._staffing.done() or (replica.idle and not self._dismissed.is_set())):
             await asyncio.wait([self._staffing], timeout=_POLL_S)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from greenroom.gateway.replicas.replica import Replica
 from greenroom.messages.config import Plan, RoutingPolicy
-from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.model import PAGE_TOKENS, Pool
 from greenroom.messages.requests import Job
 
 MOST_PAGES = 1 << 16  # That are remembered of each replica: a million tokens.
@@ -19,6 +19,10 @@ class Policy(ABC):
     @abstractmethod
     def choose(self, job: Job, replicas: Sequence[Replica]) -> Replica:
         """The job then goes there."""
+
+    def lacks(self, job: Job, replicas: Sequence[Replica]) -> int:
+        """How many of the prompt's tokens would have to be computed, as far as it knows, if it chose now."""
+        return len(job.prompt_ids)
 
     def forget(self, replica: Replica) -> None:  # noqa: B027
         """It has gone for good."""
@@ -44,7 +48,8 @@ class Shadow:
     """A guess at one replica's prefix cache: the pages of the prompts that it was sent last."""
 
     def __init__(self, plan: Plan, written: int) -> None:
-        self.room = MOST_PAGES if plan.tiering else min(plan.kv_pages or MOST_PAGES, MOST_PAGES)
+        pages = max(plan.kv_pages, plan.tiering.frames[Pool.PAGES])
+        self.room = MOST_PAGES if plan.tiering.disk_bytes else min(pages or MOST_PAGES, MOST_PAGES)
         self.pages: OrderedDict[int, bool] = OrderedDict()  # Whether the latest prompt with that page ended there.
         self.written = written  # Only its lead over the others' counts.
 
@@ -73,21 +78,30 @@ class CacheAware(LeastLoaded):
         self.shadows: dict[Replica, Shadow] = {}
 
     def choose(self, job: Job, replicas: Sequence[Replica]) -> Replica:
-        if not job.reads_cache or job.prompt_logprobs is not None:
+        if not _reads_cache(job):
             return super().choose(job, replicas)
+        chosen = self._best(keys := page_keys(job), replicas)
+        self.shadows[chosen].take(keys)
+        return chosen
+
+    def lacks(self, job: Job, replicas: Sequence[Replica]) -> int:
+        keys = page_keys(job) if _reads_cache(job) else []
+        chosen = self._best(keys, replicas)
+        return len(job.prompt_ids) - self.shadows[chosen].match(keys) * PAGE_TOKENS
+
+    def forget(self, replica: Replica) -> None:
+        self.shadows.pop(replica, None)
+
+    def _best(self, keys: list[int], replicas: Sequence[Replica]) -> Replica:
         self._bring_up_to_date(replicas)
-        keys, least = page_keys(job), min(replica.load for replica in replicas)
+        least = min(replica.load for replica in replicas)
         most_load = least + max(SPARE_LOAD, least // 2)
         matches = {one: self.shadows[one].match(keys) for one in replicas if one.load <= most_load}
         chosen = max(matches, key=lambda one: (matches[one], -one.load))
         if not (matches[chosen] and self.shadows[chosen].pages[keys[matches[chosen] - 1]]):
             costs = {one: _WRITTEN_WEIGHT * self.shadows[one].written - pages for one, pages in matches.items()}
             chosen = min(costs, key=lambda one: (costs[one], one.load))
-        self.shadows[chosen].take(keys)
         return chosen
-
-    def forget(self, replica: Replica) -> None:
-        self.shadows.pop(replica, None)
 
     def _bring_up_to_date(self, replicas: Sequence[Replica]) -> None:
         """One that is new or away is kept level with the last, or it would draw chats from their caches."""
@@ -95,6 +109,10 @@ class CacheAware(LeastLoaded):
         for shadow in self.shadows.values():
             shadow.written = max(shadow.written, last)
         self.shadows |= {replica: Shadow(replica.plan, last) for replica in replicas if replica not in self.shadows}
+
+
+def _reads_cache(job: Job) -> bool:
+    return job.reads_cache and job.prompt_logprobs is None
 
 
 def page_keys(job: Job) -> list[int]:

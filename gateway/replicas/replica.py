@@ -26,6 +26,7 @@ class Replica:
     draining: bool = False
     encoding: set[str] = field(default_factory=set)  # The requests that it only tokenizes.
     running: set[str] = field(default_factory=set)  # Those that it is to answer.
+    lending: set[str] = field(default_factory=set)  # Those whose pages another is yet to fetch from it.
 
     @property
     def load(self) -> int:
@@ -33,7 +34,11 @@ class Replica:
 
     @property
     def idle(self) -> bool:
-        return not (self.encoding or self.running)
+        return not (self.encoding or self.running or self.lending)
+
+    @property
+    def prefills(self) -> bool:
+        return self.plan.tiering.role == "prefill"
 
     @property
     def fitness(self) -> Fitness:

@@ -9,13 +9,17 @@ import structlog
 from greenroom.gateway.replicas.policies import Policy
 from greenroom.gateway.replicas.replica import Fitness, Replica
 from greenroom.messages.cast import Roster
+from greenroom.messages.handoff import Source
 from greenroom.messages.requests import Cancel, Delta, Encoded, Failed, Handover, Job, Request
 from greenroom.messages.speech import Speech
 from greenroom.messages.wire import CoreMessage
 
 log = structlog.get_logger()
 
+SHORT_TOKENS = 128  # A replica that decodes computes so many of a prompt's tokens itself.
 _MOST_HOMES = 4096
+_MOST_LOSSES = 2  # A request that outlives more replicas than this, with no token between, may be their end.
+_TOKENIZERS_COMPARED = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -29,44 +33,65 @@ class Trip:
     output_ids: list[int] = field(default_factory=list)
     text_length: int = 0
     rescued: bool = False  # From a replica that failed, and it has got no further since.
+    losses: int = 0  # Its replicas that have gone for good since its last token.
+    lender: Replica | None = None  # It has handed the request over, which has got no further since.
+
+    def handover(self, lender: Source | None = None) -> Handover:
+        return Handover(self.request.id, self.request, self.job, tuple(self.output_ids), self.text_length, lender)
 
 
 class Router:
     def __init__(self, policy: Policy, deliver: Callable[[Encoded | Delta | Failed], None]) -> None:
         self.replicas: list[Replica] = []
         self.trips: dict[str, Trip] = {}
-        self._policy = policy
+        self.short_tokens = SHORT_TOKENS
+        self._policies = policy, type(policy)()  # The second picks among those that prefill.
         self._deliver = deliver
         self._homes: OrderedDict[Hashable, Replica] = OrderedDict()
+        self._fittest: list[Replica] = []
+        self._decoders: list[Replica] = []  # These two share out the fittest. With no roles, all are the first.
+        self._prefillers: list[Replica] = []
+        self._next_tokenizer = 0
 
     @property
     def strain(self) -> tuple[Fitness, float]:
         """Of two routers of one model, the one with less should get the next request."""
-        fittest = self._fittest()
+        fittest = self._fittest
         return (fittest[0].fitness, len(self.trips) / len(fittest)) if fittest else (Fitness.BROKEN, float("inf"))
 
     def join(self, replica: Replica) -> None:
         self.replicas.append(replica)
+        self._rank()
         self._rescue()
+
+    def drain(self, replica: Replica) -> None:
+        replica.draining = True
+        self._rank()
 
     def remove(self, replica: Replica) -> None:
         """Its ledger has gone."""
         self.replicas.remove(replica)
-        self._policy.forget(replica)
+        self._rank()
+        self._policies[replica.prefills].forget(replica)
         self._homes = OrderedDict((kin, home) for kin, home in self._homes.items() if home is not replica)
-        if self.replicas:
-            self._move([trip for trip in self.trips.values() if trip.replica is replica], replica)
+        if not self.replicas:
+            return
+        for trip in (trips := [trip for trip in self.trips.values() if trip.replica is replica]):
+            trip.losses += 1
+            if trip.losses > _MOST_LOSSES:
+                self._end(trip)
+                self._deliver(Failed(trip.request.id, "unavailable", "Each replica that had this request was lost."))
+        self._move([trip for trip in trips if trip.request.id in self.trips], replica)
 
     def submit(self, *messages: CoreMessage) -> None:
         """Takes Requests, with the choices of a prompt in a row, and Cancels."""
         turns: defaultdict[Replica, list[CoreMessage]] = defaultdict(list)
-        fittest, first_choice = self._fittest(), ""
-        replica = _least_busy_tokenizer(fittest)
+        replica, first_choice = self._least_busy_tokenizer(), ""
         for message in messages:
             if isinstance(message, Request):
                 first_choice = first_choice if message.choice else message.id
                 self.trips[message.id] = Trip(message, _recording(message) or first_choice, replica)
-                if len(fittest) == 1:
+                if len(self._fittest) == 1:
                     replica.running.add(message.id)
                     turns[replica].append(message)
                 else:  # The policy needs its tokens.
@@ -81,6 +106,7 @@ class Router:
     def hear(self, replica: Replica, message: Roster | Encoded | Delta | Failed) -> None:
         if isinstance(message, Roster):
             replica.roster = message
+            self._rank()
             self._rescue()
             return
         trip = self.trips.get(message.id)
@@ -89,7 +115,8 @@ class Router:
         if isinstance(message, Delta):
             trip.output_ids.append(message.token)
             trip.text_length += len(message.text)
-            trip.rescued = False
+            trip.rescued, trip.losses = False, 0
+            self._end_loan(trip)
             if message.finish_reason:
                 self._end(trip)
         elif isinstance(message, Encoded) and message.job:
@@ -99,15 +126,31 @@ class Router:
         else:
             self._end(trip)
         self._deliver(message)
+        if replica.prefills and isinstance(message, Delta) and message.id in replica.running:
+            self._pass_on(trip, message.lender)
 
-    def _fittest(self) -> list[Replica]:
+    def _rank(self) -> None:
+        """After any change of fitness, so that no request has to look through all the replicas."""
         best = min((replica.fitness for replica in self.replicas), default=None)
-        return [replica for replica in self.replicas if replica.fitness is best]
+        self._fittest = [replica for replica in self.replicas if replica.fitness is best]
+        self._decoders = [replica for replica in self._fittest if not replica.prefills]
+        self._prefillers = [replica for replica in self._fittest if replica.prefills]
+
+    def _is_fittest(self, replica: Replica) -> bool:
+        return replica.fitness is self._fittest[0].fitness
+
+    def _least_busy_tokenizer(self) -> Replica:
+        """Of a few, which take turns."""
+        few, count = self._fittest, len(self._fittest)
+        if count > _TOKENIZERS_COMPARED:
+            few = [few[(self._next_tokenizer + step) % count] for step in range(_TOKENIZERS_COMPARED)]
+            self._next_tokenizer += _TOKENIZERS_COMPARED
+        return min(few, key=lambda replica: (len(replica.encoding), replica.load))
 
     def _rescue(self) -> None:
         """One that has seen two replicas fail, with no token between, may be the cause. It stays where it is."""
         for replica in self.replicas:
-            if replica.fitness >= Fitness.STALLED and replica not in self._fittest():
+            if replica.fitness >= Fitness.STALLED and not self._is_fittest(replica):
                 trips = [trip for trip in self.trips.values() if trip.replica is replica and not trip.rescued]
                 for trip in trips:
                     trip.rescued = True
@@ -124,18 +167,44 @@ class Router:
     def _place(self, trip: Trip) -> None:
         """The one recovery rule, from ledger to ledger."""
         self._let_go(trip)
-        request, fittest = trip.request, self._fittest()
+        request = trip.request
         if trip.job:
-            trip.replica = self._home(trip.kin, trip.job, fittest)
+            trip.replica = self._home(trip, self._candidates(trip))
             trip.replica.running.add(request.id)
         else:
-            trip.replica = _least_busy_tokenizer(fittest)
+            trip.replica = self._least_busy_tokenizer()
             trip.replica.encoding.add(request.id)
-        trip.replica.submit(Handover(request.id, request, trip.job, tuple(trip.output_ids), trip.text_length))
+        trip.replica.submit(trip.handover())
 
-    def _home(self, kin: Hashable, job: Job, fittest: list[Replica]) -> Replica:
-        home = self._homes.pop(kin, None)
-        self._homes[kin] = home = home if home and home in fittest else self._policy.choose(job, fittest)
+    def _pass_on(self, trip: Trip, source: Source | None) -> None:
+        """From a replica that prefills, after any token, once one that decodes is fit."""
+        if self._decoders:
+            self._let_go(trip)
+            lender, request_id = trip.replica, trip.request.id
+            trip.lender, trip.replica = lender, self._home(trip, self._decoders)
+            lender.lending.add(request_id)
+            trip.replica.running.add(request_id)
+            lender.submit(Cancel(request_id))
+            trip.replica.submit(trip.handover(source))
+
+    def _candidates(self, trip: Trip) -> list[Replica]:
+        """Those of the role that should compute its next token, or else of the other."""
+        assert trip.job
+        decoders, prefillers = self._decoders, self._prefillers
+        if not (decoders and prefillers):
+            return self._fittest
+        if trip.request.choice and (trip.kin, True) in self._homes:  # Its pages may be at no decoder yet.
+            return prefillers
+        lacking_tokens = self._policies[False].lacks(trip.job, decoders) + len(trip.output_ids)
+        return prefillers if lacking_tokens > self.short_tokens else decoders
+
+    def _home(self, trip: Trip, replicas: list[Replica]) -> Replica:
+        """They are the fittest of one role. Kin have a home in each."""
+        assert trip.job
+        prefills = replicas[0].prefills
+        home = self._homes.pop(kin := (trip.kin, prefills), None)
+        home = home if home and self._is_fittest(home) else self._policies[prefills].choose(trip.job, replicas)
+        self._homes[kin] = home
         if len(self._homes) > _MOST_HOMES:
             self._homes.popitem(last=False)
         return home
@@ -147,10 +216,12 @@ class Router:
     def _let_go(self, trip: Trip) -> None:
         trip.replica.encoding.discard(trip.request.id)
         trip.replica.running.discard(trip.request.id)
+        self._end_loan(trip)
 
-
-def _least_busy_tokenizer(replicas: list[Replica]) -> Replica:
-    return min(replicas, key=lambda replica: (len(replica.encoding), replica.load))
+    def _end_loan(self, trip: Trip) -> None:
+        if trip.lender:
+            trip.lender.lending.discard(trip.request.id)
+            trip.lender = None
 
 
 def _recording(request: Request) -> Hashable:
