@@ -21,6 +21,7 @@ from greenroom.actors.runtime.core import Core, Front, Outside, StartError, Subm
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.handoff import Borrow, Fetched, Moored, Returned
 from greenroom.messages.kv_events import Subscribed
 from greenroom.messages.model import NO_PAGE, Pool
 from greenroom.messages.pages import Commit, Grant, Holdings, Interest, Match, Matched, Release, Unwatch, Want, Watch
@@ -61,6 +62,7 @@ class KvState(msgspec.Struct):
     parked: dict[str, Parked] = {}
     claimants: dict[bytes, str] = {}
     wants: list[Want] = []  # They wait for restores to give up their pages.
+    moored: Moored | None = None
 
     @classmethod
     def empty(cls, plan: Plan, generation: int = 0) -> Self:
@@ -116,8 +118,11 @@ class KvManager(Core[KvState]):
                 self._release(message.id, spoiled=message.spoiled)
             case Holdings():
                 self._adopt(message)
-            case Copied() | Filed() | Overdue():
+            case Copied() | Filed() | Overdue() | Fetched() | Borrow() | Returned():
                 self._tiers.receive(message)
+            case Moored():
+                self.state.moored = message
+                self._tell_address(Roster())
             case Subscribed() if self._herald:
                 self._herald.recite()
             case Census():
@@ -127,6 +132,7 @@ class KvManager(Core[KvState]):
         self._tiers.recast(before, self.roster)
         if self.roster.replaced(before, Actor.SCHEDULER):  # It would take the answers for those to its own questions.
             self._drop_questions()
+        self._tell_address(before)
 
     def settle(self) -> None:
         state, restorer = self.state, self._tiers.restorer
@@ -140,7 +146,9 @@ class KvManager(Core[KvState]):
         wants, state.wants = state.wants, []
         for want in wants:
             self._grant(want)
+        self._tiers.lender.advance(state.holders)
         self._tiers.saver.advance()
+        self._tiers.lender.advance(state.holders)  # The saver may have given up on a page.
         for warmth in self.state.lookout.news(self.state.stocks[self._groups[self._telltale].pool].tree):
             self.send(Actor.SCHEDULER, warmth)
         if self._herald:
@@ -178,6 +186,11 @@ class KvManager(Core[KvState]):
         herald = Herald(self.state.herald, self._groups, self._has, names_last=self._names_last)
         self._herald = herald if self._publishes else None
 
+    def _tell_address(self, told: Roster) -> None:
+        for gateway in self.roster.epochs(Actor.GATEWAY):
+            if self.state.moored and gateway not in told.epochs(Actor.GATEWAY):
+                self.send(Actor.GATEWAY, self.state.moored, gateway)
+
     def _has(self, key: bytes) -> bool:
         return key in self.state.stocks[self._groups[key[-1]].pool].tree.nodes
 
@@ -206,7 +219,7 @@ class KvManager(Core[KvState]):
         depth, restorer = self._resumable_depth(digests), self._tiers.restorer
         if depth < len(digests) and self.plan.tiering and not request.restored:
             request.restored = True
-            restorer.begin(match.id, digests, depth, match.interest.priority)
+            restorer.begin(match.id, digests, depth, match.interest)
             if restorer.is_restoring(match.id):
                 state.parked[match.id] = request
                 return
@@ -264,7 +277,7 @@ class KvManager(Core[KvState]):
         lasting = holder.trail.lasts(depth)
         self._extend(holder, digests, commit.tokens, commit.pages, lasting=lasting)
         self._withdraw_claims(commit.id, digests)
-        if self.plan.tiering:  # A checkpoint that won't last is saved only if its sequence ends there.
+        if self.plan.tiering.saves:  # A checkpoint that won't last is saved only if its sequence ends there.
             self._tiers.saver.filled(self._keys(digests, len(self._groups) - (self._has_state and not lasting)))
         for number, group in enumerate(self._groups):
             self.state.stocks[group.pool].leased.difference_update(commit.pages[number])
@@ -318,7 +331,7 @@ class KvManager(Core[KvState]):
             for stock in state.stocks:
                 stock.free += stock.tree.prune(keys)
             self._tiers.saver.spoil(keys)
-        elif self.plan.tiering:
+        elif self.plan.tiering.saves:
             keeps_s = {
                 node_key(holder.digests[index], number): ttl_s
                 for number, group in enumerate(self._groups)
@@ -337,7 +350,8 @@ class KvManager(Core[KvState]):
         for holder_id in list(self.state.holders):
             self._release(holder_id)
         if holdings.generation != self.state.generation:
-            self.state = replace(KvState.empty(self.plan, holdings.generation), tiers=self.state.tiers)
+            fresh = KvState.empty(self.plan, holdings.generation)
+            self.state = replace(fresh, tiers=self.state.tiers, moored=self.state.moored)
             self._open_parts()
         state = self.state
         for holding in holdings.sequences:

@@ -13,10 +13,16 @@ import msgspec
 
 from greenroom.actors.kv_manager.eviction import Lineup, Usage
 from greenroom.actors.kv_manager.retention import Retention
+from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, CacheGroup
 from greenroom.messages.pages import Interest
 
 _DIGEST_BYTES = 16
+
+
+def page_identity(plan: Plan) -> bytes:
+    """A digest of all that a page's bytes depend on, other than its key."""
+    return blake2b(repr((plan.fingerprint, plan.software_digest, plan.model)).encode()).digest()
 
 
 def root_digest(salt: str) -> bytes:

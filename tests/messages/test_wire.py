@@ -4,7 +4,7 @@ import msgspec
 
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "ac405c7f68f5cd86"}
+DIGESTS = {1: "335551c0c66d7109"}
 
 
 def without_prose(schema):

@@ -1,13 +1,11 @@
 from collections import Counter
 
 from tests.simulation.chats import Workload, run_chats
-from tests.simulation.fleet import run_seed
-
-SEEDS = 48
+from tests.simulation.fleet import SEEDS_IN_A_ROW, run_seed
 
 
 def test_every_request_gets_its_right_answer_once_while_replicas_die_return_join_and_leave():
-    events = sum(map(run_seed, range(SEEDS)), Counter())
+    events = sum(map(run_seed, range(SEEDS_IN_A_ROW)), Counter())
     least = {
         "finished": 120,
         "moved in mid-stream": 30,

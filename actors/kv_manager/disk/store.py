@@ -15,6 +15,7 @@ import structlog
 from greenroom.actors.kv_manager.disk import page_file
 from greenroom.actors.kv_manager.disk.ledger import Ledger, open_ledger
 from greenroom.actors.kv_manager.disk.shelves import Shelves, cost_bytes
+from greenroom.actors.kv_manager.tree import page_identity
 from greenroom.messages.config import Plan
 
 log = structlog.get_logger()
@@ -36,7 +37,7 @@ class DiskStore:
     def __init__(self, folder: Path, limit_bytes: int, plan: Plan) -> None:
         self._shelves = Shelves(folder)
         self._limit_bytes = limit_bytes
-        self._identity = blake2b(repr((plan.fingerprint, plan.software_digest, plan.model)).encode()).digest()
+        self._identity = page_identity(plan)
         self._logged_s = -math.inf
         self.faults = 0
         self.size_bytes = 0  # Of all that the folder held when this store last changed it.

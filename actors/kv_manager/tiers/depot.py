@@ -1,4 +1,4 @@
-"""What saving and restoring share: the device's and the host's stocks, and the way that orders go out."""
+"""What saving, restoring and lending share: the device's and the host's stocks, and the way that orders go out."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from greenroom.actors.kv_manager.tree import PrefixTree
 from greenroom.actors.runtime.core import Outside
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Plan
+from greenroom.messages.handoff import Fetch, Lent
 from greenroom.messages.model import Pool
 from greenroom.messages.tiers import Copy, Read, Seek, Write
 from greenroom.messages.wire import CoreMessage
@@ -33,6 +34,7 @@ class DepotState(msgspec.Struct):
     fenced: bool = False  # The device's pages can be trusted, and no step can write to one that is free.
     host_traffic: Traffic = msgspec.field(default_factory=Traffic)
     disk_traffic: Traffic = msgspec.field(default_factory=Traffic)
+    peer_traffic: Traffic = msgspec.field(default_factory=Traffic)
 
 
 class Depot:
@@ -65,7 +67,7 @@ class Depot:
         self.state.tickets += 1
         return self.state.tickets
 
-    def order(self, order: Copy | Seek | Read | Write) -> int:
+    def order(self, order: Copy | Seek | Read | Write | Fetch) -> int:
         """Returns its ticket."""
         if isinstance(order, Copy) and not (order.pages and self.plan.shares_cache):
             self.state.with_executor[order.ticket] = order
@@ -73,6 +75,9 @@ class Depot:
         else:
             self._send(Outside.PORTER, order)
         return order.ticket
+
+    def tell(self, lent: Lent) -> None:
+        self._send(Outside.PORTER, lent)
 
     def fence(self) -> int:
         return self.order(Copy(self.ticket()))

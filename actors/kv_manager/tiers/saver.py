@@ -55,6 +55,21 @@ class Saver:
         for label in self._labels(keys, {}):
             self._save(label)
 
+    def hurry(self, keys: Iterable[bytes]) -> None:
+        """Those that only the device has go to the front of the line."""
+        due = [key for key in keys if not self._depot.on_host(key)]
+        for pool, line in zip(Pool, self._state.uncopied, strict=True):
+            labels = self._labels((key for key in due if self._depot.pool_of(key) is pool), {})
+            self._state.uncopied[pool] = {label.key: label for label in labels} | line
+
+    def is_copying(self, key: bytes) -> bool:
+        """Whether it is on its way to the host."""
+        state, depot = self._state, self._depot
+        if depot.on_host(key):
+            return False
+        waits = key in state.uncopied[depot.pool_of(key)] and depot.on_device(key)
+        return waits or bool(state.outgoing and key in state.outgoing.labels)
+
     def used(self, keys: Iterable[bytes], keeps_s: Mapping[bytes, int]) -> None:
         """A sequence has ended. The lower tiers rank its pages as the device does, and get those that they lack."""
         depot, labels, lines = self._depot, self._labels(keys, keeps_s), self._lines()

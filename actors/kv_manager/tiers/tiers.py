@@ -10,10 +10,12 @@ from greenroom.actors.kv_manager.eviction import Lineup
 from greenroom.actors.kv_manager.stock import Stock
 from greenroom.actors.kv_manager.tiers.depot import Depot, DepotState, Send
 from greenroom.actors.kv_manager.tiers.host_stock import HostStock
+from greenroom.actors.kv_manager.tiers.lender import Lender, Loan
 from greenroom.actors.kv_manager.tiers.restorer import Restorer, RestorerState
 from greenroom.actors.kv_manager.tiers.saver import Saver, SaverState
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
+from greenroom.messages.handoff import Borrow, Fetched, Returned
 from greenroom.messages.model import Pool
 from greenroom.messages.tiers import Copied, Filed, Overdue, Tally
 
@@ -24,6 +26,7 @@ class TiersState(msgspec.Struct):
     depot: DepotState
     saver: SaverState = msgspec.field(default_factory=SaverState)
     restorer: RestorerState = msgspec.field(default_factory=RestorerState)
+    loans: dict[int, Loan] = {}  # By the ferry's ticket.
     fence: int = 0  # The ticket of the one that followed the last holdings.
     disk: Filed = Filed(0)  # Its last word.
 
@@ -39,6 +42,7 @@ class Tiers:
         self._depot = Depot(state.depot, plan, stocks, send)
         self.saver = Saver(state.saver, self._depot)
         self.restorer = Restorer(state.restorer, self._depot, self.lease)
+        self.lender = Lender(state.loans, self._depot, self.saver)
 
     def lease(self, pool: Pool, count: int) -> tuple[int, ...]:
         """The one way to get pages to write to."""
@@ -51,7 +55,7 @@ class Tiers:
         keys = (key for key, _ in self.restorer.held())
         return bool(self.restorer.leased(pool)) or any(self._depot.pool_of(key) is pool for key in keys)
 
-    def receive(self, message: Copied | Filed | Overdue) -> None:
+    def receive(self, message: Copied | Filed | Overdue | Fetched | Borrow | Returned) -> None:
         state = self._state
         match message:
             case Copied():
@@ -66,6 +70,13 @@ class Tiers:
                 self.restorer.filed(message)
             case Overdue():
                 self.restorer.overdue(message.ticket)
+            case Fetched():
+                state.depot.peer_traffic.faults += message.failed
+                self.restorer.fetched(message)
+            case Borrow():
+                self.lender.borrow(message)
+            case Returned():
+                self.lender.take_back(message.ticket)
 
     def recast(self, before: Roster, roster: Roster) -> None:
         if roster.generation != before.generation:
@@ -88,10 +99,12 @@ class Tiers:
         if plan.tiering.disk_bytes:
             tally = Tally("disk", plan.tiering.disk_bytes, state.disk.used_bytes, *astuple(state.depot.disk_traffic))
             yield replace(tally, faults=tally.faults + state.disk.faults)
+        if plan.tiering.role:
+            yield Tally("peer", 0, 0, *astuple(state.depot.peer_traffic))
 
     def audit(self) -> None:
         for pool, host, stock in zip(Pool, self._depot.hosts, self._depot.stocks, strict=True):
-            host.audit([*self.saver.frames(pool), *self.restorer.frames(pool)])
+            host.audit([*self.saver.frames(pool), *self.restorer.frames(pool), *self.lender.frames(pool)])
             assert stock.leased.issuperset(self.restorer.leased(pool)), "a page was freed in mid-copy"
 
     def _size_bytes(self, counts: Iterable[int]) -> int:
