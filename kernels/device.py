@@ -1,7 +1,7 @@
 """All that models and the executor know of the hardware."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from greenroom.kernels.operations import Operations, PackedMatrix, WeightFormat
 from greenroom.kernels.operations.codes import CodedRows
 from greenroom.kernels.step import Chunk, Pick, StepLimits
 from greenroom.messages.model import DeviceName, Precision, Quantization
+
+if TYPE_CHECKING:
+    from greenroom.kernels.peers import Peers
 
 Picks = list[Pick | None]  # One for each chunk. It is None unless the chunk has `sampling` or `targets`.
 Routine = Callable[[], Tensor]  # Runs some operations. Their result lasts until another routine runs.
@@ -105,6 +108,7 @@ class Store(Protocol):
 class Device(Protocol):
     name: DeviceName
     store: Store
+    place: torch.device
     path: str  # Which kernels run on which chip, such as "avx2".
     build: str  # Changes whenever the arithmetic or the packed layout may have.
     precisions: tuple[Precision, ...]  # Those that its weights and its cache can have, the smallest first.
@@ -126,8 +130,12 @@ class Device(Protocol):
     def widen_vector(self, source: Tensor, target: Tensor) -> None:
         """Copies a contiguous vector from the host, as float32."""
 
-    def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Program:
+    def program(
+        self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview, peers: "Peers | None" = None
+    ) -> Program:
         """`progress` is 8 bytes of a counter that rises while a step is computed, however long the step is."""
 
-    def routines(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Routines:
+    def routines(
+        self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview, peers: "Peers | None" = None
+    ) -> Routines:
         """The arguments are those of `program`."""

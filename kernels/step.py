@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from greenroom.messages.media import Span
+from greenroom.messages.media import Span, spans_within, unsplit
 from greenroom.messages.model import PAGE_TOKENS, CacheKind, first_visible, pages_for
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS, Logprobs, Sampling
 
@@ -71,9 +71,7 @@ class Chunk(NamedTuple):
     @property
     def own_spans(self) -> list[Span]:
         """Those that it has tokens of."""
-        if not self.spans or self.start >= self.spans[-1].end:
-            return []
-        return [span for span in self.spans if self.start < span.end and span.start < self.end]
+        return spans_within(self.spans, self.start, self.end)
 
     @property
     def horizons(self) -> list[int]:
@@ -206,7 +204,7 @@ class StepLimits:
         end = chunk.end
         if not 0 <= chunk.start < end <= self.positions:
             raise ValueError(f"positions {chunk.start} to {end} are empty or outside 0 to {self.positions}")
-        if chunk.spans and any(span.whole and span.start < end < span.end for span in chunk.own_spans):
+        if chunk.spans and unsplit(chunk.spans, end) != (end, end):
             raise ValueError(f"a chunk can't end at {end}, inside a span whose tokens all see each other")
         if not (NO_SEAT + chunk.continues <= chunk.seat < self.seats):
             raise ValueError(f"seat {chunk.seat} is outside 0 to {self.seats - 1}")

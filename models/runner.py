@@ -5,6 +5,7 @@ from pathlib import Path
 
 from greenroom.kernels.device import Device, Launcher, Memory, Picks
 from greenroom.kernels.operations.adapters import PackedAdapter
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE, Chunk, Pick, StepLimits
 from greenroom.messages.model import NO_PAGE, pages_for
 from greenroom.models import registry
@@ -44,6 +45,7 @@ class Runner:
         progress: memoryview,
         target: registry.Blueprint | None = None,
         supply: Supply = Supply(),  # noqa: B008
+        peers: Peers | None = None,
     ) -> None:
         self.info = info = manifest.info
         if (info.kernel_build, info.kernel_path) != (device.build, device.path):
@@ -92,10 +94,10 @@ class Runner:
             )
         self._program: Launcher
         if isinstance(blueprint.model, Stager):
-            routines = device.routines(self.limits, info.dtype, threads, progress)
+            routines = device.routines(self.limits, info.dtype, threads, progress, peers)
             self._program, slots = blueprint.model.stage(routines), routines.adapters
         else:
-            program = device.program(self.limits, info.dtype, threads, progress)
+            program = device.program(self.limits, info.dtype, threads, progress, peers)
             head = self.draft and self.draft.blueprint.model
             issue = head.issue_model if isinstance(head, Mounted) else blueprint.model
             issue(program)

@@ -296,6 +296,25 @@ class Program:
         self, x: Activations, head: Matrix, bias_address: int, softcap: float, logits: Activations, /
     ) -> None: ...
     def guess(self, x: Activations, head: Matrix, token_ids_address: int, logits: Activations, /) -> None: ...
+    def embed_own(self, table: Matrix, first_token: int, scale: float, out: Activations, /) -> None: ...
+    def compute_logits(
+        self, first: int, x: Activations, head: Matrix, bias_address: int, logits: Activations, /
+    ) -> None: ...
+    def pick_tokens(self, first: int, logits: Activations, softcap: float, /) -> None: ...
+    def project_choices(
+        self,
+        rows: Rows,
+        pooled_rows_address: int,
+        x: Activations,
+        choices: Choices,
+        projections: Projections,
+        gates: bool,
+        gating: Gating,
+        weighs: bool,
+        wave: Activations,
+        out: Activations,
+        /,
+    ) -> None: ...
     def convolve(
         self, x: Activations, weight_address: int, bias_address: int, state: StateSlots, out: Activations, /
     ) -> None: ...

@@ -8,6 +8,7 @@ from greenroom.kernels.cpu.memory import HostStore
 from greenroom.kernels.cpu.paths import KERNEL_BUILD, choose_path
 from greenroom.kernels.cpu.routines import Routines
 from greenroom.kernels.device import Device, Picks, Program
+from greenroom.kernels.peers import HOST, Peers
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.messages.model import Precision
 
@@ -26,6 +27,7 @@ class CpuProgram(launchers.Program, Program):
 class Cpu(Device):
     name = "cpu"
     store = HostStore()
+    place = HOST
     build = KERNEL_BUILD
     precisions = ("bfloat16", "float32")
     quantizations = ("lossless", "int8", "int4")
@@ -38,8 +40,12 @@ class Cpu(Device):
     def __init__(self) -> None:
         self.path = choose_path()
 
-    def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> CpuProgram:
-        return CpuProgram(self.path, limits, threads, progress, precision)
+    def program(
+        self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview, peers: Peers | None = None
+    ) -> CpuProgram:
+        return CpuProgram(self.path, limits, threads, progress, precision, peers)
 
-    def routines(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> Routines:
-        return Routines(self.path, limits, threads, progress, precision)
+    def routines(
+        self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview, peers: Peers | None = None
+    ) -> Routines:
+        return Routines(self.path, limits, threads, progress, precision, peers)

@@ -45,13 +45,13 @@ class Experts(ExpertOperations):
             _native.Routing(top, score == "sigmoid", normalize, scale, groups, top_groups, group_best),
             recorder.vector(correction, experts),
             recorder.vector(scales, experts),
-            _native_choices(choices),
+            native_choices(choices),
         )
         return choices
 
     def mix(self, x: Tensor, choices: Choices, mlps: ExpertMlps, *, add_to: Tensor | None = None) -> Tensor:
         recorder, rows, width = self._recorder, self._recorder.rows_of(x), mlps.down.outputs
-        mlps.check(choices)
+        mlps.check(choices.among)
         require(recorder.rows_of(choices.experts) is rows, "rows for tokens and rows for samples can't be mixed")
         out = recorder.new(rows, width) if add_to is None else add_to
         visits = min(_native.WAVE_VISITS, choices.experts.numel())
@@ -59,10 +59,10 @@ class Experts(ExpertOperations):
         recorder.native.mix_experts(
             rows,
             recorder.activations(x, rows, width),
-            _native_choices(choices),
-            self._projections(mlps.gate_and_up),
-            self._projections(mlps.down),
-            _gating(mlps.activation),
+            native_choices(choices),
+            native_projections(recorder, mlps.gate_and_up),
+            native_projections(recorder, mlps.down),
+            native_gating(mlps.activation),
             mlps.weighs_input,
             add_to is not None,
             _native.Activations(inner.data_ptr(), inner.stride(0), inner.shape[1]),
@@ -71,18 +71,19 @@ class Experts(ExpertOperations):
         )
         return out
 
-    def _projections(self, projections: Projections) -> _native.Projections:
-        data = projections.data
-        bias = self._recorder.vector(projections.bias, len(data) * projections.outputs)
-        return _native.Projections(self._recorder.matrix(projections.matrix(0)), data.stride(0) * data.itemsize, bias)
+
+def native_projections(recorder: Recorder, projections: Projections) -> _native.Projections:
+    data = projections.data
+    bias = recorder.vector(projections.bias, len(data) * projections.outputs)
+    return _native.Projections(recorder.matrix(projections.matrix(0)), data.stride(0) * data.itemsize, bias)
 
 
-def _native_choices(choices: Choices) -> _native.Choices:
+def native_choices(choices: Choices) -> _native.Choices:
     experts, weights, among = choices
     return _native.Choices(experts.data_ptr(), weights.data_ptr(), experts.shape[1], among)
 
 
-def _gating(activation: Activation | ClampedSwiglu) -> _native.Gating:
+def native_gating(activation: Activation | ClampedSwiglu) -> _native.Gating:
     if isinstance(activation, str):
         return _native.Gating(_native.Activation[activation.upper()], 0, 0)
     require(activation.limit > 0, "the clamped SwiGLU's limit must be positive")

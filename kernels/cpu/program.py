@@ -14,17 +14,25 @@ from greenroom.kernels.cpu.experts import Experts
 from greenroom.kernels.cpu.latent import Latent
 from greenroom.kernels.cpu.memory import private_memory
 from greenroom.kernels.cpu.pages import kv_pages
+from greenroom.kernels.cpu.ranks import Ranks
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.recurrent import Recurrent
 from greenroom.kernels.cpu.steps import native_chunks, picks_of
 from greenroom.kernels.operations import Activation, KVPages, Operations, PackedMatrix
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import Chunk, Pick, StepLimits
 from greenroom.messages.model import Precision
 
 
 class Program(Operations):
     def __init__(
-        self, path: str, limits: StepLimits, threads: int, progress: memoryview, precision: Precision = "float32"
+        self,
+        path: str,
+        limits: StepLimits,
+        threads: int,
+        progress: memoryview,
+        precision: Precision = "float32",
+        peers: Peers | None = None,
     ) -> None:
         require(min(threads, limits.tokens, limits.positions) > 0, "sizes must be positive")
         self._progress = ctypes.c_uint64.from_buffer(progress)
@@ -35,10 +43,15 @@ class Program(Operations):
         self.recurrent = Recurrent(self._recorder)
         self.latent = Latent(self._recorder)
         self.adapters = self._adapters = Adapters(limits)
+        self.ranks = self._ranks = Ranks(self, self._recorder, peers)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Pick | None]:
-        self._limits.check(chunks)
-        return picks_of(chunks, self._native.run(native_chunks(chunks, self._adapters.by_slot)))
+        if not self._recorder.interludes:
+            self._limits.check(chunks)
+            return picks_of(chunks, self._native.run(native_chunks(chunks, self._adapters.by_slot)))
+        step = self._open(chunks)
+        self._recorder.replay(step, range(self._native.size()), self._recorder.interludes)
+        return [None] * len(chunks) if self._ranks.sends else picks_of(chunks, step.outcomes())
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         self._limits.vocab_size = min(self._limits.vocab_size, table.outputs)
@@ -172,6 +185,12 @@ class Program(Operations):
         rows, ids = recorder.activations(x, Rows.SAMPLES, head.inputs), recorder.vector(token_ids, head.outputs)
         self._limits.guesses = True
         self._native.guess(rows, recorder.matrix(head), ids, self._logits(head))
+
+    def _open(self, chunks: Sequence[Chunk]) -> _native.OpenStep:
+        self._limits.check(chunks)
+        step = _native.OpenStep(native_chunks(chunks, self._adapters.by_slot))
+        self._ranks.begin(chunks)
+        return step
 
     def _logits(self, head: PackedMatrix) -> _native.Activations:
         logits = self._recorder.buffers.take(_native.SLICE_ROWS, head.outputs)

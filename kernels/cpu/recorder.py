@@ -1,5 +1,7 @@
 """What every launcher needs: memory for its result, and its tensors as the native side takes them, checked."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from greenroom.kernels.operations import PackedMatrix
 from greenroom.kernels.step import StepLimits
 from greenroom.messages.model import Precision
 
+Interlude = tuple[int, Callable[[], None]]  # It follows so many native operations.
+
 
 class Recorder:
     def __init__(self, native: _native.Program, limits: StepLimits, precision: Precision) -> None:
@@ -21,6 +25,19 @@ class Recorder:
         self.buffers = Buffers()
         self._rows_by_storage: dict[int, Rows] = {}
         self._kept_alive: list[Tensor] = []
+        self.interludes: list[Interlude] = []
+
+    def interpose(self, work: Callable[[], None]) -> None:
+        """Has each pass return to Python here."""
+        self.interludes.append((self.native.size(), work))
+
+    def replay(self, step: _native.OpenStep, operations: range, interludes: Sequence[Interlude]) -> None:
+        done = operations.start
+        for place, work in interludes:
+            self.native.run_some(step, done, place)
+            work()
+            done = place
+        self.native.run_some(step, done, operations.stop)
 
     def new(self, rows: Rows, width: int) -> Tensor:
         """Activations with room for the largest step. Each run uses the rows that it needs."""

@@ -8,7 +8,8 @@ from torch import Tensor
 from greenroom.kernels import device
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu.program import Program
-from greenroom.kernels.cpu.steps import native_chunks, picks_of
+from greenroom.kernels.cpu.steps import picks_of
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.messages.model import Precision
 
@@ -17,21 +18,29 @@ class Routines(Program, device.Routines):
     dtype = torch.float32
     place = torch.device("cpu")
 
-    def __init__(self, path: str, limits: StepLimits, threads: int, progress: memoryview, precision: Precision) -> None:
-        super().__init__(path, limits, threads, progress, precision)
+    def __init__(
+        self,
+        path: str,
+        limits: StepLimits,
+        threads: int,
+        progress: memoryview,
+        precision: Precision,
+        peers: Peers | None = None,
+    ) -> None:
+        super().__init__(path, limits, threads, progress, precision, peers)
         self.limits = limits
         self._cut_at = 0
         self._chunks: Sequence[Chunk] = ()
         self._step = _native.OpenStep([])
 
     def cut(self, result: Tensor) -> device.Routine:
-        first = self._cut_at
-        self._cut_at = end = self._native.size()
+        operations, interludes = range(self._cut_at, self._native.size()), self._recorder.interludes
+        self._cut_at, self._recorder.interludes = operations.stop, []
         result, check = self._recorder.buffers.unleased(result), self.limits.cut()
 
         def run() -> Tensor:
             check(self._chunks)
-            self._native.run_some(self._step, first, end)
+            self._recorder.replay(self._step, operations, interludes)
             return result
 
         return run
@@ -40,8 +49,7 @@ class Routines(Program, device.Routines):
         """The kernels were compiled when they were installed."""
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
-        self.limits.check(chunks)
-        self._chunks, self._step = chunks, _native.OpenStep(native_chunks(chunks, self._adapters.by_slot))
+        self._chunks, self._step = chunks, self._open(chunks)
 
     def finish(self) -> device.Picks:
         return picks_of(self._chunks, self._step.outcomes())

@@ -14,6 +14,7 @@ from greenroom.kernels.cpu.memory import HostStore
 from greenroom.kernels.device import Device, DeviceError, Picks, Store
 from greenroom.kernels.gpu.driver import Driver
 from greenroom.kernels.gpu.memory import GpuStore
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.kernels.triton import packing
 from greenroom.kernels.triton.chips import INTERPRETED, chip_of
@@ -52,11 +53,11 @@ class Gpu(Device):
     pack_order = staticmethod(packing.pack_order)
 
     def __init__(self) -> None:
-        self._place = torch.device("cpu") if INTERPRETED else _first_gpu()
+        self.place = torch.device("cpu") if INTERPRETED else _first_gpu()
         product = "" if INTERPRETED else torch.cuda.get_device_name()
         self.store = open_store()
         # A fingerprint can't hold a dot, which separates the parts of an event's id.
-        self.path = f"{chip_of(self._place).name}-triton{re.sub(r'[^0-9a-z]', '_', triton.__version__)}"
+        self.path = f"{chip_of(self.place).name}-triton{re.sub(r'[^0-9a-z]', '_', triton.__version__)}"
         sources = sorted(Path(packing.__file__).parent.rglob("*.py"))
         self.build = sha256(b"".join([product.encode(), *map(Path.read_bytes, sources)])).hexdigest()[:16]
         self.precisions = ("float16", "float32") if INTERPRETED else ("bfloat16", "float16", "float32")
@@ -64,11 +65,15 @@ class Gpu(Device):
     def widen_vector(self, source: Tensor, target: Tensor) -> None:
         target.copy_(source)
 
-    def program(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> GpuProgram:
-        return GpuProgram(limits, self._place, packing.dtype_of(precision), progress)
+    def program(
+        self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview, peers: Peers | None = None
+    ) -> GpuProgram:
+        return GpuProgram(limits, self.place, packing.dtype_of(precision), progress, peers=peers)
 
-    def routines(self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview) -> GpuRoutines:
-        return GpuRoutines(limits, self._place, packing.dtype_of(precision), progress)
+    def routines(
+        self, limits: StepLimits, precision: Precision, threads: int, progress: memoryview, peers: Peers | None = None
+    ) -> GpuRoutines:
+        return GpuRoutines(limits, self.place, packing.dtype_of(precision), progress, peers=peers)
 
 
 def open_store() -> Store:
@@ -87,7 +92,7 @@ def _first_gpu() -> torch.device:
 def _failing_the_device() -> Iterator[None]:
     try:
         yield
-    except ValueError:
+    except (ValueError, DeviceError):
         raise
     except Exception as error:
         raise DeviceError(str(error).strip().partition("\n")[0]) from error

@@ -13,6 +13,7 @@ from torch import Tensor
 from greenroom.kernels.operations.adapters import AdapterSlots
 from greenroom.kernels.operations.experts import ExpertOperations
 from greenroom.kernels.operations.latent import LatentOperations
+from greenroom.kernels.operations.ranks import RankOperations
 from greenroom.kernels.operations.recurrent import RecurrentOperations
 from greenroom.kernels.operations.tensors import Activation, KVPages, PackedMatrix, WeightFormat
 
@@ -24,6 +25,7 @@ class Operations(Protocol):
     recurrent: RecurrentOperations
     latent: LatentOperations
     adapters: AdapterSlots
+    ranks: RankOperations
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         """The table's row for each token, times the scale."""

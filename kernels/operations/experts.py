@@ -72,12 +72,12 @@ class ExpertMlps(NamedTuple):
     activation: Activation | ClampedSwiglu
     weighs_input: bool = False  # An expert's weight multiplies its input, and not its result.
 
-    def check(self, choices: Choices) -> None:
-        """Raises `ValueError` unless the projections fit each other and the router."""
+    def check(self, experts: int, *, own_inner: int = 0, own_outputs: int = 0) -> None:
+        """Raises `ValueError` unless the projections fit each other. A slice of them names its shares."""
         up, down = self.gate_and_up, self.down
-        if not len(up.data) == len(down.data) == choices.among:
-            raise ValueError(f"expected the matrices of {choices.among} experts")
-        if (up.outputs, up.inputs) != (2 * down.inputs, down.outputs):
+        if not len(up.data) == len(down.data) == experts:
+            raise ValueError(f"expected the matrices of {experts} experts")
+        if (up.outputs, down.outputs) != (2 * (own_inner or down.inputs), own_outputs or up.inputs):
             raise ValueError("an expert's down projection must fit its gate and up projections")
         if self.weighs_input and up.bias is not None:  # So kernels may weigh the gate and up, which are linear.
             raise ValueError("experts that weigh their input can't have a bias")

@@ -5,6 +5,7 @@ projection takes a tile of one expert's list. The grid allows for the worst spre
 from the device. A choice's results lie at its own number, so they don't depend on its place in a list.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ from greenroom.kernels.triton.matmul import matmul_in
 from greenroom.kernels.triton.ordering import ordered_for, ordered_for_experts
 from greenroom.kernels.triton.patching import ExpertPatches, Patcher, add_expert_patches
 from greenroom.kernels.triton.product import product
-from greenroom.kernels.triton.recorder import Recorder
+from greenroom.kernels.triton.recorder import Activations, Recorder
 from greenroom.kernels.triton.routing import route
 from greenroom.kernels.triton.sizes import Rows
 from greenroom.kernels.triton.tiles import tile_for_matrix
@@ -71,13 +72,35 @@ class Experts(ExpertOperations):
 
     def mix(self, x: Tensor, choices: Choices, mlps: ExpertMlps, *, add_to: Tensor | None = None) -> Tensor:
         recorder, rows, width = self._recorder, self._recorder.rows_of(x), mlps.down.outputs
-        mlps.check(choices)
+        mlps.check(choices.among)
         recorder.activations(x, rows, width)
-        lists = self._list(choices, rows)
-        before, after = (choices.weights, None) if mlps.weighs_input else (None, choices.weights)
-        inner = self._project(x, rows, choices.experts, lists, mlps.gate_and_up, before, mlps.activation)
-        results = self._project(inner, rows, choices.experts, lists, mlps.down, after)
+        recorder.activations(choices.experts, rows)
+        results = self.visit(x, rows, choices, mlps, lambda gated: gated)
         out = recorder.new(rows, width) if add_to is None else add_to
+        recorder.activations(out, rows, width)
+        self.add_results(results, choices.experts.shape[1], out, add=add_to is not None)
+        return out
+
+    def visit(
+        self,
+        x: Tensor,
+        rows: Rows,
+        choices: Choices,
+        mlps: ExpertMlps,
+        complete: Callable[[Tensor], Tensor],
+        pooled_rows: Tensor | None = None,
+    ) -> Tensor:
+        """Each choice's weighted result. One of the expert -1 has none. The last two are as in kernels/ranks.py."""
+        recorder, count, (room, top) = self._recorder, choices.among, choices.experts.shape
+        chosen = Activations(choices.experts, top, recorder.inputs.count(rows) if pooled_rows is None else pooled_rows)
+        lists = _Lists(recorder.scratch((count, room), torch.int32), recorder.scratch((count,), torch.int32), room)
+        recorder.launch(_list_choices, lambda _: (count,), chosen, lists, BLOCK=_BLOCK_ELEMENTS)
+        before, after = (choices.weights, None) if mlps.weighs_input else (None, choices.weights)
+        inner = complete(self._project(x, rows, chosen, lists, mlps.gate_and_up, before, mlps.activation))
+        return self._project(inner, rows, chosen, lists, mlps.down, after)
+
+    def add_results(self, results: Tensor, top: int, out: Tensor, *, add: bool) -> None:
+        recorder, rows, width = self._recorder, self._recorder.rows_of(out), results.shape[1]
         columns = min(_BLOCK_ELEMENTS, triton.next_power_of_2(width))
         height = _BLOCK_ELEMENTS // columns
         recorder.launch(
@@ -86,25 +109,17 @@ class Experts(ExpertOperations):
             results,
             recorder.activations(out, rows, width),
             width,
-            TOP=choices.experts.shape[1],
-            ADD=add_to is not None,
+            TOP=top,
+            ADD=add,
             ROWS=height,
             COLUMNS=columns,
         )
-        return out
-
-    def _list(self, choices: Choices, rows: Rows) -> _Lists:
-        recorder, count, room = self._recorder, choices.among, self._recorder.limits.tokens
-        lists = _Lists(recorder.scratch((count, room), torch.int32), recorder.scratch((count,), torch.int32), room)
-        experts = recorder.activations(choices.experts, rows)
-        recorder.launch(_list_choices, lambda _: (count,), experts, lists, BLOCK=_BLOCK_ELEMENTS)
-        return lists
 
     def _project(
         self,
         x: Tensor,
         rows: Rows,
-        chosen_experts: Tensor,
+        chosen_experts: Activations,
         lists: _Lists,
         projections: Projections,
         weights: Tensor | None,
@@ -112,10 +127,11 @@ class Experts(ExpertOperations):
     ) -> Tensor:
         """A row for each choice. `x` has one for each too, unless this is the gate and up projection."""
         recorder, experts, outputs = self._recorder, len(projections.data), projections.outputs
-        first, top = recorder.matrix(projections.matrix(0)), chosen_experts.shape[1]
+        first, top = recorder.matrix(projections.matrix(0)), chosen_experts.stride
         stride, row_choices = projections.data.stride(0) // first.data.itemsize, top if gating else 1
+        replicas = lists.room // recorder.limits.tokens
         patches = None
-        if self._adapters.slots:
+        if self._adapters.slots and replicas == 1:
             addresses, number = self._adapters.of_rows(rows), self._adapters.number_experts(projections)
             patches = ExpertPatches(addresses, x, x.stride(0), number, row_choices, top)
         if first.order is not None:
@@ -137,10 +153,10 @@ class Experts(ExpertOperations):
             *(map(float, gating) if isinstance(gating, ClampedSwiglu) else (None, None)),
         )
         for size in recorder.sizes:
-            choices = size.of(rows) * top
+            choices = replicas * size.of(rows) * top
             chosen = min(choices, experts)
             # Half as many rows again as an even spread gives, so that few experts need a second, thin tile.
-            usual_rows = min(size.of(rows), 3 * choices // (2 * chosen))
+            usual_rows = min(choices // top, 3 * choices // (2 * chosen))
             tile = tile_for_matrix(usual_rows, chosen * outputs, first, x.itemsize, recorder.chip)
             recorder.launch_in(
                 size,

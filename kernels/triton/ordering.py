@@ -21,12 +21,12 @@ def ordered_for(recorder: Recorder, x: Tensor, rows: Rows, weight: Matrix) -> Ac
 
 
 def ordered_for_experts(
-    recorder: Recorder, x: Tensor, rows: Rows, experts: Tensor, order: Tensor, order_stride: int, row_choices: int
+    recorder: Recorder, x: Tensor, rows: Rows, experts: Activations, order: Tensor, order_stride: int, row_choices: int
 ) -> Tensor:
     """A row for each choice, in its own expert's order. So many choices share each row of `x`."""
-    top, source = experts.shape[1], Activations(x, x.stride(0), recorder.inputs.count(rows))
-    out = recorder.scratch((recorder.limits.tokens * top, len(order)), x.dtype)
-    _launch(recorder, rows, source, out, order, order_stride, experts, top=top, row_choices=row_choices)
+    top, source = experts.stride, Activations(x, x.stride(0), experts.rows)
+    out = recorder.scratch((len(experts.data) * top, len(order)), x.dtype)
+    _launch(recorder, rows, source, out, order, order_stride, experts.data, top=top, row_choices=row_choices)
     return out
 
 
@@ -44,7 +44,7 @@ def _launch(
 ) -> None:
     recorder.launch(
         _reorder,
-        lambda size: (size.of(rows) * top, triton.cdiv(len(order), _COLUMNS)),
+        lambda size: (size.of(rows) * (len(out) // recorder.limits.tokens), triton.cdiv(len(order), _COLUMNS)),
         *(x, out, order, order_stride, experts, len(order)),
         TOP=top,
         ROW_CHOICES=row_choices,
@@ -58,7 +58,7 @@ def _reorder(
 ):
     choice, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     if choice < tl.load(x.rows) * TOP:
-        start = 0 if experts is None else tl.load(experts + choice).to(tl.int64) * order_stride
+        start = 0 if experts is None else tl.maximum(tl.load(experts + choice), 0).to(tl.int64) * order_stride
         source = tl.load(order + start + column, column < width, 0)
         tl.store(
             out + choice * width + column, tl.load(x.data + choice // ROW_CHOICES * x.stride + source), column < width

@@ -10,6 +10,7 @@ from greenroom.kernels import device as devices
 from greenroom.kernels.checks import require
 from greenroom.kernels.device import Picks
 from greenroom.kernels.operations import Activation, KVPages, PackedMatrix
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.kernels.triton import attention, matmul, rope, rowwise
 from greenroom.kernels.triton.adapters import Adapters
@@ -18,6 +19,7 @@ from greenroom.kernels.triton.experts import Experts
 from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.latent import Latent
 from greenroom.kernels.triton.patching import Patcher
+from greenroom.kernels.triton.ranks import Ranks
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.recurrent import Recurrent
 from greenroom.kernels.triton.replay import Graphs, OneByOne
@@ -35,14 +37,16 @@ class Program(devices.Program):
         dtype: torch.dtype,
         progress: memoryview,
         chip: Chip | None = None,
+        peers: Peers | None = None,
     ) -> None:
         self.recorder = Recorder(limits, device, dtype, chip or chip_of(device))
         require(self.recorder.chip != INTERPRETER or dtype != torch.bfloat16, "Triton's interpreter has no bfloat16")
         self.adapters: Adapters = Adapters(self.recorder)
         self.sampler = Sampler(self.recorder, self.adapters)
-        self.experts = Experts(self.recorder, self.adapters)
+        self.experts: Experts = Experts(self.recorder, self.adapters)
         self.latent = Latent(self.recorder, self.adapters)
         self.recurrent = Recurrent(self.recorder)
+        self.ranks: Ranks = Ranks(self, self.recorder, self.experts, self.sampler, peers)
         self._limits = limits
         self._progress = ctypes.c_uint64.from_buffer(progress)
         self._replay: OneByOne | Graphs = OneByOne(self.recorder.launches, device, self._progress)
@@ -62,7 +66,8 @@ class Program(devices.Program):
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         layout, size = self.upload(chunks)
         self._replay.start(size)
-        read = self.sampler.fetch(layout)
+        nothing: Picks = [None] * len(chunks)
+        read = (lambda: nothing) if self.ranks.sends else self.sampler.fetch(layout)
         wait = self._replay.mark(size)
 
         def collect() -> Picks:
@@ -74,9 +79,10 @@ class Program(devices.Program):
     def upload(self, chunks: Sequence[Chunk]) -> tuple[Layout, Size]:
         self._limits.check(chunks)
         layout = Layout(chunks)
-        size = next((size for size in self.recorder.sizes if size.holds(layout.size)), None)
-        if size is None:
-            raise ValueError(f"a step holds at most {self.recorder.sizes[-1].chunks} chunks, not {len(chunks)}")
+        if not (largest := self.recorder.sizes[-1]).holds(layout.size):
+            raise ValueError(f"a step holds at most {largest.chunks} chunks, not {len(chunks)}")
+        needed = self.ranks.agree(layout.size)
+        size = next(size for size in self.recorder.sizes if size.holds(needed))
         self.recorder.inputs.upload(layout, size)
         return layout, size
 

@@ -48,6 +48,15 @@ class Launch(NamedTuple):
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options, **_EXACT)
 
 
+class Call(NamedTuple):
+    """Work that torch queues, such as an exchange with other ranks."""
+
+    run: Callable[[], None]
+
+
+Work = Launch | Call
+
+
 class Recorder:
     def __init__(self, limits: StepLimits, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
         require(min(limits.tokens, limits.positions) > 0, "sizes must be positive")
@@ -58,7 +67,7 @@ class Recorder:
         self.chip = chip
         self.inputs = Inputs(limits, max_chunks, device)
         self.sizes = ladder(limits.tokens, max_chunks)
-        self.launches: dict[Size, list[Launch]] = {size: [] for size in self.sizes}
+        self.launches: dict[Size, list[Work]] = {size: [] for size in self.sizes}
         self._buffers = Buffers(device)
         self._rows_by_storage: dict[int, Rows] = {}
 
@@ -74,6 +83,10 @@ class Recorder:
         Triton compiles again for each keyword value, and for each integer as it is 1, a multiple of 16 or neither.
         """
         self._append(size, kernel, grid, self.unleased(arguments), options)
+
+    def call_in(self, size: Size, work: Callable[[], None]) -> None:
+        """Records what a graph can capture. The tensors that it keeps must be unleased."""
+        self.launches[size].append(Call(work))
 
     def new(self, rows: Rows, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Activations, at the model's precision unless another is named."""

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from greenroom.kernels.triton.recorder import Launch
+from greenroom.kernels.triton.recorder import Launch, Work
 from greenroom.kernels.triton.sizes import Size
 
 Wait = Callable[[], None]
@@ -22,7 +22,7 @@ _DEFAULT_STAGES = 3  # Triton's.
 class OneByOne:
     """For the interpreter, and for a GPU that isn't prepared, where each kernel is compiled when it first runs."""
 
-    def __init__(self, launches: dict[Size, list[Launch]], device: torch.device, progress: ctypes.c_uint64) -> None:
+    def __init__(self, launches: dict[Size, list[Work]], device: torch.device, progress: ctypes.c_uint64) -> None:
         self._launches = launches
         self._device = device
         self._progress = progress
@@ -46,7 +46,7 @@ class Graphs:
         # Host memory that kernels write.
         self._pulse = torch.zeros(1, dtype=torch.int32, pin_memory=device.type == "cuda")
 
-    def capture(self, size: Size, launches: list[Launch]) -> None:
+    def capture(self, size: Size, launches: list[Work]) -> None:
         """The inputs must hold a step with no rows, as the launches are run once to compile and load them."""
         launches = [
             run_fitted(launch, self._progress)
@@ -77,19 +77,19 @@ class Graphs:
         return wait
 
 
-def run_fitted(launch: Launch, progress: ctypes.c_uint64) -> Launch:
+def run_fitted(launch: Work, progress: ctypes.c_uint64) -> Work:
     """Launchers only estimate shared memory, so one that turns out to need too much loses stages."""
     try:
         launch.run()
     except triton.OutOfResources:
-        if (stages := launch.options.get("num_stages", _DEFAULT_STAGES)) == 1:
+        if not isinstance(launch, Launch) or (stages := launch.options.get("num_stages", _DEFAULT_STAGES)) == 1:
             raise
         return run_fitted(launch._replace(options=launch.options | {"num_stages": stages - 1}), progress)
     progress.value += 1
     return launch
 
 
-def with_beats(launches: list[Launch], pulse: torch.Tensor) -> list[Launch]:
+def with_beats(launches: list[Work], pulse: torch.Tensor) -> list[Work]:
     beating = []
     for first in range(0, len(launches), _LAUNCHES_PER_BEAT):
         beating += [*launches[first : first + _LAUNCHES_PER_BEAT], Launch(_beat, (1,), (pulse, first + 1), {})]

@@ -6,19 +6,27 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels import device as devices
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import Chunk, StepLimits
 from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.program import Program
-from greenroom.kernels.triton.recorder import Launch
+from greenroom.kernels.triton.recorder import Work
 from greenroom.kernels.triton.replay import OneByOne, run_fitted
 from greenroom.kernels.triton.sizes import Size
 
 
 class Routines(Program, devices.Routines):
-    def __init__(self, limits: StepLimits, device: torch.device, dtype: torch.dtype, progress: memoryview) -> None:
-        super().__init__(limits, device, dtype, progress)
+    def __init__(
+        self,
+        limits: StepLimits,
+        device: torch.device,
+        dtype: torch.dtype,
+        progress: memoryview,
+        peers: Peers | None = None,
+    ) -> None:
+        super().__init__(limits, device, dtype, progress, peers=peers)
         self.limits, self.place, self.dtype = limits, device, dtype
-        self._routines: list[dict[Size, list[Launch]]] = []
+        self._routines: list[dict[Size, list[Work]]] = []
         self._layout, self._size = Layout([]), self.recorder.sizes[0]
 
     def cut(self, result: Tensor) -> devices.Routine:

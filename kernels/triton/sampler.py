@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,13 @@ class Scores(NamedTuple):
     tokens: Tensor  # That token's rank, and then the likeliest tokens.
 
 
+class Slices(NamedTuple):
+    """For a head that is one slice of several."""
+
+    vocab: int
+    gathering: Callable[[Tensor, Tensor], Callable[[int], None]]  # From its logits and the whole: what moves some rows.
+
+
 class Sampler:
     def __init__(self, recorder: Recorder, adapters: Adapters) -> None:
         self._recorder = recorder
@@ -52,27 +60,39 @@ class Sampler:
         self._columns = Settings._make(words.view(kind)[index:] for index, kind in enumerate(kinds))
 
     def record(
-        self, x: Tensor, head: PackedMatrix, bias: Tensor | None, softcap: float | None, token_ids: Tensor | None = None
+        self,
+        x: Tensor,
+        head: PackedMatrix,
+        bias: Tensor | None,
+        softcap: float | None,
+        token_ids: Tensor | None = None,
+        slices: Slices | None = None,
     ) -> None:
         require(softcap is None or softcap > 0, "a softcap must be positive")
-        require(head.outputs <= kernels.MAX_VOCAB, f"a vocabulary has at most {kernels.MAX_VOCAB} tokens")
-        recorder, count, vocab = self._recorder, self._recorder.inputs.count(Rows.SAMPLES), head.outputs
-        self._vocab = vocab
+        recorder, count = self._recorder, self._recorder.inputs.count(Rows.SAMPLES)
+        self._vocab = vocab = slices.vocab if slices else head.outputs
+        require(vocab <= kernels.MAX_VOCAB, f"a vocabulary has at most {kernels.MAX_VOCAB} tokens")
         slice_rows, stride = min(SLICE_ROWS, recorder.limits.tokens), vocab + -vocab % 16
         logits = Activations(recorder.scratch((2, slice_rows, stride), torch.float32), stride, count)
         edited_offset = slice_rows * stride
         weight = recorder.matrix(head)
-        operands = ordered_for(recorder, x, Rows.SAMPLES, weight), weight, recorder.vector(bias, vocab)
+        operands = ordered_for(recorder, x, Rows.SAMPLES, weight), weight, recorder.vector(bias, head.outputs)
         token_ids = recorder.vector(token_ids, vocab)
         patcher, softcap = Patcher(self._adapters, x, head), softcap and float(softcap)
         block = min(8192, max(512, triton.next_power_of_2(vocab)))  # Sums follow it, so it can't depend on the step.
         options = {"BLOCK": block, "num_warps": max(4, block // 512)}
+        own, gather = logits, None
+        if slices:
+            own = Activations(recorder.scratch((slice_rows, head.outputs), torch.float32), head.outputs, count)
+            gather = slices.gathering(own.data, logits.data[0, :, :vocab])
         for size in recorder.sizes:
             for first in range(0, size.samples, slice_rows):
                 rows = range(first, min(size.samples, first + slice_rows))
-                matmul_in(recorder, size, rows, *operands, logits, softcap=None if self._adapters.slots else softcap)
+                matmul_in(recorder, size, rows, *operands, own, softcap=None if self._adapters.slots else softcap)
                 if self._adapters.slots:
-                    patcher.add_in(size, rows, logits, softcap)
+                    patcher.add_in(size, rows, own, softcap)
+                if gather:
+                    recorder.call_in(size, partial(gather, len(rows)))
                 shared = logits, first, vocab, self._columns
                 recorder.launch_in(size, kernels.edit, (len(rows),), *shared, edited_offset, **options)
                 picking = edited_offset, token_ids, self._picks, recorder.inputs.seat_picks

@@ -30,4 +30,4 @@ def test_two_pools_count_their_work_in_one_place_and_lose_no_tile(monkeypatch):
     for ops in programs * 5:
         ops.run([Chunk([0] * 3, 0, [], None)])
     assert all(total.eq(1000).all() for total in totals)
-    assert int.from_bytes(Path(path).read_bytes(), "little") >= 500
+    assert int.from_bytes(Path(path).read_bytes()[:8], "little") >= 500

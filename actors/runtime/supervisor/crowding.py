@@ -15,4 +15,5 @@ def crowding_variables(models: Sequence[Options]) -> dict[str, str]:
     cores = usable_cores()
     if len(models) == 1 or sum(options.threads or cores for options in models) <= cores:
         return {}
-    return {VARIABLE: f"/proc/{os.getpid()}/fd/{create_memfd('crowd', 8)}"}
+    os.pwrite(fd := create_memfd("crowd", 16), b"\1", 8)  # The second word says that they are a crowd.
+    return {VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}

@@ -48,17 +48,22 @@ Crowd::Crowd() {
   const char* path = std::getenv("GREENROOM_CROWD");
   const int fd = path ? open(path, O_RDWR | O_CLOEXEC) : -1;
   if (fd < 0) return;
-  void* shared = mmap(nullptr, sizeof *count_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  void* shared = mmap(nullptr, 2 * sizeof *count_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   close(fd);
   if (shared != MAP_FAILED) count_ = static_cast<uint64_t*>(shared);
 }
 
 Crowd::~Crowd() {
-  if (count_) munmap(count_, sizeof *count_);
+  if (count_) munmap(count_, 2 * sizeof *count_);
 }
 
 void Crowd::note_work() {
   if (!count_) return;
+  // The supervisor sets the file's second number while there are more threads than cores.
+  if (!__atomic_load_n(count_ + 1, __ATOMIC_RELAXED)) {
+    if (is_busy()) busy_.store(false, std::memory_order_relaxed);
+    return;
+  }
   const uint64_t found = __atomic_fetch_add(count_, 1, __ATOMIC_RELAXED);
   if (found != left_at_) {
     busy_until_ = std::chrono::steady_clock::now() + kCrowdTime;

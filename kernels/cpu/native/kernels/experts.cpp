@@ -5,6 +5,7 @@
 
 #include "functions.h"
 #include "kernels.h"
+#include "operations/ranks.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
@@ -81,102 +82,83 @@ Floats gated(const Gating& gating, Floats gate, Floats up) {
   return gate * sigmoid(gating.alpha * gate) * (max(-limit, up > limit ? limit : up) + 1);
 }
 
+// The gate's outputs are followed by the up projection's. `out` may be `gates`.
+void apply_gate(const Gating& gating, const float* gates, int width, float weight, float* out) {
+  const float* ups = gates + width;
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats gate = load_up_to(width - i, gates + i) * weight, up = load_up_to(width - i, ups + i) * weight;
+    store_up_to(width - i, out + i, gated(gating, gate, up));
+  }
+}
+
+struct Wave {
+  int first, end;
+};
+
 // Visits are numbered in the order of their experts, so a row meets its experts in rising order however the waves fall.
-class Mixer {
- public:
-  Mixer(const MixExperts& op, int rows, const Adapter* const* adapters, Pool& pool)
-      : op_(op),
-        pool_(pool),
-        rows_(rows),
-        starts_(op.choices.among + 1),
-        visit_of_choice_(rows * op.choices.top),
-        row_of_visit_(visit_of_choice_.size()),
-        weight_of_visit_(visit_of_choice_.size()) {
-    const Choices& choices = op.choices;
-    for (int choice = 0; choice < rows * choices.top; choice++) starts_[choices.experts[choice]]++;
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    for (int choice = rows * choices.top; choice-- > 0;) {
-      const int visit = visit_of_choice_[choice] = --starts_[choices.experts[choice]];
-      row_of_visit_[visit] = choice / choices.top, weight_of_visit_[visit] = choices.weights[choice];
+struct Visits {
+  Visits(const Choices& choices, int rows, const Adapter* const* adapters)
+      : starts(choices.among + 1), of_choice(rows * choices.top) {
+    const std::span experts(choices.experts, of_choice.size());
+    for (const int expert : experts) {
+      if (expert >= 0) starts[expert]++;
+    }
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    choice_of.resize(count()), row_of.resize(count());
+    for (int choice = experts.size(); choice-- > 0;) {
+      if (experts[choice] < 0) continue;
+      const int visit = of_choice[choice] = --starts[experts[choice]];
+      choice_of[visit] = choice, row_of[visit] = choice / choices.top;
     }
     if (adapters) {
-      for (const int row : row_of_visit_) adapter_of_visit_.push_back(adapters[row]);
+      for (const int row : row_of) adapter_of.push_back(adapters[row]);
     }
   }
 
-  void run() const {
-    for (Wave wave = wave_from(0); wave.first < starts_.back(); wave = wave_from(wave.end)) {
-      project(wave, op_.gate_and_up, op_.inner, [&](Product& product, int first) {
-        product.x = op_.x, product.x_rows = &row_of_visit_[first];
-      });
-      for_each_row(pool_, wave.end - wave.first, [&](int i) { apply_gate(op_.inner[i], wave.first + i); });
-      project(wave, op_.down, op_.results, [&](Product& product, int first) {
-        product.x = {op_.inner[first - wave.first], op_.inner.stride, op_.inner.width / 2};
-      });
-      for_each_row(pool_, rows_, [&](int row) { add_results(wave, row); });
-    }
-  }
-
- private:
-  struct Wave {
-    int first, end;
-  };
+  int count() const { return starts.back(); }
 
   // It ends between two experts if it can, or the second wave would read an expert's weights again.
   Wave wave_from(int first) const {
     const int most = first + MixExperts::kWaveVisits;
-    const int boundary = *std::prev(std::upper_bound(starts_.begin(), starts_.end(), most));
+    const int boundary = *std::prev(std::upper_bound(starts.begin(), starts.end(), most));
     return {first, boundary > first ? boundary : most};
   }
 
   // set_input(product, visit) gives a product the inputs from that visit on.
   template <class SetInput>
-  void project(Wave wave, const Projections& projections, Activations out, SetInput set_input) const {
+  void project(Wave wave, const Projections& projections, Activations out, Pool& pool, SetInput set_input) const {
     std::vector<Product> products;
-    for (int expert = 0; expert < op_.choices.among; expert++) {
-      const int first = std::max(starts_[expert], wave.first), end = std::min(starts_[expert + 1], wave.end);
+    for (int expert = 0; expert < std::ssize(starts) - 1; expert++) {
+      const int first = std::max(starts[expert], wave.first), end = std::min(starts[expert + 1], wave.end);
       if (first >= end) continue;
       Matrix weight = projections.first;
       weight.data = static_cast<char*>(weight.data) + expert * projections.stride_bytes;
       const float* bias = projections.bias ? projections.bias + int64_t{expert} * weight.outputs : nullptr;
       products.push_back({end - first, {}, weight, bias, false, {out[first - wave.first], out.stride, out.width}});
-      if (!adapter_of_visit_.empty()) products.back().adapted = {&adapter_of_visit_[first]};
+      if (!adapter_of.empty()) products.back().adapted = {&adapter_of[first]};
       set_input(products.back(), first);
     }
-    multiply(products, pool_);
+    multiply(products, pool);
   }
 
-  // The result takes the gate's place.
-  void apply_gate(float* gates, int visit) const {
-    const int width = op_.inner.width / 2;
-    const float *ups = gates + width, weight = op_.weighs_input ? weight_of_visit_[visit] : 1;
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats gate = load_up_to(width - i, gates + i) * weight, up = load_up_to(width - i, ups + i) * weight;
-      store_up_to(width - i, gates + i, gated(op_.gating, gate, up));
-    }
-  }
-
-  void add_results(Wave wave, int row) const {
-    const int width = op_.out.width, top = op_.choices.top;
-    float* out = op_.out[row];
-    if (wave.first == 0 && !op_.accumulate) std::fill_n(out, width, 0.f);
-    for (const int visit : std::span(visit_of_choice_).subspan(row * top, top)) {
-      if (visit < wave.first || visit >= wave.end) continue;
-      const float *result = op_.results[visit - wave.first], weight = op_.weighs_input ? 1 : weight_of_visit_[visit];
-      for (int i = 0; i < width; i += kLanes) {
-        store_up_to(width - i, out + i, load_up_to(width - i, out + i) + load_up_to(width - i, result + i) * weight);
-      }
-    }
-  }
-
-  const MixExperts& op_;
-  Pool& pool_;
-  const int rows_;
-  std::vector<int> starts_;  // Each expert's first visit, and then the number of visits.
-  std::vector<int> visit_of_choice_, row_of_visit_;
-  std::vector<float> weight_of_visit_;
-  std::vector<const Adapter*> adapter_of_visit_;  // Empty if no row has one.
+  std::vector<int> starts;  // Each expert's first visit, and then the number of visits.
+  std::vector<int> of_choice, choice_of, row_of;
+  std::vector<const Adapter*> adapter_of;  // Empty if no row has one.
 };
+
+void add_results(const MixExperts& op, const Visits& visits, Wave wave, int row) {
+  const int width = op.out.width, top = op.choices.top;
+  float* out = op.out[row];
+  if (wave.first == 0 && !op.accumulate) std::fill_n(out, width, 0.f);
+  for (int choice = row * top; choice < (row + 1) * top; choice++) {
+    const int visit = visits.of_choice[choice];
+    if (visit < wave.first || visit >= wave.end) continue;
+    const float *result = op.results[visit - wave.first], weight = op.weighs_input ? 1 : op.choices.weights[choice];
+    for (int i = 0; i < width; i += kLanes) {
+      store_up_to(width - i, out + i, load_up_to(width - i, out + i) + load_up_to(width - i, result + i) * weight);
+    }
+  }
+}
 
 }  // namespace
 
@@ -187,7 +169,38 @@ void run(const Route& op, Step& step, Pool& pool) {
 
 template <>
 void run(const MixExperts& op, Step& step, Pool& pool) {
-  Mixer(op, step.count(op.rows), step.adapters(op.rows), pool).run();
+  const int rows = step.count(op.rows), inner = op.inner.width / 2;
+  const Visits visits(op.choices, rows, step.adapters(op.rows));
+  for (Wave wave = visits.wave_from(0); wave.first < visits.count(); wave = visits.wave_from(wave.end)) {
+    visits.project(wave, op.gate_and_up, op.inner, pool, [&](Product& product, int first) {
+      product.x = op.x, product.x_rows = &visits.row_of[first];
+    });
+    for_each_row(pool, wave.end - wave.first, [&](int i) {
+      const float weight = op.weighs_input ? op.choices.weights[visits.choice_of[wave.first + i]] : 1;
+      apply_gate(op.gating, op.inner[i], inner, weight, op.inner[i]);
+    });
+    visits.project(wave, op.down, op.results, pool, [&](Product& product, int first) {
+      product.x = {op.inner[first - wave.first], op.inner.stride, inner};
+    });
+    for_each_row(pool, rows, [&](int row) { add_results(op, visits, wave, row); });
+  }
+}
+
+template <>
+void run(const ProjectChoices& op, Step& step, Pool& pool) {
+  const int rows = op.pooled_rows ? *op.pooled_rows : step.count(op.rows);
+  const Visits visits(op.choices, rows, op.pooled_rows ? nullptr : step.adapters(op.rows));
+  for (Wave wave = visits.wave_from(0); wave.first < visits.count(); wave = visits.wave_from(wave.end)) {
+    visits.project(wave, op.projections, op.wave, pool, [&](Product& product, int first) {
+      product.x = op.x, product.x_rows = &(op.gates ? visits.row_of : visits.choice_of)[first];
+    });
+    for_each_row(pool, wave.end - wave.first, [&](int i) {
+      const int choice = visits.choice_of[wave.first + i];
+      const float weight = op.weighs ? op.choices.weights[choice] : 1;
+      if (op.gates) return apply_gate(op.gating, op.wave[i], op.out.width, weight, op.out[choice]);
+      std::transform(op.wave[i], op.wave[i] + op.out.width, op.out[choice], [=](float x) { return x * weight; });
+    });
+  }
 }
 
 }  // namespace greenroom::KERNEL_PATH

@@ -3,6 +3,7 @@
 
 #include "formats.h"
 #include "functions.h"
+#include "operations/ranks.h"
 #include "products.h"
 
 namespace greenroom::KERNEL_PATH {
@@ -41,21 +42,31 @@ void activate_row(int width, const float* x, const float* times, float* out) {
   });
 }
 
+void embed_row(const Matrix& table, int index, float scale, float* out) {
+  if (table.precision == Precision::kCoded) {
+    read_coded_row(table, index, out);
+  } else {
+    with_matrix_type(table.precision, [&]<class T>() {
+      Format<T>::read_row(static_cast<const T*>(table.data), index, table.inputs, out);
+    });
+  }
+  for (int i = 0; i < table.inputs; i++) out[i] *= scale;
+}
+
 }  // namespace
 
 template <>
 void run(const Embed& op, Step& step, Pool& pool) {
-  const Matrix& table = op.table;
   for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
-    const int index = op.by_position ? step.tokens[row].position : step.tokens[row].id;
-    if (table.precision == Precision::kCoded) {
-      read_coded_row(table, index, op.out[row]);
-    } else {
-      with_matrix_type(table.precision, [&]<class T>() {
-        Format<T>::read_row(static_cast<const T*>(table.data), index, op.out.width, op.out[row]);
-      });
-    }
-    for (int i = 0; i < op.out.width; i++) op.out[row][i] *= op.scale;
+    embed_row(op.table, op.by_position ? step.tokens[row].position : step.tokens[row].id, op.scale, op.out[row]);
+  });
+}
+
+template <>
+void run(const EmbedOwn& op, Step& step, Pool& pool) {
+  for_each_row(pool, step.count(Rows::kTokens), [&](int row) {
+    const int index = step.tokens[row].id - op.first_token;
+    if (index >= 0 && index < op.table.outputs) embed_row(op.table, index, op.scale, op.out[row]);
   });
 }
 

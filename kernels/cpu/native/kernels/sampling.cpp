@@ -6,6 +6,7 @@
 #include "functions.h"
 #include "kernels.h"
 #include "operations/guess.h"
+#include "operations/ranks.h"
 
 namespace greenroom::KERNEL_PATH {
 namespace {
@@ -255,41 +256,65 @@ Outcome decide(const Step::Token& token, Aim aim, const float* logits, int vocab
   return outcome;
 }
 
-void sample_rows(const Sample& op, Aim aim, Step& step, Pool& pool) {
-  const int vocab = op.head.outputs;
+int rows_from(int first, const Step& step) {
+  return std::clamp(step.count(Rows::kSamples) - first, 0, Sample::kSliceRows);
+}
+
+void compute_logits(const ComputeLogits& op, Step& step, Pool& pool) {
+  const int rows = rows_from(op.first, step);
+  if (rows == 0) return;
+  const Activations x{op.x[op.first], op.x.stride, op.x.width};
+  const Product product{rows, x, op.head, op.bias, false, op.logits, {step.adapters(Rows::kSamples, op.first)}};
+  multiply({&product, 1}, pool);
+}
+
+void pick_tokens(const PickTokens& op, Step& step, Pool& pool) {
+  const int rows = rows_from(op.first, step), vocab = op.logits.width;
+  if (rows == 0) return;
+  const Aim aim{op.guesses ? 2 : 1, op.token_ids};
   const int64_t floats = Distribution::scratch_floats(vocab) + round_up(vocab, kLanes);
   // Rows that are known to follow a wrong draft. Nobody reads their outcomes, so it doesn't matter who learns it when.
-  std::vector<std::atomic<bool>> dropped(step.count(Rows::kSamples));
-  for (int first = 0; first < step.count(Rows::kSamples); first += Sample::kSliceRows) {
-    const int rows = std::min(Sample::kSliceRows, step.count(Rows::kSamples) - first);
-    const Activations x{op.x[first], op.x.stride, op.x.width};
-    const Product product{rows, x, op.head, op.bias, false, op.logits, {step.adapters(Rows::kSamples, first)}};
-    multiply({&product, 1}, pool);
-    float* scratch = pool.scratch<float>(floats * pool.threads());
-    pool.for_each(rows, [&](int row, int thread) {
-      const int sample = first + row;
-      if (dropped[sample]) return;
-      if (op.softcap > 0) cap(op.logits[row], vocab, op.softcap);
-      const Step::Token& token = step.tokens[step.sampled_rows[sample]];
-      step.outcomes[sample] = decide(token, aim, op.logits[row], vocab, scratch + thread * floats);
-      const int drafts = token.is_sampled() ? token.rows_after() : 0;
-      if (drafts && step.outcomes[sample].token != token.chunk->tokens[token.offset() + 1]) {
-        std::fill_n(dropped.begin() + sample + 1, drafts, true);
-      }
-    });
-  }
+  std::atomic<bool> dropped[Sample::kSliceRows] = {};
+  float* scratch = pool.scratch<float>(floats * pool.threads());
+  pool.for_each(rows, [&](int row, int thread) {
+    if (dropped[row]) return;
+    if (op.softcap > 0) cap(op.logits[row], vocab, op.softcap);
+    const int sample = op.first + row;
+    const Step::Token& token = step.tokens[step.sampled_rows[sample]];
+    step.outcomes[sample] = decide(token, aim, op.logits[row], vocab, scratch + thread * floats);
+    const int drafts = token.is_sampled() ? token.rows_after() : 0;
+    if (drafts && step.outcomes[sample].token != token.chunk->tokens[token.offset() + 1]) {
+      std::fill(dropped + row + 1, dropped + std::min(rows, row + 1 + drafts), true);
+    }
+  });
 }
 
 }  // namespace
 
 template <>
 void run(const Sample& op, Step& step, Pool& pool) {
-  sample_rows(op, {1, nullptr}, step, pool);
+  for (int first = 0; first < step.count(Rows::kSamples); first += Sample::kSliceRows) {
+    compute_logits({first, op.x, op.head, op.bias, op.logits}, step, pool);
+    pick_tokens({first, op.logits, op.softcap}, step, pool);
+  }
 }
 
 template <>
 void run(const Guess& op, Step& step, Pool& pool) {
-  sample_rows({op.x, op.head, nullptr, 0, op.logits}, {2, op.token_ids}, step, pool);
+  for (int first = 0; first < step.count(Rows::kSamples); first += Sample::kSliceRows) {
+    compute_logits({first, op.x, op.head, nullptr, op.logits}, step, pool);
+    pick_tokens({first, op.logits, 0, true, op.token_ids}, step, pool);
+  }
+}
+
+template <>
+void run(const ComputeLogits& op, Step& step, Pool& pool) {
+  compute_logits(op, step, pool);
+}
+
+template <>
+void run(const PickTokens& op, Step& step, Pool& pool) {
+  pick_tokens(op, step, pool);
 }
 
 }  // namespace greenroom::KERNEL_PATH
