@@ -151,6 +151,7 @@ class StepLimits:
     tokens: int
     positions: int
     vocab_size: int = INT32_MAX
+    chunks: int = INT32_MAX
     seats: int = 0
     adapters: int = 0  # Slots.
     guesses: bool = False  # Its picks are a head's: for one position further on, and perhaps not token ids.
@@ -191,6 +192,8 @@ class StepLimits:
     def check(self, chunks: Sequence[Chunk]) -> None:
         if (tokens := sum(len(chunk.tokens) for chunk in chunks)) > self.tokens:
             raise ValueError(f"a step holds at most {self.tokens} tokens, not {tokens}")
+        if len(chunks) > self.chunks:
+            raise ValueError(f"a step holds at most {self.chunks} chunks, not {len(chunks)}")
         for chunk in chunks:
             self._check_chunk(chunk)
         self._check_tables(chunks, self._uses if self._crosses else [(group, False) for group in self._groups])

@@ -104,11 +104,12 @@ class Runner:
             self._program, slots = program, program.adapters
         self.adapters = Resident(blueprint.weights, slots)
         self._feed: Callable[[Sequence[Chunk]], None] = lambda chunks: None
+        self._gallery: Gallery | None = None
         self._studio: Studio | None = None
         if info.senses and isinstance(model := blueprint.model, Perceiver):
             rows, scratch = max(info.senses.piece_patches, supply.step_patches), model.tower.scratch
             self._studio = Studio(device, info.dtype, scratch, rows=rows, threads=threads, progress=progress)
-            gallery = Gallery(model.tower.stage(self._studio), supply)
+            self._gallery = gallery = Gallery(model.tower.stage(self._studio), supply)
             self._feed = lambda chunks: model.feed(chunks, gallery.encodings_for(chunks))
         self._announces = device.name == "cpu"  # Only the host's memory has pages to ready.
 
@@ -120,6 +121,16 @@ class Runner:
             self._studio.prepare()
         if self.draft:
             self.draft._program.prepare()
+
+    def check(self, chunks: Sequence[Chunk]) -> None:
+        """Raises what `launch` would for a bad chunk, for a rank that must know before the others begin."""
+        self.adapters.check(chunks)
+        self.limits.check(chunks)
+
+    def encode(self, chunks: Sequence[Chunk]) -> None:
+        """Does the part of `launch` that can fail for a piece of media, so that `launch` then won't."""
+        if self._gallery:
+            self._gallery.encodings_for(chunks)
 
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         """Starts a forward pass, and returns what waits for its picks. Raises `ValueError` for a bad chunk."""

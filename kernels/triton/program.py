@@ -79,8 +79,6 @@ class Program(devices.Program):
     def upload(self, chunks: Sequence[Chunk]) -> tuple[Layout, Size]:
         self._limits.check(chunks)
         layout = Layout(chunks)
-        if not (largest := self.recorder.sizes[-1]).holds(layout.size):
-            raise ValueError(f"a step holds at most {largest.chunks} chunks, not {len(chunks)}")
         needed = self.ranks.agree(layout.size)
         size = next(size for size in self.recorder.sizes if size.holds(needed))
         self.recorder.inputs.upload(layout, size)

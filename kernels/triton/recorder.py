@@ -60,7 +60,7 @@ Work = Launch | Call
 class Recorder:
     def __init__(self, limits: StepLimits, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
         require(min(limits.tokens, limits.positions) > 0, "sizes must be positive")
-        max_chunks = min(limits.tokens, max(limits.seats or limits.tokens, _LEAST_CHUNKS))
+        limits.chunks = max_chunks = min(limits.tokens, max(limits.seats or limits.tokens, _LEAST_CHUNKS))
         self.limits = limits
         self.dtype = dtype
         self.device = device
