@@ -12,6 +12,7 @@ from greenroom.kernels.operations.latent import LatentPages
 from greenroom.messages.model import PAGE_TOKENS, AttentionKind, CacheGroup, CacheKind, KVCoding
 from greenroom.models.errors import ModelError
 from greenroom.models.grouping import form_groups
+from greenroom.models.share import Cut, Share
 
 _ALIGNMENT_BYTES = 64
 STAMP_BYTES = _ALIGNMENT_BYTES
@@ -23,7 +24,7 @@ class _Place(NamedTuple):
 
 
 class Room:
-    """What one layer has of every page, or of every slot, of its group."""
+    """What one layer has of every page, or of every slot, of its group. `elements` may be a `Cut`."""
 
     start = 0  # As a `CacheGroup`'s.
 
@@ -32,9 +33,10 @@ class Room:
         self.layer = layer
         self.kind = kind
         self.window = window
-        self.elements = elements
+        self.elements = Cut.of(elements).held if cache.share.holds else 0
         self.dtype = torch.float32 if kind == "recurrent" else cache.dtype
-        self.size_bytes = -(-elements * self.dtype.itemsize // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self.size_bytes = _aligned(elements * self.dtype.itemsize)  # On one device. So all ranks form the same groups.
+        self.held_bytes = _aligned(self.elements * self.dtype.itemsize)
         cache.rooms.append(self)
 
     @property
@@ -54,14 +56,15 @@ class KeysAndValues(Room):
     def __init__(
         self, cache: "Cache", layer: int, kv_heads: int, head_dim: int, kind: AttentionKind, window: int
     ) -> None:
-        super().__init__(cache, layer, kind, kv_heads * 2 * cache.page_elements(layer, "heads", head_dim), window)
+        self.kv_heads = Cut.of(kv_heads)
+        elements = self.kv_heads.times(2 * cache.page_elements(layer, "heads", head_dim))
+        super().__init__(cache, layer, kind, elements, window)
         self._reach = kind, window
-        self.kv_heads = kv_heads
         self.head_dim = head_dim
 
     @property
     def pages(self) -> KVPages:
-        heads = torch.unflatten(self.data, 1, (self.kv_heads, -1))
+        heads = torch.unflatten(self.data, 1, (self.kv_heads.held, -1))
         return KVPages(heads, self.group, self.head_dim, *self._reach, self._cache.coding)
 
 
@@ -97,7 +100,14 @@ class Cache:
     memory: Tensor  # Bytes.
     slots = 0
 
-    def __init__(self, dtype: torch.dtype, coding: KVCoding | None = None, target: "Cache | None" = None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        coding: KVCoding | None = None,
+        target: "Cache | None" = None,
+        share: Share | None = None,
+    ) -> None:
+        self.share = share or Share()
         self.dtype = torch.uint8 if coding else dtype
         self.coding = coding
         self.rooms: list[Room] = []
@@ -131,6 +141,11 @@ class Cache:
             for rooms in self._groups
         )
 
+    @property
+    def absent_groups(self) -> list[int]:
+        """Those whose layers are all on other stages."""
+        return [group for group, rooms in enumerate(self._groups) if not _held_bytes(rooms)]
+
     @cached_property
     def page_bytes(self) -> int:
         """Set it to a drafter's, if there is one."""
@@ -140,7 +155,7 @@ class Cache:
 
     @cached_property
     def slot_bytes(self) -> int:
-        return sum(_size_bytes(rooms) for rooms in self._groups if rooms[0].kind == "recurrent")
+        return sum(_held_bytes(rooms) for rooms in self._groups if rooms[0].kind == "recurrent")
 
     @property
     def page_pool(self) -> Tensor:
@@ -163,14 +178,14 @@ class Cache:
             offset_bytes = offset_bytes if self._target else 0
             for room in rooms:
                 places[room] = _Place(group, offset_bytes)
-                offset_bytes += room.size_bytes
+                offset_bytes += room.held_bytes
         return places
 
     @property
     def _end_bytes(self) -> int:
         """Where in a page the last room ends."""
         paged = (room for room in self.rooms if room.kind != "recurrent")
-        return max((self.places[room].offset_bytes + room.size_bytes for room in paged), default=0)
+        return max((self.places[room].offset_bytes + room.held_bytes for room in paged), default=0)
 
     @cached_property
     def _groups(self) -> list[list[Room]]:
@@ -182,5 +197,9 @@ class Cache:
         return [*paged, states] if states else paged
 
 
-def _size_bytes(rooms: list[Room]) -> int:
-    return sum(room.size_bytes for room in rooms)
+def _held_bytes(rooms: list[Room]) -> int:
+    return sum(room.held_bytes for room in rooms)
+
+
+def _aligned(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from greenroom.kernels.device import Device, Memory
 from greenroom.messages.config import QuantizationFlag
+from greenroom.messages.layout import Rank
 from greenroom.messages.model import KVCoding, ModelInfo, Precision
 from greenroom.models import registry
 from greenroom.models.config import Config, blinded, decode_options, parse_config, read_config, untied
@@ -52,8 +53,12 @@ class Checkpoint:
         trust_code: bool = False,
         target: "Checkpoint | None" = None,
         as_head: AsHead | None = None,
+        rank: Rank = Rank(),  # noqa: B008
     ) -> None:
-        """One that drafts for a `target` is loaded with it, once given to its `add_draft`."""
+        """One that drafts for a `target` is loaded with it, once given to its `add_draft`.
+
+        The sizes and the digest in `info` are those of this rank's share.
+        """
         self._draft: Checkpoint | None = None
         self._target = target.blueprint if target else None
         self.device = device = device or registry.find_device()
@@ -91,8 +96,9 @@ class Checkpoint:
             raise ModelError(
                 f"--quantization lossless packs bfloat16, not {precision}: drop it, or add --dtype bfloat16"
             )
+        code = self._code_folder
         self.blueprint: registry.Blueprint = registry.build(
-            self.config_json, precision, quantization, device, self._code_folder, kv_coding, codings, self._target
+            self.config_json, precision, quantization, device, code, kv_coding, codings, self._target, rank
         )
         model, self.weights, cache = self.blueprint
         self._sources = list(find_sources(self.weights.declared, self._shards, self._catalog))
@@ -119,7 +125,8 @@ class Checkpoint:
     def manifest(self) -> Manifest:
         code_folder = str(self._code_folder) if self._code_folder else None
         codings, draft = dict(self.weights.codings), self._draft.manifest if self._draft else None
-        return Manifest(self.info, self.config_json, self.weights.table(), code_folder, codings, draft)
+        table, rank = self.weights.table(), self.weights.share.rank
+        return Manifest(self.info, self.config_json, table, code_folder, codings, draft, rank)
 
     def add_draft(self, draft: "Checkpoint") -> None:
         if self.info.whole_group is None:

@@ -6,6 +6,7 @@ from typing import Self
 import msgspec
 
 from greenroom.kernels.memfd import create_memfd
+from greenroom.messages.layout import Rank
 from greenroom.messages.model import ModelInfo
 from greenroom.models.errors import ModelError
 from greenroom.models.quantized.codings import PartCoding
@@ -19,6 +20,7 @@ class Manifest(msgspec.Struct, frozen=True):
     code_folder: str | None = None  # The checkpoint's, if its own code is trusted.
     codings: dict[str, PartCoding] = {}
     draft: "Manifest | None" = None
+    rank: Rank = Rank()
 
     def share(self) -> int:
         """Returns a memfd that holds it."""

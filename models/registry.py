@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from greenroom.kernels.device import Device
 from greenroom.kernels.devices import Choice, open_device
+from greenroom.messages.layout import Rank
 from greenroom.messages.model import KVCoding, Precision, Quantization
 from greenroom.models import families
 from greenroom.models.cache import Cache
@@ -29,6 +30,7 @@ from greenroom.models.pooling.pooled import Pooled
 from greenroom.models.pooling.recipe import find_recipe, has_modules, with_recipe
 from greenroom.models.pooling.trunk import DecoderTrunk, Trunk
 from greenroom.models.quantized.codings import Codings
+from greenroom.models.share import Share
 from greenroom.models.weights import Weights
 
 ENTRY_POINT_GROUP = "greenroom.families"
@@ -102,26 +104,31 @@ def build(
     kv_coding: KVCoding | None = None,
     codings: Codings | None = None,
     target: Blueprint | None = None,
+    rank: Rank = Rank(),  # noqa: B008
 ) -> Blueprint:
     """`code_folder` is the checkpoint's, if its own code is trusted. Only a model with no family uses that.
 
     A model that drafts for a `target` lies after it, in the same memory for weights and in the same pages.
     """
     architecture = find_architecture(parse_config(config_json, Config))
-    weights = Weights(precision, quantization, device or find_device(), codings)
+    share = Share(rank)
+    weights = Weights(precision, quantization, device or find_device(), codings, share)
     weights.size_bytes = target.weights.size_bytes if target else 0
-    cache = Cache(getattr(torch, precision), kv_coding, target.cache if target else None)
+    cache = Cache(getattr(torch, precision), kv_coding, target.cache if target else None, share)
+    model: Model | Stager
     if target and (method := parse_config(config_json, dict[str, Any]).get(METHOD_KEY)):
-        return Blueprint(_build_head(method, architecture, config_json, weights, cache, target.model), weights, cache)
-    if recipe := find_recipe(config_json):
-        trunk = _build_trunk(architecture, config_json, weights, cache)
-        return Blueprint(Pooled(trunk, recipe, weights, cache), weights, cache)
-    if not has_family(architecture):
+        model = _build_head(method, architecture, config_json, weights, cache, target.model)
+    elif recipe := find_recipe(config_json):
+        model = Pooled(_build_trunk(architecture, config_json, weights, cache), recipe, weights, cache)
+    elif has_family(architecture):
+        family = find_family(architecture)
+        model = family.build(parse_decoder_config(config_json, family.config), weights, cache)
+    else:
         from greenroom.models.fallback.model import Fallback  # It imports transformers, which takes seconds.
 
-        return Blueprint(Fallback(architecture, config_json, code_folder, weights, cache), weights, cache)
-    family = find_family(architecture)
-    return Blueprint(family.build(parse_decoder_config(config_json, family.config), weights, cache), weights, cache)
+        model = Fallback(architecture, config_json, code_folder, weights, cache)
+    share.check(architecture)
+    return Blueprint(model, weights, cache)
 
 
 def _find_trunk(architecture: str) -> str | None:
@@ -150,6 +157,8 @@ def _build_head(
         raise ModelError(
             "a head reads hidden states, which the fallback doesn't give, nor any model that isn't a Decoder"
         )
+    if model.share.layout.cast_ranks > 1:
+        raise ModelError("a head can't draft with --tensor-parallel-size or --pipeline-parallel-size")
     if method == "eagle3":
         return Mounted(Eagle3(parse_decoder_config(config_json, Eagle3Config), weights, cache, model), model)
     family = find_family(architecture)

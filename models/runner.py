@@ -63,6 +63,7 @@ class Runner:
             info.kv_coding,
             manifest.codings,
             target,
+            manifest.rank,
         )
         if manifest.draft:
             blueprint.cache.page_bytes = info.page_bytes
@@ -77,6 +78,9 @@ class Runner:
         blueprint.weights.memory = weights.tensor
         blueprint.cache.memory, blueprint.cache.slots = cache.tensor[:cache_bytes], state_slots
         self.limits = StepLimits(tokens=max_step_tokens, positions=max_model_len, seats=seats, adapters=adapter_slots)
+        for index in blueprint.cache.absent_groups:  # Every stage gets the same chunks, with all their tables.
+            kind, window = info.cache_groups[index].kind, info.cache_groups[index].window
+            self.limits.use_group(index, state_slots if kind == "recurrent" else kv_pages, kind, window)
         self.draft: Runner | None = None
         if manifest.draft:
             self.draft = Runner(
@@ -106,12 +110,14 @@ class Runner:
         self._feed: Callable[[Sequence[Chunk]], None] = lambda chunks: None
         self._gallery: Gallery | None = None
         self._studio: Studio | None = None
-        if info.senses and isinstance(model := blueprint.model, Perceiver):
+        if isinstance(model := blueprint.model, Perceiver) and manifest.rank.stage:  # Only the first has the tower.
+            self._feed = lambda chunks: model.feed(chunks, {})
+        elif info.senses and isinstance(model, Perceiver):
             rows, scratch = max(info.senses.piece_patches, supply.step_patches), model.tower.scratch
             self._studio = Studio(device, info.dtype, scratch, rows=rows, threads=threads, progress=progress)
             self._gallery = gallery = Gallery(model.tower.stage(self._studio), supply)
             self._feed = lambda chunks: model.feed(chunks, gallery.encodings_for(chunks))
-        self._announces = device.name == "cpu"  # Only the host's memory has pages to ready.
+        self._announces = device.name == "cpu" and info.page_bytes > 0  # Only the host's memory has pages to ready.
 
     def warm_up(self) -> None:
         """Spares the first step all page faults on the weights, and any compiling."""

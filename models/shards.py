@@ -43,7 +43,7 @@ class StoredTensor(Entry):
     def element_bytes(self) -> int:
         return self.torch_dtype.itemsize
 
-    def read(self, first_element: int, elements: int, buffer: mmap.mmap | None = None) -> Tensor:
+    def read(self, first_element: int, elements: int, buffer: mmap.mmap | memoryview | None = None) -> Tensor:
         size_bytes = elements * self.element_bytes
         view = memoryview(bytearray(size_bytes) if buffer is None else buffer)[:size_bytes]
         self.read_into({first_element * self.element_bytes: view})

@@ -32,11 +32,14 @@ class Source(NamedTuple):
         return {self.part.name: self.tensor}
 
     def pieces(self) -> Iterator["Piece"]:
-        """A view needs all of its tensor at once. Anything else is read a few rows at a time."""
-        elements, row_elements = math.prod(self.part.selected_shape), self.weight.row_elements
-        step = elements if self.part.view else self.piece_rows * row_elements
-        for start in range(0, elements, step):
-            yield Piece(self, start, min(step, elements - start))
+        """A view needs all of its tensor at once. Of anything else, the rows that are kept are read a few at a time."""
+        row_elements = self.weight.row_elements
+        for kept, _ in self.weight.kept(self.first_row, self.part.count_rows(row_elements)):
+            if self.part.view:
+                yield Piece(self, 0, math.prod(self.part.selected_shape))
+                return
+            for row in range(kept.start, kept.stop, self.piece_rows):
+                yield Piece(self, row * row_elements, min(self.piece_rows, kept.stop - row) * row_elements)
 
     @property
     def piece_rows(self) -> int:
@@ -59,10 +62,11 @@ class Piece(NamedTuple):
         if part.view:
             values = part.view(weight.viewable(values.view(part.selected_shape)))
             values = values.reshape(part.count_rows(weight.row_elements), weight.row_elements)
-        first_row += self.first_element // weight.row_elements
-        for rows in torch.split(values.view(-1, weight.row_elements), self.source.piece_rows):
-            weight.fill(rows if rows.is_contiguous() else scratch(rows.shape, rows.dtype).copy_(rows), first_row)
-            first_row += len(rows)
+        values = values.view(-1, weight.row_elements)
+        for kept, place in weight.kept(first_row + self.first_element // weight.row_elements, len(values)):
+            for rows in torch.split(values[kept], self.source.piece_rows):
+                weight.fill(rows if rows.is_contiguous() else scratch(rows.shape, rows.dtype).copy_(rows), place)
+                place += len(rows)
 
 
 def find_sources(

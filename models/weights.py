@@ -16,6 +16,7 @@ from greenroom.messages.model import Precision, Quantization
 from greenroom.models.errors import ModelError
 from greenroom.models.parts import Part
 from greenroom.models.quantized.codings import Codings
+from greenroom.models.share import Cut, Share
 
 ALIGNMENT_BYTES = 64
 
@@ -38,8 +39,14 @@ class Weights:
     memory: Tensor
 
     def __init__(
-        self, precision: Precision, quantization: Quantization | None, device: Device, codings: Codings | None = None
+        self,
+        precision: Precision,
+        quantization: Quantization | None,
+        device: Device,
+        codings: Codings | None = None,
+        share: Share | None = None,
     ) -> None:
+        self.share = share or Share()
         self.device = device
         self.precision = precision
         self.quantization = quantization
@@ -67,19 +74,35 @@ class Weights:
 
 
 class Weight(ABC):
-    """A weight format: how much room it needs, and how a checkpoint's rows get there."""
+    """A weight format: how much room it needs, and how a checkpoint's rows get there.
 
-    def __init__(self, weights: Weights, parts: Sequence[Part], row_elements: int) -> None:
+    `cut` says which rows of the stacked parts this rank keeps. `rows` counts only those.
+    """
+
+    def __init__(self, weights: Weights, parts: Sequence[Part], row_elements: int, cut: int | None = None) -> None:
         self._weights = weights
         self.parts = tuple(parts)
-        self.row_elements = row_elements
-        self.rows = sum(part.count_rows(row_elements) for part in parts)
-        self.placement = weights.place(self, self._size_bytes())
+        self.row_elements = int(row_elements)
+        whole_rows = sum(part.count_rows(row_elements) for part in parts)
+        assert cut in (None, whole_rows), f"the cut of {parts[0].name} is not of its {whole_rows} rows"
+        self.cut = Cut.of(int(whole_rows) if cut is None else cut)
+        self._runs = self.cut.runs if weights.share.holds else ()
+        self.rows = sum(map(len, self._runs))
+        self.placement = weights.place(self, self._size_bytes() if self.rows else 0)
 
     @property
     def raw(self) -> Tensor:
         start = self.placement.offset_bytes
         return self._weights.memory[start : start + self.placement.size_bytes]
+
+    def kept(self, first_row: int, count: int) -> Iterator[tuple[slice, int]]:
+        """Among these rows of the stacked parts: each run that is kept, counted from the first, and its place."""
+        place = 0
+        for run in self._runs:
+            start, stop = max(run.start, first_row), min(run.stop, first_row + count)
+            if start < stop:
+                yield slice(start - first_row, stop - first_row), place + start - run.start
+            place += len(run)
 
     @abstractmethod
     def _size_bytes(self) -> int: ...
@@ -90,15 +113,17 @@ class Weight(ABC):
 
     @abstractmethod
     def fill(self, rows: Tensor, first_row: int) -> None:
-        """Takes some rows of the stacked parts, as [row, element]. Several threads may call it at once."""
+        """Takes some of the rows that are kept, as [row, element]. Several threads may call it at once."""
 
 
 class Matrix(Weight):
     """`least_bits` limits quantization, for a matrix that would lose too much accuracy for the bytes saved."""
 
-    def __init__(self, weights: Weights, parts: Sequence[Part], inputs: int, *, least_bits: LeastBits = 4) -> None:
+    def __init__(
+        self, weights: Weights, parts: Sequence[Part], inputs: int, *, least_bits: LeastBits = 4, cut: int | None = None
+    ) -> None:
         self.format = weights.format(parts[0], least_bits)
-        super().__init__(weights, parts, inputs)
+        super().__init__(weights, parts, inputs, cut)
 
     @property
     def packed(self) -> PackedMatrix:
@@ -127,8 +152,8 @@ class Matrix(Weight):
 class Vector(Weight):
     """Parts of any shape, flattened. Norms and biases are small, so they are float32 whatever the model's dtype."""
 
-    def __init__(self, weights: Weights, parts: Sequence[Part]) -> None:
-        super().__init__(weights, parts, 1)
+    def __init__(self, weights: Weights, parts: Sequence[Part], *, cut: int | None = None) -> None:
+        super().__init__(weights, parts, 1, cut)
 
     @property
     def data(self) -> Tensor:

@@ -43,6 +43,9 @@ class Resident:
         return Targets(self._weights)
 
     def _patches(self, change: Change) -> Iterator[Patch]:
+        experts = range(change.layer.experts) if change.layer.is_fused else [change.expert]
+        if not any(target.matrix.rows for expert in experts for target in self._targets.of(change.layer, expert)):
+            return
         largest = torch.finfo(getattr(torch, self._weights.precision)).max
         for expert, *factors in change.factors():
             if not all(np.abs(factor).max() <= largest for factor in factors):

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from greenroom.kernels.operations.adapters import Patch
@@ -28,14 +30,16 @@ class Target(NamedTuple):
         return self.part.count_rows(self.matrix.row_elements), self.matrix.row_elements
 
     def patches(self, down: Tensor, up: Tensor, scale: float) -> Iterator[Patch]:
-        """The factors are the projection's, so they are rearranged as its weight was."""
+        """The factors are the projection's, so they are rearranged as its weight was, and cut as it is."""
         if isinstance(self.matrix, HeadMatrices):
             pieces = list(self.matrix.split_factors(down, up))
         else:
             layout = self.part.layout
             pieces = [(self.first_row, down, up[layout.order(len(up))] if layout and layout.reorder else up)]
         for first_row, own_down, own_up in pieces:
-            yield Patch(self.matrix.packed, own_down.contiguous(), own_up.contiguous(), scale, first_row)
+            if kept := list(self.matrix.kept(first_row, len(own_up))):
+                rows = torch.from_numpy(np.concatenate([own_up.numpy()[run] for run, _ in kept]))
+                yield Patch(self.matrix.packed, own_down.contiguous(), rows.contiguous(), scale, kept[0][1])
 
 
 class Targets:
@@ -47,7 +51,7 @@ class Targets:
             name, expert = without_expert(target.part.name.removesuffix(".weight"))
             expert = target.part.index if expert is None else expert
             self._by_name.setdefault((name, expert), []).append(target)
-            outputs, inputs = target.shape
+            outputs, inputs = map(int, target.shape)
             layers[name] = LinearLayer(name, outputs, inputs, 0 if expert is None else expert + 1)  # The last counts.
         self.linears = tuple(layers.values())
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from greenroom.kernels.device import Launcher, Routines
+from greenroom.messages.layout import Layout
 from greenroom.models.cache import Cache
 from greenroom.models.errors import ModelError
 from greenroom.models.fallback.definition import define
@@ -42,6 +43,8 @@ class Fallback:
     def __init__(
         self, architecture: str, config_json: bytes, code_folder: Path | None, weights: Weights, cache: Cache
     ) -> None:
+        if weights.share.layout != Layout():
+            raise ModelError(f"{architecture} has no family here, and the fallback runs on one rank only")
         self._define = partial(define, config_json, code_folder)
         with _refusing(architecture):
             self._study = parameters, _, script, self.context_tokens = _study(config_json, code_folder)

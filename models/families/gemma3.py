@@ -66,8 +66,9 @@ def build_with_vision(config: Gemma3VisionConfig, weights: Weights, cache: Cache
     text, outer = build(config, weights, cache), config.outer
     if outer.vision_config is None:
         return text
-    connector = _connector(outer.vision_config, weights, config.hidden_size)
-    tower = SiglipTower(weights, "model.vision_tower.vision_model", outer.tiling, connector)
+    with weights.share.holding(weights.share.is_first):
+        connector = _connector(outer.vision_config, weights, config.hidden_size)
+        tower = SiglipTower(weights, "model.vision_tower.vision_model", outer.tiling, connector)
     return PerceivingDecoder(text, tower, tower.traits)
 
 

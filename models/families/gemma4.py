@@ -60,6 +60,14 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
     def shares_kv(self, layer: int) -> bool:
         return layer >= self.num_hidden_layers - self.num_kv_shared_layers
 
+    @property
+    def sharing_layers(self) -> int:
+        """How many there are from the earliest whose KV a later one reads."""
+        layers = range(self.num_hidden_layers)
+        sources = {self.layer_type(layer): layer for layer in layers if not self.shares_kv(layer)}
+        read = (sources.get(self.layer_type(layer), 0) for layer in layers if self.shares_kv(layer))
+        return len(layers) - min(read, default=layers[-1])
+
     def of_layer(self, layer: int) -> Self:
         heads = Heads()
         if self.per_layer_config is not None:
@@ -106,7 +114,8 @@ def build(config: Gemma4Config, weights: Weights, cache: Cache) -> Model:
         layer_input = LayerInput(config, weights, layer, name, inputs) if inputs else None
         return Gemma4Block(body, layer_input, Vector(weights, [Part(f"{name}.layer_scalar", (1,))]))
 
-    decoder = gemma_decoder(config, weights, block)
+    decoder = gemma_decoder(config, weights, block, config.sharing_layers)
+    decoder.baggage += [inputs.baggage] if inputs else []
     return decoder
 
 

@@ -37,16 +37,18 @@ def build(config: Gpt2Config, weights: Weights, cache: Cache) -> Model:
     head_dim = width // config.n_head
     if width % (2 * config.n_head):
         raise ModelError(f"an n_embd of {width} can't be cut into {config.n_head} heads of an even size")
+    heads, _ = weights.share.heads(config.n_head, config.n_head)
+    mixed, inner = heads.times(head_dim), weights.share.cut(inner, "MLP columns")
     linear = partial(Linear, weights, bias=True, stored_transposed=True)
     norm = partial(LayerNorm, weights, width=width, epsilon=config.layer_norm_epsilon)
 
     def block(layer: int) -> Block:
         name = f"transformer.h.{layer}"
-        qkv = linear({f"{name}.attn.c_attn": 3 * width}, width, least_bits=8, widths=[width] * 3)
+        qkv = linear({f"{name}.attn.c_attn": 3 * width}, width, least_bits=8, widths=[mixed] * 3)
         scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
         attention = Attention(
-            Projections(qkv, linear({f"{name}.attn.c_proj": width}, width)),
-            cache.keys_and_values(layer, config.n_head, head_dim),
+            Projections(qkv, linear({f"{name}.attn.c_proj": width}, mixed)),
+            cache.keys_and_values(layer, heads, head_dim),
             rope=None,
             scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
         )

@@ -75,12 +75,14 @@ def mixture(config: GptOssConfig, weights: Weights, name: str) -> Mixture:
 
 
 def build(config: GptOssConfig, weights: Weights, cache: Cache) -> Model:
+    heads, _ = weights.share.heads(config.num_attention_heads, config.kv_heads)
+
     def layers(layer: int, name: str) -> tuple[Attention, Mixture]:
         attention = Attention(
             projections(config, weights, f"{name}.self_attn", bias=config.attention_bias),
             keys_and_values(config, cache, layer),
             config.rope(),
-            sinks=Vector(weights, [Part(f"{name}.self_attn.sinks", (config.num_attention_heads,))]),
+            sinks=Vector(weights, [Part(f"{name}.self_attn.sinks", (heads,))], cut=heads),
         )
         return attention, mixture(config, weights, f"{name}.mlp")
 

@@ -33,7 +33,7 @@ class Phi3Config(StandardConfig, frozen=True, kw_only=True):
 
 
 def build(config: Phi3Config, weights: Weights, cache: Cache) -> Model:
-    width, widths = config.hidden_size, qkv_widths(config)
+    width, widths = config.hidden_size, qkv_widths(config, weights)
 
     def layers(layer: int, name: str) -> tuple[Attention, GatedMlp]:
         qkv = Linear(weights, {f"{name}.self_attn.qkv_proj": sum(widths)}, width, least_bits=8, widths=widths)

@@ -92,7 +92,7 @@ def _attention(config: Qwen35Config, weights: Weights, cache: Cache, layer: int,
     """q_proj holds each head's query and then its gate."""
     if not config.attn_output_gate:
         raise ModelError("config.json turns attn_output_gate off, which is not supported")
-    (inner, kv_width, _), width, bias = qkv_widths(config), config.hidden_size, config.attention_bias
+    (inner, kv_width, _), width, bias = qkv_widths(config, weights), config.hidden_size, config.attention_bias
     stacked = {f"{name}.q_proj": 2 * inner, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
     reorder = {f"{name}.q_proj": ungroup(config.num_attention_heads, [inner, inner])}
     widths = [inner, inner, kv_width, kv_width]

@@ -50,7 +50,8 @@ def build(config: Qwen3VlConfig, weights: Weights, cache: Cache) -> Model:
         return qwen3_decoder(config, weights, cache, config.rope())
     rope = InterleavedRope(config.rope(), config.sections)
     text = qwen3_decoder(config, weights, cache, rope)
-    tower = Qwen3VlTower(vision, weights, "model.visual", outputs=config.hidden_size)
+    with weights.share.holding(weights.share.is_first):
+        tower = Qwen3VlTower(vision, weights, "model.visual", outputs=config.hidden_size)
     return Qwen3Vl(text, tower, rope, len(vision.deepstack_visual_indexes))
 
 

@@ -25,9 +25,10 @@ def build(config: SmolVlmConfig, weights: Weights, cache: Cache) -> Model:
     if outer.vision_config.side_patches % outer.scale_factor:
         raise ModelError(f"a tile's {outer.tiling.patches} patches can't be merged in squares of {outer.scale_factor}")
     width, inputs = config.hidden_size, outer.vision_config.hidden_size * outer.scale_factor**2
-    projection = Linear(weights, {"model.connector.modality_projection.proj": width}, inputs, least_bits=8)
-    connector = Connector(lambda squares: squares.flatten(1), inputs, projection, width)
-    tower = SiglipTower(weights, "model.vision_model", outer.tiling, connector)
+    with weights.share.holding(weights.share.is_first):
+        projection = Linear(weights, {"model.connector.modality_projection.proj": width}, inputs, least_bits=8)
+        connector = Connector(lambda squares: squares.flatten(1), inputs, projection, width)
+        tower = SiglipTower(weights, "model.vision_model", outer.tiling, connector)
     return PerceivingDecoder(text, tower, tower.traits)
 
 

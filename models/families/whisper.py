@@ -71,7 +71,10 @@ class Whisper:
 
     def __init__(self, config: WhisperConfig, weights: Weights, cache: Cache) -> None:
         _check(config)
-        width, heads = config.hidden_size, config.decoder_attention_heads
+        share, width = weights.share, config.hidden_size
+        if share.layout.pipeline > 1:
+            raise ModelError("--pipeline-parallel-size is not supported for Whisper, whose layers all read the audio")
+        heads, _ = share.heads(config.decoder_attention_heads, config.decoder_attention_heads)
         activation = find_activation(config.activation_function)
         self.vocab_size, self.context_tokens = config.vocab_size, config.context_tokens
         self._source_tokens = source_tokens = config.source_tokens
@@ -97,7 +100,7 @@ class Whisper:
             norm = LayerNorm(weights, f"{name}.self_attn_layer_norm", width, NORM_EPSILON)
             opening = MixerBlock(norm, SelfAttention(weights, f"{name}.self_attn", own_kv))
             self._crosses.append(cross := CrossAttention(weights, f"{name}.encoder_attn", audio_kv))
-            sizes = width, config.decoder_ffn_dim, activation
+            sizes = width, share.cut(config.decoder_ffn_dim, "MLP columns"), activation
             return _Layer(opening, closing_block(weights, name, "encoder_attn", cross, *sizes))
 
         table = Part(  # With a row for each placeholder, which nothing reads.

@@ -13,6 +13,7 @@ from greenroom.models.errors import ModelError
 from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.protocols import Norm, Shared
 from greenroom.models.parts import View
+from greenroom.models.share import Cut
 from greenroom.models.weights import Vector, Weights
 
 Rotation = Callable[[Operations], Tensor]  # Gives RoPE's angles, as a `Rope` does.
@@ -34,7 +35,7 @@ def projections(
     inputs: int | None = None,
 ) -> Projections:
     """q_proj, k_proj, v_proj and o_proj. In `interleaved` ones, RoPE turns each dimension with its neighbor."""
-    query_width, kv_width, _ = qkv_widths(config)
+    query_width, kv_width, _ = qkv_widths(config, weights)
     stacked = {f"{name}.q_proj": query_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
     turned = [f"{name}.q_proj", f"{name}.k_proj"] if interleaved else []
     reorder = dict.fromkeys(turned, deinterleave(config.head_size))
@@ -45,13 +46,11 @@ def projections(
     )
 
 
-def qkv_widths(config: AttentionConfig) -> tuple[int, int, int]:
-    heads, kv_heads, head_size = config.num_attention_heads, config.kv_heads, config.head_size
-    if heads % kv_heads:
-        raise ModelError(f"{heads} attention heads can't be shared evenly among {kv_heads} KV heads")
+def qkv_widths(config: AttentionConfig, weights: Weights) -> tuple[Cut, Cut, Cut]:
+    (heads, kv_heads), head_size = weights.share.heads(config.num_attention_heads, config.kv_heads), config.head_size
     if not head_size or head_size % 2:
         raise ModelError(f"attention needs an even head_dim, not {head_size}")
-    return heads * head_size, kv_heads * head_size, kv_heads * head_size
+    return heads.times(head_size), kv_heads.times(head_size), kv_heads.times(head_size)
 
 
 def deinterleave(head_dim: int) -> View:
@@ -62,7 +61,8 @@ def deinterleave(head_dim: int) -> View:
 def keys_and_values(config: AttentionConfig, cache: Cache, layer: int) -> KeysAndValues:
     kind, window = config.reach(layer)
     kind = "full" if window >= config.context_tokens else kind
-    return cache.keys_and_values(layer, config.kv_heads, config.head_size, kind, window)
+    _, kv_heads = cache.share.heads(config.num_attention_heads, config.kv_heads)
+    return cache.keys_and_values(layer, kv_heads, config.head_size, kind, window)
 
 
 @dataclass

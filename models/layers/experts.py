@@ -15,6 +15,7 @@ from greenroom.models.layers.mlp import find_activation
 from greenroom.models.layers.protocols import Residual
 from greenroom.models.layers.standard import StandardConfig
 from greenroom.models.parts import Part, transposed
+from greenroom.models.share import Cut
 from greenroom.models.weights import Matrix, Vector, Weights
 
 
@@ -111,12 +112,19 @@ def fused_transposed(name: str, sizes: Sizes, expert: int) -> ExpertParts:
 
 
 class _Stack:
-    """A projection for each expert. They are declared in a row, so they lie at one stride."""
+    """A projection for each expert that is `dealt` here. They are declared in a row, so they lie at one stride."""
 
-    def __init__(self, weights: Weights, parts: Sequence[Part], biases: Sequence[Part], inputs: int) -> None:
-        self.matrices = [Matrix(weights, [part], inputs) for part in parts]
-        self.stride_bytes = (weights.size_bytes - self.matrices[0].placement.offset_bytes) // len(parts)
-        self.bias = Vector(weights, biases) if biases else None
+    def __init__(
+        self, weights: Weights, parts: Sequence[Part], biases: Sequence[Part], inputs: int, outputs: Cut, dealt: Cut
+    ) -> None:
+        declared, start_bytes = [], weights.size_bytes
+        for expert, part in enumerate(parts):
+            with weights.share.holding(expert in dealt.own):
+                declared.append(Matrix(weights, [part], inputs, cut=outputs))
+        self.matrices = [declared[expert] for expert in dealt.own]
+        self.stride_bytes = (weights.size_bytes - start_bytes) // dealt.held
+        cut = Cut.joined([outputs] * len(biases)) if dealt.is_whole else dealt.times(outputs)
+        self.bias = Vector(weights, biases, cut=cut) if biases else None
 
     @property
     def projections(self) -> Projections:
@@ -126,7 +134,10 @@ class _Stack:
 
 
 class Experts:
-    """Gated MLPs, of which each row takes those that a router chose."""
+    """Gated MLPs, of which each row takes those that a router chose.
+
+    A rank has either a slice of every expert, or some whole ones.
+    """
 
     def __init__(
         self,
@@ -142,14 +153,21 @@ class Experts:
     ) -> None:
         each = [stored(name, Sizes(experts, width, inner), expert) for expert in range(experts)]
         biases = [parts.biases for parts in each if parts.biases]
-        self.gate_and_up = _Stack(weights, [parts.gate_and_up for parts in each], [pair[0] for pair in biases], width)
-        self.down = _Stack(weights, [parts.down for parts in each], [pair[1] for pair in biases], inner)
+        share, self._inner, self._width = weights.share, Cut.of(inner), Cut.of(width)
+        self._dealt = dealt = share.experts(experts)
+        if not share.layout.whole_experts:
+            self._inner, self._width = share.cut(inner, "columns of an expert"), share.cut(width, "hidden columns")
+        doubled = Cut.joined([self._inner] * 2)
+        self.gate_and_up = _Stack(weights, [x.gate_and_up for x in each], [x[0] for x in biases], width, doubled, dealt)
+        self.down = _Stack(weights, [x.down for x in each], [x[1] for x in biases], inner, self._width, dealt)
         self.activation = find_activation(activation) if isinstance(activation, str) else activation
         self.weighs_input = weighs_input
 
     def __call__(self, ops: Operations, x: Tensor, choices: Choices, *, add_to: Tensor | None = None) -> Tensor:
         mlps = ExpertMlps(self.gate_and_up.projections, self.down.projections, self.activation, self.weighs_input)
-        return ops.experts.mix(x, choices, mlps, add_to=add_to)
+        if self._dealt.is_whole:
+            return ops.ranks.mix_sliced(x, choices, mlps, self._inner.widths, self._width.widths, add_to=add_to)
+        return ops.ranks.mix_dealt(x, choices, mlps, self._dealt.widths, add_to=add_to)
 
 
 @dataclass

@@ -86,7 +86,9 @@ def sandwich(config: GemmaConfig, weights: Weights, name: str, attention: Mixer)
     )
 
 
-def gemma_decoder(config: GemmaConfig, weights: Weights, block: Callable[[int, str], Layer]) -> Decoder:
+def gemma_decoder(
+    config: GemmaConfig, weights: Weights, block: Callable[[int, str], Layer], together: int = 1
+) -> Decoder:
     """`block` builds a layer from its number and the prefix of its tensors' names."""
     return Decoder(
         config,
@@ -95,4 +97,5 @@ def gemma_decoder(config: GemmaConfig, weights: Weights, block: Callable[[int, s
         gemma_norm(config, weights, "model.norm"),
         embedding_scale=config.hidden_size**0.5,
         softcap=config.final_logit_softcapping,
+        together=together,
     )

@@ -9,9 +9,10 @@ from greenroom.kernels.operations import Operations
 from greenroom.kernels.operations.experts import Routing
 from greenroom.models.cache import KeysAndValues
 from greenroom.models.layers.attention import qkv_widths
+from greenroom.models.layers.decoder import Baggage
 from greenroom.models.layers.experts import Experts, Router
 from greenroom.models.layers.gemma import FeedForward, GemmaConfig, SandwichBlock, gemma_norm
-from greenroom.models.layers.linear import Linear, table
+from greenroom.models.layers.linear import Linear, look_up, table
 from greenroom.models.layers.mlp import find_activation
 from greenroom.models.layers.protocols import Shared
 from greenroom.models.parts import Part
@@ -25,7 +26,7 @@ class SharingAttention:
     def __init__(
         self, config: GemmaConfig, weights: Weights, name: str, projected: str, kv: KeysAndValues, rope: Rope
     ) -> None:
-        widths, bias = qkv_widths(config), config.attention_bias
+        widths, bias = qkv_widths(config, weights), config.attention_bias
         stacked = {f"{name}.{letter}_proj": width for letter, width in zip(projected, widths, strict=False)}
         self.qkv = Linear(weights, stacked, config.hidden_size, bias=bias, least_bits=8)
         self.output = Linear(weights, {f"{name}.o_proj": config.hidden_size}, widths[0], bias=bias)
@@ -84,17 +85,20 @@ class LayerInputs:
     def __init__(
         self, config: GemmaConfig, weights: Weights, entries: int, width: int, embed: Callable[[Operations], Tensor]
     ) -> None:
-        all_widths = config.num_hidden_layers * width
-        self.table = table(weights, "model.embed_tokens_per_layer", entries, all_widths)
-        self.projection = Linear(weights, {"model.per_layer_model_projection": all_widths}, config.hidden_size)
+        share, all_widths = weights.share, config.num_hidden_layers * width
+        with share.holding(share.is_first):
+            self.table = table(weights, "model.embed_tokens_per_layer", share.cut(entries, "tokens"), all_widths)
+            stored = {"model.per_layer_model_projection": all_widths}
+            self.projection = Linear(weights, stored, config.hidden_size, spread=True)
+            self.norm = gemma_norm(config, weights, "model.per_layer_projection_norm", width)
         self.projection_scale = config.hidden_size**-0.5
-        self.norm = gemma_norm(config, weights, "model.per_layer_projection_norm", width)
+        self.baggage = Baggage(self, all_widths, config.num_hidden_layers)
         self.width = width
         self.embed = embed
 
     def __call__(self, ops: Operations) -> Tensor:
         projected = ops.multiply(self.projection(ops, self.embed(ops)), self.projection_scale)
-        both = self.norm(ops, projected, add_to=ops.embed(self.table.packed, self.width**0.5))
+        both = self.norm(ops, projected, add_to=look_up(ops, self.table, self.width**0.5))
         return ops.multiply(both, 0.5**0.5)
 
 

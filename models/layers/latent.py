@@ -17,6 +17,7 @@ from greenroom.models.layers.protocols import Shared
 from greenroom.models.layers.standard import StandardConfig
 from greenroom.models.parts import Part
 from greenroom.models.rope import yarn_magnitude
+from greenroom.models.share import Cut
 from greenroom.models.weights import Matrix, Weights
 
 _INNER_NORM_EPSILON = 1e-6  # These two norms ignore rms_norm_eps.
@@ -48,8 +49,8 @@ class LatentConfig(StandardConfig, frozen=True, kw_only=True):
 class HeadMatrices(Matrix):
     """The keys' or the values' half of kv_b_proj. The keys' half is transposed, as it is applied to the queries."""
 
-    def __init__(self, config: LatentConfig, weights: Weights, name: str, *, of_keys: bool) -> None:
-        heads, rank, key_dim = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
+    def __init__(self, config: LatentConfig, weights: Weights, name: str, heads: Cut, *, of_keys: bool) -> None:
+        rank, key_dim = config.kv_lora_rank, config.qk_nope_head_dim
         self.outputs, inputs = (rank, key_dim) if of_keys else (config.v_head_dim, rank)
         head_rows = rows_per_head(self.outputs)
 
@@ -60,7 +61,7 @@ class HeadMatrices(Matrix):
         self._heads, self._key_dim, self._of_keys = heads, key_dim, of_keys
         shape = heads * (key_dim + config.v_head_dim), rank
         part = Part(f"{name}.kv_b_proj.weight", shape, view=view, rows=heads * head_rows)
-        super().__init__(weights, [part], inputs, least_bits=8)
+        super().__init__(weights, [part], inputs, least_bits=8, cut=heads.times(head_rows))
 
     def __call__(self, ops: Operations, x: Tensor) -> Tensor:
         return ops.latent.project_heads(x, self.packed, self.outputs)
@@ -79,12 +80,14 @@ class LatentAttention:
         heads, rank, rotary_dim = config.num_attention_heads, config.kv_lora_rank, config.qk_rope_head_dim
         if config.kv_heads != heads:
             raise ModelError(f"latent attention needs num_key_value_heads to be {heads}, not {config.kv_heads}")
+        heads, _ = weights.share.heads(heads, heads)  # Every slice makes and keeps all the latents.
         self.rank, self.rotary_dim, self.scale = rank, rotary_dim, config.attention_scale
         self.rope = config.rope(head_dim=rotary_dim)
         self.room = cache.latents(layer, rank, rotary_dim)
 
-        def projection(suffix: str, heads: int, plain_dim: int, inputs: int, *, bias: bool) -> Linear:
-            widths, reorder = [heads * plain_dim, heads * rotary_dim], partial(config.rotary_last, heads=heads)
+        def projection(suffix: str, heads: Cut, plain_dim: int, inputs: int, *, bias: bool) -> Linear:
+            widths = [heads.times(plain_dim), heads.times(rotary_dim)]
+            reorder = partial(config.rotary_last, heads=heads)
             stored, reorders = {f"{name}.{suffix}": sum(widths)}, {f"{name}.{suffix}": reorder}
             return Linear(weights, stored, inputs, bias=bias, least_bits=8, widths=widths, reorder=reorders)
 
@@ -95,11 +98,11 @@ class LatentAttention:
             self.narrowing = down, RmsNorm(weights, f"{name}.q_a_layernorm", query_rank, _INNER_NORM_EPSILON)
         suffix = "q_b_proj" if query_rank else "q_proj"
         self.queries = projection(suffix, heads, config.qk_nope_head_dim, query_rank or width, bias=False)
-        self.latents = projection("kv_a_proj_with_mqa", 1, rank, width, bias=bias)
+        self.latents = projection("kv_a_proj_with_mqa", Cut.of(1), rank, width, bias=bias)
         self.latent_norm = RmsNorm(weights, f"{name}.kv_a_layernorm", rank, _INNER_NORM_EPSILON)
-        self.to_latents = HeadMatrices(config, weights, name, of_keys=True)
-        self.to_values = HeadMatrices(config, weights, name, of_keys=False)
-        self.to_hidden = Linear(weights, {f"{name}.o_proj": width}, heads * config.v_head_dim, bias=bias)
+        self.to_latents = HeadMatrices(config, weights, name, heads, of_keys=True)
+        self.to_values = HeadMatrices(config, weights, name, heads, of_keys=False)
+        self.to_hidden = Linear(weights, {f"{name}.o_proj": width}, heads.times(config.v_head_dim), bias=bias)
 
     def __call__(self, ops: Operations, x: Tensor, shared: Shared) -> Tensor:
         latents, keys = self.latents.each(ops, x)

@@ -53,6 +53,7 @@ class GatedMlp:
         bias: bool = False,
         fused: bool = False,
     ) -> None:
+        inner = weights.share.cut(inner, "MLP columns")
         apart = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         stored, otherwise = ({f"{name}.gate_up_proj": 2 * inner}, apart) if fused else (apart, None)
         self.activation = find_activation(activation)

@@ -8,7 +8,7 @@ from torch import Tensor
 from greenroom.kernels.operations import Operations
 from greenroom.kernels.step import Chunk
 from greenroom.models.family import Traits
-from greenroom.models.layers.decoder import Decoder, Layer
+from greenroom.models.layers.decoder import Baggage, Decoder, Layer
 from greenroom.models.layers.protocols import Shared
 from greenroom.models.towers.tower import Encodings, Tower, encoded_rows
 
@@ -43,7 +43,7 @@ class _Topped:
     addend: Callable[[Operations], Tensor]
 
     def __call__(self, ops: Operations, hidden: Tensor, shared: Shared, *, last: bool) -> Tensor:
-        hidden, addend = self.layer(ops, hidden, shared, last=last), self.addend(ops)
+        hidden, addend = self.layer(ops, hidden, shared, last=last), shared(self.addend)
         return ops.add(hidden, ops.keep_sampled(addend) if last else addend)
 
 
@@ -62,11 +62,14 @@ class PerceivingDecoder(Decoder):
         self._inlets = [Inlet(self._width) for _ in range(1 + len(added_after))]
         for layer, inlet in zip(added_after, self._inlets[1:], strict=True):
             self.blocks[layer] = _Topped(self.blocks[layer], inlet)
+            self.baggage.append(Baggage(inlet, self._width, layer + 1))
 
     def embed(self, ops: Operations) -> Tensor:
         return ops.add(ops.multiply(super().embed(ops), self._is_text(ops)), self._inlets[0](ops))
 
     def feed(self, chunks: Sequence[Chunk], encodings: Encodings) -> None:
+        if not self.share.is_first:
+            return
         encoded = list(encoded_rows(chunks, encodings))
         self._is_text.write((rows, 0.0) for rows, _ in encoded)
         for part, inlet in enumerate(self._inlets):

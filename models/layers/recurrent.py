@@ -1,5 +1,6 @@
 """Mixers that carry a state of fixed size from token to token, in place of keys and values."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.norms import RmsNorm
 from greenroom.models.layers.protocols import Shared
 from greenroom.models.parts import Part, View, transposed
+from greenroom.models.share import Cut
 from greenroom.models.weights import Vector, Weights
 
 Silu = Literal["silu", "swish"]  # The only activation that these layers have.
@@ -43,16 +45,18 @@ class Site(NamedTuple):
     width: int
 
     def vector(self, name: str, *shape: int, view: View | None = None) -> Vector:
-        return Vector(self.weights, [Part(f"{self.name}.{name}", shape, view=view)])
+        """The first dimension may be a `Cut`. A view must make it the last."""
+        cut = Cut.joined(shape[:1] * math.prod(shape[1:]))
+        return Vector(self.weights, [Part(f"{self.name}.{name}", shape, view=view)], cut=cut)
 
 
 class Convolution:
-    def __init__(self, site: Site, width: int, taps: int, *, bias: bool) -> None:
+    def __init__(self, site: Site, width: Cut, taps: int, *, bias: bool) -> None:
         if not 2 <= taps <= MAX_TAPS:
             raise ModelError(f"a convolution kernel of {taps} is not supported; it must be from 2 to {MAX_TAPS}")
         self.weight = site.vector("conv1d.weight", width, 1, taps, view=lambda stored: stored[:, 0].T)
         self.bias = site.vector("conv1d.bias", width) if bias else None
-        self.window = site.cache.state(site.layer, (taps - 1) * width)
+        self.window = site.cache.state(site.layer, width.times(taps - 1))
 
     def __call__(self, ops: Operations, x: Tensor) -> Tensor:
         return ops.recurrent.convolve(x, self.weight.data, self.bias.data if self.bias else None, _slots(self.window))
@@ -75,24 +79,24 @@ class Mamba:
     ) -> None:
         weights, cache, layer, name, width = site
         rank = -(-width // 16) if step_rank == "auto" else step_rank
+        self.inner = inner = weights.share.cut(inner, "Mamba columns")
         widths = {"dt": rank, "b": key_dim, "c": key_dim}
         self.input = Linear(weights, {f"{name}.in_proj": 2 * inner}, width, bias=bias, widths=[inner, inner])
         self.convolution = Convolution(site, inner, taps, bias=convolution_bias)
-        # These two are small, and their errors would build up in the state.
-        self.select = Linear(
-            weights, {f"{name}.x_proj": sum(widths.values())}, inner, least_bits=16, widths=list(widths.values())
-        )
+        # These two are small, and their errors would build up in the state. Every slice needs all that the first gives.
+        selected = list(widths.values())
+        self.select = Linear(weights, {f"{name}.x_proj": sum(selected)}, int(inner), least_bits=16, widths=selected)
         self.steps = Linear(weights, {f"{name}.dt_proj": inner}, rank, bias=True, least_bits=16)
         self.norms = [RmsNorm(weights, f"{name}.{x}_layernorm", widths[x], epsilon) for x in widths] if epsilon else []
         self.log_rates = site.vector("A_log", inner, key_dim, view=transposed)
         self.skip = site.vector("D", inner)
-        self.state = cache.state(layer, key_dim * inner)
+        self.state = cache.state(layer, inner.times(key_dim))
         self.output = Linear(weights, {f"{name}.out_proj": width}, inner, bias=bias)
 
     def __call__(self, ops: Operations, x: Tensor, shared: Shared) -> Tensor:
         x, gate = self.input.each(ops, x)
         x = self.convolution(ops, x)
-        steps, keys, queries = selected = self.select.each(ops, x)
+        steps, keys, queries = selected = self.select.each(ops, ops.ranks.gather(x, self.inner.widths))
         if self.norms:
             steps, keys, queries = (norm(ops, part) for norm, part in zip(self.norms, selected, strict=True))
         x = ops.recurrent.selective_scan(
@@ -107,10 +111,12 @@ class Heads:
     def __init__(self, site: Site, shape: HeadShape) -> None:
         if shape.heads % shape.groups:
             raise ModelError(f"{shape.heads} recurrent heads can't share {shape.groups} groups of keys evenly")
-        self.groups = shape.groups
-        self._log_rates = site.vector("A_log", shape.heads)
-        self._step_bias = site.vector("dt_bias", shape.heads)
-        self._state = site.cache.state(site.layer, shape.state_elements)
+        self.count, groups = site.weights.share.heads(shape.heads, shape.groups, ("recurrent heads", "groups of keys"))
+        self.groups = groups.held
+        self.key_width, self.value_width = groups.times(shape.key_dim), self.count.times(shape.value_dim)
+        self._log_rates = site.vector("A_log", self.count)
+        self._step_bias = site.vector("dt_bias", self.count)
+        self._state = site.cache.state(site.layer, self.value_width.times(shape.key_dim))
 
     @property
     def decay(self) -> Decay:
@@ -135,17 +141,20 @@ class Mamba2:
         step_range: tuple[float, float],
         epsilon: float,
     ) -> None:
-        weights, name, inner = site.weights, site.name, shape.value_width
-        self.widths = [inner, shape.key_width, shape.key_width]
-        widths = [inner, sum(self.widths), shape.heads]
+        self.heads = heads = Heads(site, shape)
+        weights, name, inner = site.weights, site.name, heads.value_width
+        convolved = [inner, heads.key_width, heads.key_width]
+        self.widths = [width.held for width in convolved]
+        widths = [inner, Cut.joined(convolved), heads.count]
         self.input = Linear(weights, {f"{name}.in_proj": sum(widths)}, site.width, bias=bias, widths=widths)
-        self.convolution = Convolution(site, sum(self.widths), taps, bias=convolution_bias)
-        self.heads = Heads(site, shape)
-        self.skip = site.vector("D", shape.heads)
+        self.convolution = Convolution(site, Cut.joined(convolved), taps, bias=convolution_bias)
+        self.skip = site.vector("D", heads.count)
         self.step_range = step_range
-        self.norm_weight = site.vector("norm.weight", inner)
+        # A group may lie on several slices, so each norms all the columns.
+        self.norm_weight = site.vector("norm.weight", int(inner))
+        self.norm_span = inner // shape.groups
         self.epsilon = epsilon
-        self.output = Linear(weights, {f"{name}.out_proj": site.width}, inner, bias=bias)
+        self.output = Linear(weights, {f"{name}.out_proj": site.width}, int(inner), bias=bias, spread=True)
 
     def __call__(self, ops: Operations, x: Tensor, shared: Shared) -> Tensor:
         gate, x, steps = self.input.each(ops, x)
@@ -154,18 +163,20 @@ class Mamba2:
         x = ops.recurrent.grouped_scan(
             x, steps, keys, queries, heads.decay, skip, heads.slots, groups=heads.groups, step_range=self.step_range
         )
-        gated = ops.activate(gate, "silu", x)
-        return ops.rms_norm(gated, self.norm_weight.data, self.epsilon, span=x.shape[1] // heads.groups)
+        gated = ops.ranks.gather(ops.activate(gate, "silu", x), heads.value_width.widths)
+        return ops.rms_norm(gated, self.norm_weight.data, self.epsilon, span=self.norm_span)
 
 
 class GatedDeltaNet:
     """Each head is normed before the gate. `grouped` projections are stored a group at a time, as Qwen3-Next's are."""
 
     def __init__(self, site: Site, shape: HeadShape, *, taps: int, epsilon: float, grouped: bool) -> None:
-        weights, prefix, inner = site.weights, f"{site.name}.in_proj_", shape.value_width
-        self.widths = [shape.key_width, shape.key_width, inner]
-        apart = {"qkv": sum(self.widths), "z": inner, "b": shape.heads, "a": shape.heads}
-        together = {"qkvz": [*self.widths, inner], "ba": [shape.heads, shape.heads]} if grouped else {}
+        self.heads = heads = Heads(site, shape)
+        weights, prefix, inner = site.weights, f"{site.name}.in_proj_", heads.value_width
+        convolved = [heads.key_width, heads.key_width, inner]
+        self.widths = [width.held for width in convolved]
+        apart = {"qkv": Cut.joined(convolved), "z": inner, "b": heads.count, "a": heads.count}
+        together = {"qkvz": [*convolved, inner], "ba": [shape.heads, shape.heads]} if grouped else {}
         stored = {x: sum(widths) for x, widths in together.items()} or apart
         self.input = Linear(
             weights,
@@ -175,8 +186,7 @@ class GatedDeltaNet:
             widths=list(apart.values()),
             reorder={prefix + x: ungroup(shape.groups, widths) for x, widths in together.items()},
         )
-        self.convolution = Convolution(site, sum(self.widths), taps, bias=False)
-        self.heads = Heads(site, shape)
+        self.convolution = Convolution(site, apart["qkv"], taps, bias=False)
         self.norm = RmsNorm(weights, f"{site.name}.norm", shape.value_dim, epsilon)
         self.output = Linear(weights, {f"{site.name}.out_proj": site.width}, inner)
 

@@ -17,10 +17,11 @@ NORM_EPSILON = 1e-5
 class SelfAttention:
     def __init__(self, weights: Weights, name: str, kv: KeysAndValues) -> None:
         width, self._kv = kv.kv_heads * kv.head_dim, kv
-        stacked = {f"{name}.q_proj": width, f"{name}.v_proj": width}
+        inner = kv.kv_heads.times(kv.head_dim)
+        stacked = {f"{name}.q_proj": inner, f"{name}.v_proj": inner}
         self._queries_and_values = Linear(weights, stacked, width, bias=True, least_bits=8)
-        self._keys = Linear(weights, {f"{name}.k_proj": width}, width, least_bits=8)
-        self.output = Linear(weights, {f"{name}.out_proj": width}, width, bias=True)
+        self._keys = Linear(weights, {f"{name}.k_proj": inner}, width, least_bits=8)
+        self.output = Linear(weights, {f"{name}.out_proj": width}, inner, bias=True)
 
     def __call__(self, ops: Operations, x: Tensor, shared: Shared) -> Tensor:
         queries, values = self._queries_and_values.each(ops, x)
@@ -31,10 +32,11 @@ class SelfAttention:
 class CrossAttention:
     def __init__(self, weights: Weights, name: str, kv: KeysAndValues) -> None:
         width, self._kv = kv.kv_heads * kv.head_dim, kv
-        self._queries = Linear(weights, {f"{name}.q_proj": width}, width, bias=True, least_bits=8)
-        self._keys = Linear(weights, {f"{name}.k_proj": width}, width, least_bits=8)
-        self._values = Linear(weights, {f"{name}.v_proj": width}, width, bias=True, least_bits=8)
-        self.output = Linear(weights, {f"{name}.out_proj": width}, width, bias=True)
+        inner = kv.kv_heads.times(kv.head_dim)
+        self._queries = Linear(weights, {f"{name}.q_proj": inner}, width, bias=True, least_bits=8)
+        self._keys = Linear(weights, {f"{name}.k_proj": inner}, width, least_bits=8)
+        self._values = Linear(weights, {f"{name}.v_proj": inner}, width, bias=True, least_bits=8)
+        self.output = Linear(weights, {f"{name}.out_proj": width}, inner, bias=True)
 
     def store(self, ops: Operations, source: Tensor) -> None:
         keys = self._keys(ops, source)

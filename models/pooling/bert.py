@@ -14,7 +14,7 @@ from greenroom.models.cache import Cache
 from greenroom.models.config import AttentionConfig, Count, Natural, Positive, SmallCount
 from greenroom.models.errors import ModelError
 from greenroom.models.layers.attention import Attention, Projections, keys_and_values, qkv_widths
-from greenroom.models.layers.linear import Linear, table
+from greenroom.models.layers.linear import Linear, look_up, table
 from greenroom.models.layers.mlp import Mlp, find_activation
 from greenroom.models.layers.norms import LayerNorm
 from greenroom.models.parts import Part
@@ -92,14 +92,16 @@ class Bert:
         self.vocab_size, self.context_tokens = config.vocab_size, config.context_tokens
         self.width = width = config.hidden_size
         linear, norm = partial(Linear, weights, bias=True), partial(LayerNorm, weights, epsilon=config.layer_norm_eps)
-        room, widths = keys_and_values(config, cache, 0), qkv_widths(config)
+        room, widths = keys_and_values(config, cache, 0), qkv_widths(config, weights)
+        inner = weights.share.cut(config.intermediate_size, "MLP columns")
+        entries = weights.share.cut(config.vocab_size, "tokens")
 
         def block(name: str) -> _Block:
             names = (f"{name}.attention.self.{part}" for part in ("query", "key", "value"))
             qkv = linear(dict(zip(names, widths, strict=True)), width, least_bits=8)
             output = linear({f"{name}.attention.output.dense": width}, widths[0])
-            up = linear({f"{name}.intermediate.dense": config.intermediate_size}, width)
-            down = linear({f"{name}.output.dense": width}, config.intermediate_size)
+            up = linear({f"{name}.intermediate.dense": inner}, width)
+            down = linear({f"{name}.output.dense": width}, inner)
             return _Block(
                 Attention(Projections(qkv, output), room, rope=None),
                 norm(f"{name}.attention.output.LayerNorm", width),
@@ -114,7 +116,7 @@ class Bert:
             view=lambda rows: rows[config.first_position :],
             rows=config.context_tokens,
         )
-        self._words = table(weights, f"{name}.word_embeddings", config.vocab_size, width, also_named=config.word_head)
+        self._words = table(weights, f"{name}.word_embeddings", entries, width, also_named=config.word_head)
         self._positions = Matrix(weights, [positions], width, least_bits=16)
         self._types = Vector(weights, [Part(f"{name}.token_type_embeddings.weight", (config.type_vocab_size, width))])
         self._norm = norm(f"{name}.LayerNorm", width)
@@ -126,7 +128,7 @@ class Bert:
 
     def states(self, ops: Operations, *, only_sampled: bool) -> Tensor:
         self._types_given = ops.given(self.width)
-        hidden = ops.add(ops.embed(self._words.packed), self._types_given)
+        hidden = ops.add(look_up(ops, self._words), self._types_given)
         hidden = self._norm(ops, ops.add(hidden, ops.embed_positions(self._positions.packed)))
         for block in self._blocks:
             hidden = block(ops, hidden, last=only_sampled and block is self._blocks[-1])

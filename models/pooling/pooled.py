@@ -32,7 +32,7 @@ class Pooled:
     def __init__(self, trunk: Trunk, recipe: Recipe, weights: Weights, cache: Cache) -> None:
         self.vocab_size, self.short_rope_tokens = trunk.vocab_size, trunk.short_rope_tokens
         self.context_tokens = min(trunk.context_tokens, recipe.most_tokens or trunk.context_tokens)
-        self._trunk, self._recipe = trunk, recipe
+        self._trunk, self._recipe, self._is_last = trunk, recipe, weights.share.is_last
         self._modes = recipe.modes or (trunk.classifying_mode if recipe.labels else trunk.embedding_mode,)
         self._keeps_first = self._modes == ("cls",) and recipe.pools_prompt
         self._keeps_last = self._modes == ("lasttoken",)
@@ -59,7 +59,10 @@ class Pooled:
 
     def stage(self, routines: Routines) -> Launcher:
         self._routines = routines
-        self._vectors = self._record(routines)
+        if self._is_last:
+            self._vectors = self._record(routines)
+        else:
+            self._pass_on = routines.cut(self._trunk.states(routines, only_sampled=False))
         return self
 
     def prepare(self) -> None:
@@ -68,6 +71,9 @@ class Pooled:
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         self._routines.begin([self._for_kernels(chunk) for chunk in chunks])
         self._trunk.feed(chunks)
+        if not self._is_last:
+            self._pass_on()
+            return lambda: [None] * len(chunks)
         with np.errstate(all="ignore"):  # What isn't finite fails its own request.
             vectors = iter(self._vectors(chunks))
             picks = [self._pick(next(vectors), brief_of(chunk)) if chunk.sampling else None for chunk in chunks]

@@ -1,7 +1,6 @@
 """The part of a pooling model that makes a hidden state for each token."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Protocol
 
 from torch import Tensor
@@ -10,7 +9,6 @@ from greenroom.kernels.operations import Operations
 from greenroom.kernels.step import Chunk
 from greenroom.messages.pooling import Brief
 from greenroom.models.layers.decoder import Decoder
-from greenroom.models.layers.protocols import Shared
 from greenroom.models.pooling.recipe import Dense, Mode
 
 
@@ -55,10 +53,7 @@ class DecoderTrunk:
         return [Dense("score", labels, bias=False)]
 
     def states(self, ops: Operations, *, only_sampled: bool) -> Tensor:
-        shared: Shared = cache(lambda source: source(ops))
-        hidden, blocks = self._decoder.embed(ops), self._decoder.blocks
-        for block in blocks:
-            hidden = block(ops, hidden, shared, last=only_sampled and block is blocks[-1])
+        hidden, _ = self._decoder.run_layers(ops, only_sampled=only_sampled)
         return self._decoder.norm(ops, hidden)
 
     def feed(self, chunks: Sequence[Chunk]) -> None:

@@ -38,7 +38,7 @@ class DummyMatrix:
         """The same for all matrices of a width, as projections of one input have one order."""
         return self._noise(torch.tensor([0]))[0].argsort(stable=True) if self.coding.reordered else None
 
-    def read(self, buffer: mmap.mmap | None = None) -> Unpack:
+    def read(self, buffer: mmap.mmap | None = None, wanted: Tensor | None = None) -> Unpack:
         """The scale is a power of two, which every type holds, and roughly keeps the size of what it multiplies."""
         element, groups = self.coding.element, -(-self.inputs // self.coding.group)
         mask, deviation = _MASKS_AND_DEVIATIONS[element]

@@ -42,7 +42,8 @@ class CodedMatrix(Protocol):
     def read_order(self) -> Tensor | None:
         """The input that each column of its rows multiplies, unless that is the column's own number."""
 
-    def read(self, buffer: mmap.mmap | None = None) -> Unpack: ...
+    def read(self, buffer: mmap.mmap | None = None, wanted: Tensor | None = None) -> Unpack:
+        """`wanted` is all the outputs that will be unpacked."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ class StoredMatrix:
             raise ModelError(f"{self.groups_of_inputs.name} doesn't put the inputs in groups of {self.group}")
         return order
 
-    def read(self, buffer: mmap.mmap | None = None) -> Unpack:
-        codes, order = self.codes.table.read(buffer), self.read_order()
+    def read(self, buffer: mmap.mmap | None = None, wanted: Tensor | None = None) -> Unpack:
+        codes, order = self.codes.read(buffer, wanted), self.read_order()
         scales = _read_scales(self.scales)
         zeros = self.zeros.table.read() if self.zeros else None
         overall, factors = self.factor or self.divisor, None

@@ -5,6 +5,7 @@ import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,13 +43,24 @@ class Table:
             first += len(band)
         return out
 
+    def read_some(self, wanted: Tensor, buffer: mmap.mmap) -> Tensor:
+        """As `read`, but only the rows that serve these outputs are sure to be filled."""
+        rows, columns = self.shape
+        if self.transposed:  # Each stored row has some of every output.
+            return self.read(buffer)
+        needed = np.zeros(rows + 2, bool)
+        needed[1 + wanted.numpy() // self.outputs_per_row] = True
+        for first, end in np.flatnonzero(np.diff(needed)).reshape(-1, 2).tolist():
+            self._read_rows(first, end - first, memoryview(buffer)[first * self.size_bytes // rows :])
+        return torch.frombuffer(buffer, dtype=self.tensor.torch_dtype, count=rows * columns).view(rows, columns)
+
     def bands(self) -> Iterator[Tensor]:
         """The stored rows, a few at a time, so that a rearranged table is never held twice."""
         rows = self.shape[0]
         step = max(LEAST_BAND_ROWS, BAND_BYTES * rows // self.size_bytes)
         return (self._read_rows(first, min(step, rows - first)) for first in range(0, rows, step))
 
-    def _read_rows(self, first: int, count: int, buffer: mmap.mmap | None = None) -> Tensor:
+    def _read_rows(self, first: int, count: int, buffer: mmap.mmap | memoryview | None = None) -> Tensor:
         rows, columns = self.shape
         return self.tensor.read((self.index * rows + first) * columns, count * columns, buffer).view(count, columns)
 
@@ -69,6 +81,11 @@ class Codes:
     bits: int
     offset: int = 0
     lanes: tuple[int, ...] | None = None
+
+    def read(self, buffer: mmap.mmap | None, wanted: Tensor | None) -> Tensor:
+        if buffer is None or wanted is None:
+            return self.table.read(buffer)
+        return self.table.read_some(wanted // len(self.lanes) if self.lanes else wanted, buffer)
 
     def rows(self, entries: Tensor, outputs: Tensor) -> Tensor:
         """A byte for each number, and for any padding at the end of a row."""

@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 
+from greenroom.kernels.peers import Peers
 from greenroom.models.loading import Checkpoint
 from greenroom.models.registry import find_device
 from greenroom.models.runner import Runner
@@ -25,11 +26,12 @@ class Arena:
         dummy: bool = False,
         trust_code: bool = False,
         open_draft=None,
+        peers: Peers | None = None,
     ) -> None:
-        checkpoint = Checkpoint(
-            folder, dtype, quantization, find_device(device), kv_coding=kv_coding, dummy=dummy, trust_code=trust_code
-        )
-        if open_draft:
+        self.peers = peers = peers or Peers()
+        settings = {"kv_coding": kv_coding, "dummy": dummy, "trust_code": trust_code, "rank": peers.rank}
+        checkpoint = Checkpoint(folder, dtype, quantization, find_device(device), **settings)
+        if open_draft and not peers.rank.number:
             checkpoint.add_draft(open_draft(checkpoint))
         self.info, self.pages, self.slots = checkpoint.info, pages, slots
         self.progress = memoryview(bytearray(8))
@@ -55,6 +57,7 @@ class Arena:
             "max_model_len": 2048,
             "max_step_tokens": 512,
             "threads": 2,
+            "peers": self.peers,
         }
         device = find_device(self._device)
         return Runner(self._manifest, device, self.weights, self.cache, progress=self.progress, **defaults | settings)
