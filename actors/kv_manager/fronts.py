@@ -2,6 +2,7 @@
 
 import anyio
 
+from greenroom.actors.kv_manager.ferry import Ferry
 from greenroom.actors.kv_manager.publisher import Publisher
 from greenroom.actors.kv_manager.tiers import Porter
 from greenroom.actors.runtime.core import Front, Submit
@@ -11,10 +12,12 @@ from greenroom.messages.wire import CoreMessage
 
 
 class Fronts:
-    """Each passes over the messages that are the other's."""
+    """Each passes over the messages that are the others'."""
 
     def __init__(self, setup: Setup, plan: Plan, submit: Submit) -> None:
         self._fronts: list[Front] = [Porter.open(setup, plan, submit)] if plan.tiering else []
+        if plan.tiering.role:
+            self._fronts.append(Ferry(setup, plan, submit))
         if (config := setup.options.kv_events_config) and config.endpoints(setup.replica):
             self._fronts.append(Publisher(config, setup, submit))
 

@@ -21,7 +21,10 @@ class Frames:
         self._plan = plan
 
     def view(self, pool: Pool, frame: int) -> memoryview:
-        return self._memory[_extent(self._plan, self._plan.tiering.frames[Pool.PAGES], pool, frame)]
+        return self._memory[self.extent(pool, frame)]
+
+    def extent(self, pool: Pool, frame: int) -> slice:
+        return _extent(self._plan, self._plan.tiering.frames[Pool.PAGES], pool, frame)
 
     @cached_property
     def _memory(self) -> memoryview:
