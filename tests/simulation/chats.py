@@ -22,7 +22,6 @@ from greenroom.messages.requests import Delta, Encoded, Job, Request, Sequence, 
 from greenroom.messages.sampling import Sampling
 from greenroom.messages.steps import Sample, Sampled, Step, Tokens
 
-REPLICAS = 4
 SEATS, STEP_TOKENS = 8, 2048  # Of each replica.
 STEP_S, TOKEN_S = 0.02, 0.0002
 ANSWER = 7  # The one token that the model says.
@@ -38,6 +37,9 @@ class Workload(NamedTuple):
     answer_tokens: int = 32
     pause_s: float = 4.0  # Between an answer and the next turn, on average.
     cache_tokens: int = 16_384  # Of each replica.
+    replicas: int = 4
+    gateways: int = 1  # Each has a router of its own, and knows only what it has sent.
+    sticky: bool = False  # A user keeps to one gateway. Otherwise each turn goes to any.
 
     @property
     def context_tokens(self):
@@ -51,11 +53,11 @@ class Outcome(NamedTuple):
 
 def run_chats(workload, policy, seed=0):
     """With no policy there is one cast, with the cache, the seats and the speed of all the replicas."""
-    site = Site(workload, policy or "round_robin", REPLICAS if policy else 1, seed)
+    site = Site(workload, policy or "round_robin", workload.replicas if policy else 1, seed)
     while site.due:
         site.now_s, _, deed = heapq.heappop(site.due)
         deed()
-    assert site.served.total() == workload.requests and not site.router.trips
+    assert site.served.total() == workload.requests and not any(router.trips for router in site.routers)
     return Outcome(site.cached_tokens / site.prompt_tokens, max(site.served.values()) / workload.requests)
 
 
@@ -64,6 +66,7 @@ class Call:
     user: int
     job: Job
     turns_left: int
+    gateway: int
     tokens: int = 0
 
 
@@ -72,9 +75,11 @@ class Site:
         self.workload = workload
         self.now_s = self.cached_tokens = self.prompt_tokens = 0
         self.due, self.calls, self.served, self._order = [], {}, Counter(), count()
-        self.router = Router(POLICIES[policy](), self._hear)
+        self.routers = [Router(POLICIES[policy](), self._hear) for _ in range(workload.gateways)]
         for number in range(casts):
-            self.router.join(Cast(self, number, REPLICAS // casts).replica)
+            for router, replica in zip(self.routers, Cast(self, number, workload.replicas // casts).views, strict=True):
+                router.join(replica)
+        self._balancer = random.Random(seed)
         self._rngs = [random.Random(f"{seed} {user}") for user in range(workload.users)]
         for user in range(workload.users):
             self._think(user, (), 0)
@@ -88,14 +93,16 @@ class Site:
             history = (rng.randrange(workload.system_prompts),) * workload.system_tokens
             turns_left = rng.randint(*workload.turns)
         prompt = (*history, *rng.randbytes(rng.randint(*workload.turn_tokens)))
-        call = Call(user, Job(prompt, Sampling(), Stopping(workload.answer_tokens)), turns_left - 1)
+        gateway = user % workload.gateways if workload.sticky else self._balancer.randrange(workload.gateways)
+        call = Call(user, Job(prompt, Sampling(), Stopping(workload.answer_tokens)), turns_left - 1, gateway)
         self.after(rng.expovariate(1 / workload.pause_s), partial(self._ask, call))
 
     def _ask(self, call):
         if len(self.calls) < self.workload.requests:
             self.calls[name := str(len(self.calls))] = call
             self.prompt_tokens += len(call.job.prompt_ids)
-            self.router.submit(Request(name, TokenIds(call.job.prompt_ids), None, arrived_ns=int(self.now_s * 1e9)))
+            request = Request(name, TokenIds(call.job.prompt_ids), None, arrived_ns=int(self.now_s * 1e9))
+            self.routers[call.gateway].submit(request)
 
     def _hear(self, message):
         if isinstance(message, Delta) and message.finish_reason:
@@ -108,8 +115,8 @@ class Cast:
         context_tokens, pages = site.workload.context_tokens, size * site.workload.cache_tokens // PAGE_TOKENS
         model = ModelInfo("None", "float32", 256, context_tokens, (CacheGroup("full", (0,)),), 1, 1, "", "", "")
         plan = Plan("", "", model, context_tokens, pages, size * STEP_TOKENS, size * SEATS, 1, "")
-        self.replica = Replica(number, plan, self._submit)
-        self._site, self._size, self._steps = site, size, deque()
+        self.views = [Replica(number, plan, self._submit) for _ in site.routers]
+        self._site, self._number, self._size, self._steps = site, number, size, deque()
         self._cores = {core.actor: core for core in (Scheduler(plan, Board()), KvManager(plan, Board()))}
         for actor in self._cores:
             self._tell(actor, Roster(1, tuple(Member(actor, 1, "") for actor in Actor)))
@@ -117,10 +124,14 @@ class Cast:
     def _submit(self, message):
         job = self._site.calls[message.id].job
         if isinstance(message, Request) or message.job:
-            self._site.served[self.replica.number] += 1
+            self._site.served[self._number] += 1
             self._tell(Actor.SCHEDULER, Sequence(message.id, 1, 1, int(self._site.now_s * 1e9), job))
         else:
-            self._site.router.hear(self.replica, Encoded(message.id, job))
+            self._answer(Encoded(message.id, job))
+
+    def _answer(self, message):
+        gateway = self._site.calls[message.id].gateway
+        self._site.routers[gateway].hear(self.views[gateway], message)
 
     def _tell(self, actor, message):
         mail = deque([(actor, message)])
@@ -152,4 +163,4 @@ class Cast:
             site.cached_tokens += 0 if call.tokens else hits.get(sample.id, 0)
             call.tokens += 1
             reason = call.job.stopping.reason(ANSWER, call.tokens)
-            site.router.hear(self.replica, Delta(sample.id, 1, call.tokens - 1, ANSWER, 0, "", finish_reason=reason))
+            self._answer(Delta(sample.id, 1, call.tokens - 1, ANSWER, 0, "", finish_reason=reason))
