@@ -1,7 +1,10 @@
 """Why a request is refused or cut short, in terms that each protocol can put in its own shape."""
 
+import re
 from http import HTTPStatus
 from typing import Self
+
+from msgspec import ValidationError
 
 from greenroom.messages.requests import Failed
 
@@ -33,6 +36,11 @@ class ApiError(Exception):
     @classmethod
     def of(cls, failed: Failed) -> Self:
         return cls(failed.reason, failed.param, status=_STATUSES[failed.kind])
+
+    @classmethod
+    def invalid(cls, error: ValidationError) -> Self:
+        field = re.search(r"at `\$\.(\w+)|required field `(\w+)`$", str(error))
+        return cls(f"Invalid request: {error}", field and (field[1] or field[2]))
 
     @classmethod
     def unsupported(cls, what: str, param: str) -> Self:

@@ -24,6 +24,12 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
+def checked_truncation(tokens: int | None) -> int | None:
+    if tokens == 0:
+        raise ApiError("`truncate_prompt_tokens` must be positive, or -1.", "truncate_prompt_tokens")
+    return tokens
+
+
 class StructuredOutputs(msgspec.Struct):
     json: dict[str, Any] | str | bool | None = None
     regex: str | None = None
@@ -87,8 +93,6 @@ class Order(msgspec.Struct, kw_only=True):
         constraints += [constraint] if constraint else []
         if len(constraints) > 1:
             raise ApiError("A request may have only one constraint on its output.", "structured_outputs")
-        if self.truncate_prompt_tokens == 0:
-            raise ApiError("`truncate_prompt_tokens` must be positive, or -1.", "truncate_prompt_tokens")
         shared = Settings(
             min_tokens=self.min_tokens,
             temperature=self.temperature,
@@ -107,7 +111,7 @@ class Order(msgspec.Struct, kw_only=True):
             ignore_eos=self.ignore_eos,
             include_stop_str_in_output=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
-            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncate_prompt_tokens=checked_truncation(self.truncate_prompt_tokens),
             cache_salt=self.cache_salt,
             priority=self.priority,
         )

@@ -75,8 +75,7 @@ def validate(document: dict[str, Any], schema: type[Body]) -> Body:
         given = {name: value for name, value in document.items() if value is not None}
         return msgspec.convert(given, schema, str_keys=True)
     except msgspec.ValidationError as error:
-        field = re.search(r"at `\$\.(\w+)|required field `(\w+)`$", str(error))
-        raise ApiError(f"Invalid request: {error}", field and (field[1] or field[2])) from error
+        raise ApiError.invalid(error) from error
 
 
 def json_response(document: object, status: int = HTTPStatus.OK) -> web.Response:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.order import Int64, TokenCount
+from greenroom.gateway.order import Int64, TokenCount, checked_truncation
 from greenroom.messages.pooling import Passage, param_of
 from greenroom.messages.prompts import Settings
 
@@ -29,11 +29,8 @@ class PoolingOrder(msgspec.Struct, kw_only=True):
     priority: Int64 = 0
 
     def settings(self) -> Settings:
-        if self.truncate_prompt_tokens == 0:
-            raise ApiError("`truncate_prompt_tokens` must be positive, or -1.", "truncate_prompt_tokens")
-        return Settings(
-            truncate_prompt_tokens=self.truncate_prompt_tokens, cache_salt=self.cache_salt, priority=self.priority
-        )
+        kept_tokens = checked_truncation(self.truncate_prompt_tokens)
+        return Settings(truncate_prompt_tokens=kept_tokens, cache_salt=self.cache_salt, priority=self.priority)
 
     def passage(self, field: str, text: str | tuple[int, ...], **own: Any) -> Passage:
         """`own` are fields of `Passage`."""

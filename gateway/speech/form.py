@@ -1,6 +1,5 @@
 """The fields of a transcription or a translation."""
 
-import re
 from collections.abc import Mapping
 from typing import Literal, Self
 
@@ -47,8 +46,7 @@ class Form(Order, kw_only=True):
         try:
             form = msgspec.convert({**given, "task": task}, cls, strict=False)  # Numbers come as text.
         except msgspec.ValidationError as error:
-            field = re.search(r"at `\$\.(\w+)", str(error))
-            raise ApiError(f"Invalid request: {error}", field and field[1]) from error
+            raise ApiError.invalid(error) from error
         form._check()
         return form
 
