@@ -37,6 +37,7 @@ from greenroom.gateway.speech.routes import SpeechRoutes
 from greenroom.messages.cast import Drain
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill, Demand, Setup
+from greenroom.messages.sessions import Nodes
 
 
 class Gateway(Ledger):
@@ -76,10 +77,10 @@ class HttpFront:
     async def run(self) -> None:
         await self._server.run()
 
-    def hear(self, news: Bill | Drain) -> None:
+    def hear(self, news: Bill | Drain | Nodes) -> None:
         if isinstance(news, Bill):
             self._reception.update(news)
-        else:
+        elif isinstance(news, Drain):
             self._server.drain(news.grace_s)
 
     def welcome(self, setup: Setup, plan: Plan, submit: Submit) -> Front:

@@ -12,6 +12,7 @@ from greenroom.messages import (
     pages,
     placements,
     requests,
+    sessions,
     steps,
     tiers,
 )
@@ -107,6 +108,8 @@ ControlMessage = (
     | placements.Placements
     | placements.Depart
     | placements.Appoint
+    | sessions.Nodes
+    | sessions.Reach
 )
 
 
@@ -137,4 +140,6 @@ class Receipt(Envelope, frozen=True):
 
 encode = msgspec.msgpack.Encoder().encode
 decode_envelope = msgspec.msgpack.Decoder(Post | Probe | Receipt).decode
+decode_packet = msgspec.msgpack.Decoder(sessions.Packet).decode
+decode_letters = msgspec.msgpack.Decoder(list[sessions.Letter]).decode
 decode_message = msgspec.msgpack.Decoder(CoreMessage | ControlMessage).decode

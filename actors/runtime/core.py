@@ -13,6 +13,7 @@ from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Cue, Drain, Roster, Suspect
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill, Demand, Setup, Snapshot
+from greenroom.messages.sessions import Nodes, Reach
 from greenroom.messages.wire import MESSAGE_VERSION, CoreMessage, encode
 
 State = TypeVar("State", bound=msgspec.Struct)
@@ -55,7 +56,7 @@ class SharedFront(Protocol):
 
     async def run(self) -> None: ...
 
-    def hear(self, news: Bill | Drain) -> None: ...
+    def hear(self, news: Bill | Drain | Nodes) -> None: ...
 
     def welcome(self, setup: Setup, plan: Plan, submit: Submit) -> Front:
         """Makes the front of the ledger of one cast."""
@@ -93,7 +94,7 @@ class Core(ABC, Generic[State]):
         return cls.build(setup, plan, Board())
 
     @classmethod
-    def shared_front(cls, setup: Setup, tell: Callable[[Demand], None]) -> SharedFront:
+    def shared_front(cls, setup: Setup, tell: Callable[[Demand | Reach], None]) -> SharedFront:
         """For the gateway, whose process has a core for each cast, and one of these in front of them all."""
         raise StartError(f"{setup.implementation} has no front for clients")
 

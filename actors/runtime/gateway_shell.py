@@ -15,6 +15,7 @@ from greenroom.actors.runtime.logs import about_cast
 from greenroom.actors.runtime.shell import Shell
 from greenroom.messages.cast import Cue, Drain
 from greenroom.messages.control import Bill, Demand, Engage, Setup
+from greenroom.messages.sessions import Nodes
 
 
 class GatewayShell:
@@ -35,7 +36,7 @@ class GatewayShell:
                         await self._engage(tasks, message.address, *fds)
                     case Cue():
                         tasks.start_soon(self._serve_clients, tasks.cancel_scope)
-                    case Bill() | Drain():
+                    case Bill() | Drain() | Nodes():
                         self._front.hear(message)
                     case None:
                         break

@@ -11,6 +11,7 @@ from greenroom.messages.cast import Drain
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill, Demand, Setup
 from greenroom.messages.requests import Encoded
+from greenroom.messages.sessions import Nodes
 from greenroom.messages.wire import CoreMessage
 
 
@@ -35,7 +36,7 @@ class RelayFront:
     async def run(self) -> None:
         await self._dismissed.wait()
 
-    def hear(self, news: Bill | Drain) -> None:
+    def hear(self, news: Bill | Drain | Nodes) -> None:
         if isinstance(news, Drain):
             self._dismissed.set()
 

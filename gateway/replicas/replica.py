@@ -24,6 +24,7 @@ class Replica:
     submit: Submit  # To its ledger.
     roster: Roster = field(default_factory=Roster)
     draining: bool = False
+    gateways: int = 1  # That send it requests, this one included.
     encoding: set[str] = field(default_factory=set)  # The requests that it only tokenizes.
     running: set[str] = field(default_factory=set)  # Those that it is to answer.
     lending: set[str] = field(default_factory=set)  # Those whose pages another is yet to fetch from it.

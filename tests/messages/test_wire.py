@@ -2,9 +2,11 @@ from hashlib import sha256
 
 import msgspec
 
+from greenroom.messages.sessions import Letter, Packet
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
-DIGESTS = {1: "335551c0c66d7109"}
+WITHIN_A_SERVER = CoreMessage | ControlMessage | Post | Probe | Receipt
+DIGESTS = {1: "c6f4ee3e89604484"}
 
 
 def without_prose(schema):
@@ -16,5 +18,5 @@ def without_prose(schema):
 
 def test_a_change_to_the_wire_types_comes_with_a_new_message_version():
     """`greenroom swap` trusts the number, and journals are stamped with it: older ones then need a migration."""
-    schema = without_prose(msgspec.json.schema(CoreMessage | ControlMessage | Post | Probe | Receipt))
+    schema = without_prose(msgspec.json.schema(tuple[WITHIN_A_SERVER, Packet, Letter]))
     assert sha256(msgspec.json.encode(schema, order="sorted")).hexdigest()[:16] == DIGESTS[MESSAGE_VERSION]

@@ -10,6 +10,7 @@ from greenroom.actors.runtime.supervisor.role import Role
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.cast import Actor, Cue, Drain, Progress, Verdict
 from greenroom.messages.control import Bill, Demand, Setup
+from greenroom.messages.sessions import Nodes, Reach
 
 _LAST_WORDS_S = 2.0  # For a gateway to tell its clients that their requests are cut.
 
@@ -21,6 +22,8 @@ class Doors:
         self.castings = [self.casting]
         self.role = Role(self, Actor.GATEWAY, Script(setup.implementation))
         self.companies: list[Company] = []  # Those that the gateways keep ledgers for.
+        self.reach = Reach()  # What the newest gateway of a front last said.
+        self._nodes: Nodes | None = None
         self._tasks = tasks
         self._setup = setup
         self._gateways: dict[Child, str] = {}  # With their implementations. All but the last are draining.
@@ -39,6 +42,13 @@ class Doors:
             self._setup = replace(self._setup, bill=bill)
             for gateway in self._gateways:
                 gateway.tell(bill)
+
+    def direct(self, nodes: Nodes) -> None:
+        """For a front. A gateway that drains is told too, since its streams may have to move."""
+        if nodes != self._nodes:
+            self._nodes = nodes
+            for gateway in self._gateways:
+                gateway.tell(nodes)
 
     def add(self, company: Company) -> None:
         """A gateway that drains is engaged too, since its requests may be waiting for this model."""
@@ -66,6 +76,8 @@ class Doors:
         child.member = self.casting.seat(actor, child.address)
         self._gateways[child] = self.role.script.implementation
         child.tell(self._setup.bill)
+        if self._nodes:
+            child.tell(self._nodes)
         for company in self.companies:
             if not company.leaving:
                 company.engage(child, self._gateways[child])
@@ -112,4 +124,7 @@ class Doors:
                 if not self._sound():
                     self.casting.hear(Progress())
                 self._demands[gateway] = news
+                self.stage.changed()
+            elif isinstance(news, Reach) and gateway is self.role.player:
+                self.reach = news
                 self.stage.changed()
