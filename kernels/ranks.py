@@ -191,7 +191,6 @@ class Ranks(RankOperations, ABC):
         widths = [part.shape[1] for part in parts]
         leases = [self._scratch((rows, sum(widths)), torch.uint8) for rows in (room, replicas.size * room)]
         own, everyone = map(self._unleased, leases)
-        pooled_rows = torch.zeros(1, dtype=torch.int32, device=x.device)
 
         def pool(count: int) -> None:
             total = replicas.size * count
@@ -199,10 +198,9 @@ class Ranks(RankOperations, ABC):
             replicas.gather(own[:count], everyone[:total])
             for whole, columns in zip(wholes, everyone[:total].split_with_sizes(widths, dim=1), strict=True):
                 whole[:total] = columns
-            pooled_rows.fill_(total)
 
         self._record(x, pool, pooled=True)
-        return Batch(pooled[0], Choices(pooled[1], pooled[2], choices.among), x, pooled_rows)
+        return Batch(pooled[0], Choices(pooled[1], pooled[2], choices.among), x, self._pooled_counter(x))
 
     def _gathering(self, part: Tensor, whole: Tensor, widths: Sequence[int]) -> Exchange:
         """Narrower parts are padded to the widest."""
@@ -249,6 +247,10 @@ class Ranks(RankOperations, ABC):
     @abstractmethod
     def _counter(self, like: Tensor) -> Tensor:
         """One integer, which in each pass is the true number of its rows."""
+
+    @abstractmethod
+    def _pooled_counter(self, like: Tensor) -> Tensor:
+        """The same for all the replicas together, with their padding."""
 
     @abstractmethod
     def _tokens(self, count: int) -> Tensor:

@@ -24,17 +24,18 @@ class Ranks(ranks.Ranks):
         self._recorder = recorder
         self._chunks: Sequence[Chunk] = ()
         self._own = self._most = dict.fromkeys(Rows, 0)  # This pass's rows: here, and in the replica that has most.
-        self._counters = {rows: torch.zeros(1, dtype=torch.int32) for rows in Rows}
+        self._counters, self._pooled = ({rows: torch.zeros(1, dtype=torch.int32) for rows in Rows} for _ in range(2))
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
         if not self.has_peers:
             return
         counts = [sum(len(chunk.tokens) for chunk in chunks), sum(chunk.sampled_rows for chunk in chunks)]
         self._chunks, self._own = chunks, dict(zip(Rows, counts, strict=True))
-        for rows, counter in self._counters.items():
-            counter.fill_(self._own[rows])
         if self.pools:
             self._most = dict(zip(Rows, self.peers.most_of_replicas(counts), strict=True))
+        for rows in Rows:
+            self._counters[rows].fill_(self._own[rows])
+            self._pooled[rows].fill_(self.peers.replicas.size * self._most[rows])
 
     def _record(self, like: Tensor, exchange: Exchange, *, pooled: bool = False) -> None:
         rows = self._recorder.rows_of(like)
@@ -57,6 +58,9 @@ class Ranks(ranks.Ranks):
 
     def _counter(self, like: Tensor) -> Tensor:
         return self._counters[self._recorder.rows_of(like)]
+
+    def _pooled_counter(self, like: Tensor) -> Tensor:
+        return self._pooled[self._recorder.rows_of(like)]
 
     def _tokens(self, count: int) -> Tensor:
         return torch.tensor([token for chunk in self._chunks for token in chunk.tokens], dtype=torch.int32)

@@ -7,6 +7,7 @@ depend on what the host would have to read from the device.
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,6 +57,11 @@ class Ranks(ranks.Ranks):
 
     def _counter(self, like: Tensor) -> Tensor:
         return self._recorder.inputs.count(self._recorder.rows_of(like))[:1]
+
+    def _pooled_counter(self, like: Tensor) -> Tensor:
+        rows, replicas = self._recorder.rows_of(like), self.peers.replicas.size
+        feed = self._recorder.inputs.feed
+        return feed(("pooled", rows), 1, lambda _, size: np.array([replicas * size.of(rows)], np.int32))
 
     def _tokens(self, count: int) -> Tensor:
         inputs = self._recorder.inputs
