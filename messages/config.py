@@ -60,7 +60,7 @@ class Options(Value, frozen=True):
     port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on. 0 picks a free one.")] = 8000
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
-        Meta(description="cuda is the first visible GPU, ROCm's too. auto takes one if torch finds it."),
+        Meta(description="cuda takes the visible GPUs in order, ROCm's too. auto is cuda if torch finds one."),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
@@ -148,7 +148,7 @@ class Options(Value, frozen=True):
     ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(description="Compute threads. Default: the cores that the affinity mask and cgroup quota allow."),
+        Meta(description="Compute threads of each executor. Default: they share the cores that the server may use."),
     ] = None
     tensor_parallel_size: Annotated[
         int, Meta(ge=1, le=MAX_RANKS, description="Devices that each hold a slice of every layer.")
@@ -359,4 +359,8 @@ class Plan(Value, frozen=True):
     @property
     def shares_cache(self) -> bool:
         """Whether a process with no device can reach the pages."""
-        return self.device == "cpu" and self.lasting_arena
+        return self.device == "cpu" and self.lasting_arena and self.layout.cast_ranks == 1
+
+    def of_rank(self, number: int) -> "Plan":
+        """With the sizes of that rank's arena. Pages and slots have the same numbers in every arena."""
+        return replace(self, model=self.model.of_rank(number))

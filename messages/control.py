@@ -7,6 +7,7 @@ from msgspec import Raw
 from greenroom.messages.base import Message, Value
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Options, Plan
+from greenroom.messages.layout import Rank
 from greenroom.messages.model import Task
 
 
@@ -52,20 +53,22 @@ class Engage(Message, frozen=True):
 
 
 class Setup(Message, frozen=True):
-    """Supervisor to understudy, in answer to Hello. Only the gateway's inherits the listener."""
+    """Supervisor to understudy, in answer to Hello. Only the gateway's inherits the listener. A Fork has one too."""
 
     actor: Actor
     implementation: str
     options: Options
     folder: str
-    plan: Plan | None = None  # None while the first executor has yet to load the weights.
+    plan: Plan | None = None  # None until the weights are loaded.
     listener_fd: int = -1
-    arena_fds: tuple[int, ...] = ()  # Filled in at each fork, for an actor that reaches into the arena.
+    arena_fds: tuple[int, ...] = ()  # Filled in at each fork, as is the next, for an actor that moves pages.
     frames_fd: int = -1  # The host memory that pages are copied to.
     run_folder: str = ""  # Private to this server, and removed when it stops.
     label: str = ""  # The model's name, if the server has several.
     replica: int = 0  # No other live cast of its model has this number.
     bill: Bill = Bill()  # For the gateway.
+    rank: Rank = Rank()  # For an executor or its loader, as is the next.
+    meeting: str = ""  # A file through which the ranks find each other.
 
     @property
     def replica_label(self) -> int | None:
@@ -74,12 +77,16 @@ class Setup(Message, frozen=True):
 
 
 class Claim(Message, frozen=True):
-    """The loader to supervisor, before it takes any memory: the least that its model can run in."""
+    """Each loader to supervisor, before it takes any memory: the least that its cast can run in, on each GPU."""
 
     fixed_bytes: int  # All but the KV cache.
     cache_bytes: int
     available_bytes: int  # What the machine could give it now.
-    on_gpu: bool = False
+    gpus: tuple[int, ...] = ()  # Among the visible ones. With none, the memory is the host's.
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.gpus)
 
     @property
     def least_bytes(self) -> int:
@@ -87,28 +94,31 @@ class Claim(Message, frozen=True):
 
 
 class Allowance(Message, frozen=True):
-    """Supervisor to the loader, once there is room for its claim: the most that it may take."""
+    """Supervisor to each loader, once there is room for its claim: the most that it may take."""
 
     total_bytes: int
 
 
 class Loading(Message, frozen=True):
-    """The loader to supervisor, as it fills the arena. It is a fork of the first executor's understudy."""
+    """A loader to supervisor, as it fills its rank's arena."""
 
     share: float
     note: str = ""  # For the operator, of a slow stage that follows.
 
 
 class Loaded(Message, frozen=True):
-    """The loader to supervisor: the arena is full and sealed. A lasting one's descriptors come with this."""
+    """A loader to supervisor: its arena is full and sealed. A lasting one's descriptors come with this."""
 
     plan: Plan
 
 
 class Fork(Message, frozen=True):
-    """Supervisor to understudy, with the descriptors of a link, a board and any arena: make me a process."""
+    """Supervisor to understudy, with the descriptors of a link, a board, any frames and any arena: make me a process.
 
-    plan: Plan | None = None  # The gateway's process belongs to no cast.
+    With a setup that has no plan yet, that process is a loader.
+    """
+
+    setup: Setup | None = None  # The gateway's process belongs to no cast.
 
 
 class Born(Message, frozen=True):
@@ -188,6 +198,8 @@ class ProcessRow(Value, frozen=True, omit_defaults=False):
     implementation: str | None = None
     model: str | None = None  # Only if the server has several.
     replica: int | None = None  # Only if its model has, or has had, several.
+    role: str | None = None  # Only if its model's replicas have roles.
+    rank: int | None = None  # Only if its cast has several executors.
 
 
 class Processes(Message, frozen=True):

@@ -17,6 +17,14 @@ class Layout(Value, frozen=True):
     def cast_ranks(self) -> int:
         return self.tensor * self.pipeline
 
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.cast_ranks
+
+    @property
+    def all_ranks(self) -> list["Rank"]:
+        return [rank for replica in range(self.replicas) for rank in self.ranks_of(replica)]
+
     def ranks_of(self, replica: int = 0) -> list["Rank"]:
         """Those of one cast. The first alone talks to its other actors."""
         return [Rank(self, replica, stage, slice_) for stage in range(self.pipeline) for slice_ in range(self.tensor)]
@@ -34,3 +42,6 @@ class Rank(Value, frozen=True):
     def number(self) -> int:
         """Within its cast."""
         return self.stage * self.layout.tensor + self.slice
+
+    def __str__(self) -> str:
+        return f"rank {self.number}" + f" of replica {self.replica}" * (self.layout.replicas > 1)

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import Literal
 
+from msgspec.structs import asdict, replace
+
 from greenroom.messages.base import Value
 from greenroom.messages.media import Senses
 from greenroom.messages.pooling import Pooler
@@ -86,6 +88,15 @@ class CacheGroup(Value, frozen=True):
         return min(pages_for(tokens), pages_for(self.window) + 1 + max(1, pages_for(ahead_tokens)))
 
 
+class Portion(Value, frozen=True):
+    """What one rank has of a model. The fields are those of a `ModelInfo`."""
+
+    weight_bytes: int
+    page_bytes: int
+    slot_bytes: int
+    weights_digest: str
+
+
 class ModelInfo(Value, frozen=True):
     """A checkpoint as this machine will run it."""
 
@@ -110,6 +121,13 @@ class ModelInfo(Value, frozen=True):
     pooler: Pooler | None = None
     # A second model in the same weights and pages, which guesses tokens. The sizes of either are those of both.
     draft: "ModelInfo | None" = None
+    shares: tuple[Portion, ...] = ()  # One for each rank, if its cast has peers. The sizes above are their sums.
+
+    def of_rank(self, number: int) -> "ModelInfo":
+        """As that rank found it. Only the first has the draft."""
+        if not self.shares:
+            return self
+        return replace(self, **asdict(self.shares[number]), draft=None if number else self.draft, shares=())
 
     @property
     def whole_group(self) -> int | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from greenroom.kernels.device import Device
 from greenroom.messages.config import Options
+from greenroom.messages.layout import Rank
 from greenroom.messages.speculation import Method, Speculation
 from greenroom.models.draft import open_draft_model, open_eagle3, open_multi_token
 from greenroom.models.errors import ModelError
@@ -18,7 +19,8 @@ _OPENERS: dict[Method, Callable[[Checkpoint, Path, Speculation, Options], Checkp
 }
 
 
-def open_checkpoint(options: Options, folder: Path, device: Device) -> Checkpoint:
+def open_checkpoint(options: Options, folder: Path, device: Device, rank: Rank = Rank()) -> Checkpoint:  # noqa: B008
+    """Only a cast's first rank has the draft."""
     checkpoint = Checkpoint(
         folder,
         options.dtype,
@@ -27,9 +29,10 @@ def open_checkpoint(options: Options, folder: Path, device: Device) -> Checkpoin
         kv_coding=options.kv_coding,
         dummy=options.load_format == "dummy",
         trust_code=options.trust_remote_code,
+        rank=rank,
     )
     speculation = options.speculative_config
-    if speculation and (open_draft := _OPENERS.get(speculation.method)):
+    if speculation and not rank.number and (open_draft := _OPENERS.get(speculation.method)):
         try:
             checkpoint.add_draft(open_draft(checkpoint, folder, speculation, options))
         except ModelError as error:

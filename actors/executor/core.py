@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
-from msgspec.structs import replace
 
 from greenroom.actors.executor import arena, loader
 from greenroom.actors.executor.adapters import Fetch, Slots, SlotsState, from_originals, from_store
@@ -18,11 +17,13 @@ from greenroom.actors.executor.chunks import take_chunk
 from greenroom.actors.executor.drafters.drafter import Drafter
 from greenroom.actors.executor.drafters.registry import open_drafter
 from greenroom.actors.executor.flights import Flight, Flights
+from greenroom.actors.executor.follower import Follower
 from greenroom.actors.executor.lane import Lane
+from greenroom.actors.executor.leader import Leader
 from greenroom.actors.executor.masks import Masks
-from greenroom.actors.executor.mover import DeviceMover
 from greenroom.actors.executor.pacer import Pacer
 from greenroom.actors.executor.passes import Model, Pass, Results, launch
+from greenroom.actors.executor.ranks import among_peers
 from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Guide, Steering
 from greenroom.actors.executor.tables import Tabler, with_scratch
@@ -30,8 +31,7 @@ from greenroom.actors.runtime.album import Album
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Submit
-from greenroom.actors.runtime.media import MediaStore
-from greenroom.actors.runtime.mover import Frames, Mover
+from greenroom.actors.runtime.mover import Copier
 from greenroom.actors.runtime.store import Store
 from greenroom.kernels.devices import preload_device
 from greenroom.kernels.step import NO_SEAT, Chunk
@@ -62,6 +62,7 @@ class ExecutorState(msgspec.Struct):
 class Executor(Core[ExecutorState]):
     actor = Actor.EXECUTOR
     load = staticmethod(loader.load)
+    among_peers = staticmethod(among_peers)
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class Executor(Core[ExecutorState]):
         """With `cold_cache`, as in a replay, pages that are said to be filled are computed before they are used."""
         super().__init__(plan, board, ExecutorState(list(range(plan.seats))))
         self.backstage = Backstage()
-        self.mover: Mover | None = None  # A replay has none, since it computes every page that it reads.
+        self.mover: Copier | None = None  # A replay has none, since it computes every page that it reads.
         self._model = model
         self._make_guide = make_guide
         self._fetch = fetch
@@ -97,17 +98,22 @@ class Executor(Core[ExecutorState]):
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
-        store = Store(Path(setup.run_folder))
-        runner = arena.open_runner(setup, plan, board, MediaStore(store, plan.fingerprint).fetch)
-        fetch = partial(from_store, store)
-        executor = cls(plan, board, runner, partial(_make_guide, plan), fetch, open_drafter(plan, runner))
-        executor.mover = DeviceMover(runner.blueprint.cache.memory, Frames(setup.frames_fd, plan), plan)
+        runner, mover, peers = arena.open_rank(setup, plan, board)
+        leader = Leader(runner, mover, peers, overlaps=plan.overlaps) if plan.layout.ranks > 1 else None
+        fetch = partial(from_store, Store(Path(setup.run_folder)))
+        executor = cls(plan, board, leader or runner, partial(_make_guide, plan), fetch, open_drafter(plan, runner))
+        executor.mover = leader or mover
         return executor
+
+    @classmethod
+    def build_follower(cls, setup: Setup, plan: Plan, board: Board) -> Follower:
+        """What each of a cast's ranks but the first runs, in place of a core."""
+        return Follower(*arena.open_rank(setup, plan, board), board, overlaps=plan.overlaps)
 
     @classmethod
     def build_for_replay(cls, setup: Setup, plan: Plan) -> Self:
         board, album = Board(), Album(setup.options, plan.fingerprint)
-        runner = arena.open_runner(replace(setup, arena_fds=()), with_scratch(plan), board, album.fetch)
+        runner = arena.open_for_replay(setup, with_scratch(plan), board, album.fetch)
         drafter, fetch = open_drafter(plan, runner), partial(from_originals, setup.options)
         return cls(plan, board, runner, partial(_make_guide, plan), fetch, drafter, cold_cache=True)
 

@@ -15,7 +15,7 @@ from greenroom.messages.control import Refused
 from greenroom.messages.wire import decode_message, encode
 
 _MAX_MESSAGE_BYTES = 1 << 18
-_MAX_DESCRIPTORS = 5  # A Fork's link, board and arena.
+_MAX_DESCRIPTORS = 6  # A Fork's link, board, frames and arena.
 
 
 class Link:

@@ -3,6 +3,7 @@
 import mmap
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Protocol
 
 import structlog
 
@@ -29,6 +30,10 @@ class Frames:
     @cached_property
     def _memory(self) -> memoryview:
         return memoryview(mmap.mmap(self._fd, self._plan.frame_bytes))
+
+
+class Copier(Protocol):
+    def copy(self, order: Copy) -> Copied: ...
 
 
 class Mover(ABC):

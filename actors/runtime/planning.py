@@ -1,26 +1,33 @@
 """From the operator's options, the model and the machine, to the sizes that a cast runs with."""
 
+from collections.abc import Sequence
 from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from greenroom.actors.runtime import cache_sizes, tier_sizes
 from greenroom.actors.runtime.core import StartError
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.control import Claim
-from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo, pages_for
+from greenroom.messages.layout import Layout, Rank
+from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo, Portion, pages_for
 from greenroom.messages.speculation import Speculation
 
 _HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.
 _IMPORTS_BYTES = 300 << 20  # What a cast's understudies have already taken when it is planned.
+_RANK_BYTES = 100 << 20  # For each further executor and its standby, which share the first's imports.
 _POOLING_STEPS = 4  # Two in flight, and as much again that is admitted.
+_SIZES = ("weight_bytes", "page_bytes", "slot_bytes")
 
 
 class GpuBudget(NamedTuple):
     total_bytes: int
     available_bytes: int  # What other programs have left.
     executor_bytes: int  # What each executor needs beside the arena: its context, activations and graphs.
+    numbers: tuple[int, ...] = (0,)  # The cast's GPUs. The sizes hold for each.
 
 
 class Hardware(NamedTuple):
@@ -32,26 +39,60 @@ class Hardware(NamedTuple):
     allowed_bytes: int = 1 << 62  # This model's part of the server's memory budget.
 
 
-def make_claim(options: Options, model: ModelInfo, hardware: Hardware) -> Claim:
+def least_of(ranks: Sequence[Hardware]) -> Hardware:
+    """What every one of a cast's ranks has."""
+    first, gpus = ranks[0], [rank.gpu for rank in ranks if rank.gpu]
+    return first._replace(
+        available_bytes=min(rank.available_bytes for rank in ranks),
+        lasting_arena=all(rank.lasting_arena for rank in ranks),
+        gpu=first.gpu
+        and first.gpu._replace(
+            total_bytes=min(gpu.total_bytes for gpu in gpus),
+            available_bytes=min(gpu.available_bytes for gpu in gpus),
+            executor_bytes=max(gpu.executor_bytes for gpu in gpus),
+        ),
+    )
+
+
+def add_up(ranks: Sequence[ModelInfo], own: Rank) -> ModelInfo:
+    """One cast's model, from what each rank of the layout found. Replicas that share experts get one digest."""
+    if len(ranks) == 1:
+        return ranks[0]
+    cast = [info for info, rank in zip(ranks, own.layout.all_ranks, strict=True) if rank.replica == own.replica]
+    digests = "".join(info.weights_digest for info in ranks)
+    return replace(
+        cast[0],
+        **{name: sum(getattr(info, name) for info in cast) for name in _SIZES},
+        weights_digest=digests and blake2b(digests.encode(), digest_size=16).hexdigest(),
+        shares=tuple(Portion(one.weight_bytes, one.page_bytes, one.slot_bytes, one.weights_digest) for one in cast),
+    )
+
+
+def make_claim(options: Options, whole: ModelInfo, hardware: Hardware) -> Claim:
+    model = _in_one_memory(whole, hardware)
     available_bytes, overhead_bytes = _room(options, model, hardware)
     context_tokens = min(_context_tokens(options, model), model.context_tokens)
     cache_bytes = options.kv_cache_memory_bytes or cache_sizes.least_bytes(model, context_tokens)
     spoken_for_bytes = 0 if hardware.gpu else tier_sizes.host_bytes(options) + _IMPORTS_BYTES
     fixed_bytes = model.weight_bytes + overhead_bytes + spoken_for_bytes
-    return Claim(fixed_bytes, cache_bytes, available_bytes + spoken_for_bytes, hardware.gpu is not None)
+    gpus = hardware.gpu.numbers if hardware.gpu else ()
+    return Claim(fixed_bytes, cache_bytes, available_bytes + spoken_for_bytes, gpus)
 
 
-def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest: str, hardware: Hardware) -> Plan:
+def make_plan(options: Options, folder: Path, whole: ModelInfo, tokenizer_digest: str, hardware: Hardware) -> Plan:
+    model, layout = _in_one_memory(whole, hardware), options.layout
     context_tokens = _context_tokens(options, model)
     if context_tokens > model.context_tokens:
         most_tokens = model.context_tokens - model.source_tokens
         raise StartError(f"--max-model-len {options.max_model_len} is past the model's context of {most_tokens}")
     threads, on_gpu = options.threads or hardware.cores, hardware.device != "cpu"
-    step_tokens = options.max_num_batched_tokens or (4096 if on_gpu else _cpu_step_tokens(model, threads))
+    usual_step_tokens = 4096 if on_gpu else _cpu_step_tokens(model, threads * layout.tensor)
+    step_tokens = options.max_num_batched_tokens or usual_step_tokens
     sequences = options.max_num_seqs or (256 if on_gpu else 64)
     shapers = (version("greenroom"), model.kernel_build, model.weights_digest, tokenizer_digest, context_tokens)
     formats = (options.chat_template, options.tool_call_parser, options.reasoning_parser)
-    digest = blake2b(repr((shapers, formats, model.fallback)).encode(), digest_size=6).hexdigest()
+    spread = () if layout == Layout() else (layout,)
+    digest = blake2b(repr((shapers, formats, model.fallback, *spread)).encode(), digest_size=6).hexdigest()
     number_types = (model.dtype, model.quantization, model.kv_coding and f"kv{model.kv_coding}")
     cache_bytes = _cache_bytes(options, model, context_tokens, sequences, hardware)
     if model.pooler and model.whole_tokens and not options.kv_cache_memory_bytes:  # No page outlasts its step.
@@ -62,7 +103,7 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
     return Plan(
         served_name=options.name,
         folder=str(folder),
-        model=model,
+        model=whole,
         context_tokens=context_tokens,
         kv_pages=kv_pages,
         state_slots=state_slots,
@@ -70,17 +111,26 @@ def make_plan(options: Options, folder: Path, model: ModelInfo, tokenizer_digest
         step_sequences=min(seats, step_tokens),  # Every stream gets a token in every step.
         threads=threads,
         fingerprint="-".join(filter(None, ["gr", model.kernel_path, *number_types, digest])),
-        overlaps=on_gpu and not model.fallback and model.task == "generate",  # The others need the host within a step.
+        # The others need the host within a step, and a pipeline's picks are on another GPU than its first stage.
+        overlaps=on_gpu and not model.fallback and model.task == "generate" and layout.pipeline == 1,
         eviction_policy=options.cache_eviction_policy,
         retention_share=options.cache_retention_share,
-        tiering=tier_sizes.plan_tiers(options, model, (kv_pages, state_slots)),
+        tiering=tier_sizes.plan_tiers(options, whole, (kv_pages, state_slots)),
         device=hardware.device,
         lasting_arena=hardware.lasting_arena,
         adapter_slots=min(options.max_loras, options.max_loras if options.lora_folder else len(options.lora_modules)),
         speculation=_speculation(options, model),
         step_patches=options.max_num_encoder_input_tokens or step_tokens,
         encoded_tokens=_encoded_tokens(options, model),
+        layout=layout,
     )
+
+
+def _in_one_memory(model: ModelInfo, hardware: Hardware) -> ModelInfo:
+    """The host holds every rank's share. GPUs hold one each, and as many pages as fit beside the largest."""
+    if not (hardware.gpu and model.shares):
+        return model
+    return replace(model, **{name: max(getattr(share, name) for share in model.shares) for name in _SIZES})
 
 
 def _context_tokens(options: Options, model: ModelInfo) -> int:
@@ -164,7 +214,8 @@ def _room(options: Options, model: ModelInfo, hardware: Hardware) -> tuple[int, 
         )
     encoded_bytes = _encoded_tokens(options, model) * model.senses.token_bytes if model.senses else 0
     if not (gpu := hardware.gpu):
-        return hardware.available_bytes - host_tier_bytes, _HEADROOM_BYTES + encoded_bytes
+        ranks_bytes = (options.layout.cast_ranks - 1) * _RANK_BYTES + options.layout.tensor * encoded_bytes
+        return hardware.available_bytes - host_tier_bytes, _HEADROOM_BYTES + ranks_bytes
     share = 1.0 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
     executors = 2 if hardware.lasting_arena else 1  # The second is the standby.
     overhead_bytes = executors * gpu.executor_bytes + model.cache_bytes(1, 1) + encoded_bytes

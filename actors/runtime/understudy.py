@@ -1,4 +1,4 @@
-"""An actor's understudy: a process that has done the imports and the slow loading, and forks each incarnation."""
+"""An actor's understudy: a process that has done the imports and forks each incarnation."""
 
 import ctypes
 import faulthandler
@@ -6,10 +6,9 @@ import gc
 import os
 import shutil
 import signal
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,7 +22,6 @@ from msgspec.structs import replace
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, StartError, import_core
-from greenroom.actors.runtime.fates import ended_early
 from greenroom.actors.runtime.gateway_shell import GatewayShell
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.logs import about_cast, configure_logs, describe
@@ -38,8 +36,6 @@ from greenroom.models.errors import ModelError
 log = structlog.get_logger()
 
 Load = Callable[[Setup, Board, Callable[[Loading], None], Callable[[Claim], int]], tuple[Plan, Arena | None]]
-
-_PROGRESS_INTERVAL_S = 5.0
 
 
 class Understudy:
@@ -75,57 +71,21 @@ class Understudy:
         core.preload(setup)
         gc.freeze()  # The collector has been off since the entrance, and need never look at what the imports made.
         gc.enable()
-        if setup.plan is None and (load := getattr(core, "load", None)):
-            self._load(load, setup)
         _shrink()
         self._link.send(Ready())
         while True:
             command, fds = self._link.wait()
             if not isinstance(command, Fork):
                 return
-            link_fd, board_fd, *arena_fds = fds
-            self._fork(core, replace(setup, arena_fds=tuple(arena_fds)), command.plan, link_fd, board_fd)
+            link_fd, board_fd, *memory_fds = fds
+            own = replace(command.setup or setup, actor=setup.actor, implementation=setup.implementation)
+            if memory_fds:
+                own = replace(own, frames_fd=memory_fds[0], arena_fds=tuple(memory_fds[1:]))
+            self._fork(core, own, link_fd, board_fd)
             for fd in fds:
                 os.close(fd)
 
-    def _load(self, load: Load, setup: Setup) -> None:
-        """In a fork, since a process that has used a GPU can have no forks that do."""
-        understudy_pid = os.getpid()
-        if loader := os.fork():
-            if exit_code := os.waitstatus_to_exitcode(os.waitpid(loader, 0)[1]):
-                raise StartError(ended_early("loader", exit_code))
-            return
-        status = 1
-        try:
-            signal.signal(signal.SIGCONT, signal.SIG_DFL)
-            signal_when_parent_dies(signal.SIGKILL)
-            if os.getppid() == understudy_pid:
-                set_name("gr-loader")
-                threading.Thread(target=self._pass_on_progress, args=(board := Board(),), daemon=True).start()
-                plan, arena = load(setup, board, self._link.send, self._claim)
-                self._link.send(Loaded(plan), arena or ())
-                status = 0
-        except Exception as error:
-            self._link.send(_refusal(error))
-        finally:
-            os._exit(status)
-
-    def _claim(self, claim: Claim) -> int:
-        self._link.send(claim)
-        allowance, _ = self._link.wait()
-        if not isinstance(allowance, Allowance):
-            raise StartError("the supervisor has gone")
-        return allowance.total_bytes
-
-    def _pass_on_progress(self, board: Board) -> None:
-        """The supervisor gives up on a loader that is silent, as one that compiles kernels would be for minutes."""
-        while True:
-            seen = board.progress
-            time.sleep(_PROGRESS_INTERVAL_S)
-            if board.progress != seen:
-                self._link.send(Loading(1.0))
-
-    def _fork(self, core: type[Core[Any]], setup: Setup, plan: Plan | None, link_fd: int, board_fd: int) -> None:
+    def _fork(self, core: type[Core[Any]], setup: Setup, link_fd: int, board_fd: int) -> None:
         """Fork twice, so that the supervisor adopts the actor: only a parent can reap it and learn how it died."""
         if go_between := os.fork():
             os.waitpid(go_between, 0)
@@ -137,14 +97,14 @@ class Understudy:
             if os.fork() == 0:
                 while os.getppid() == go_between:
                     time.sleep(0.0002)
-                self._act(core, setup, plan, Link.inherit(link_fd), board_fd)
+                self._act(core, setup, Link.inherit(link_fd), board_fd)
             status = 0
         except BaseException as error:
             log.error("crashed", error=describe(error))
         finally:
             os._exit(status)
 
-    def _act(self, core_type: type[Core[Any]], setup: Setup, plan: Plan | None, link: Link, board_fd: int) -> None:
+    def _act(self, core_type: type[Core[Any]], setup: Setup, link: Link, board_fd: int) -> None:
         signal_when_parent_dies(signal.SIGKILL)
         if os.getppid() != self._supervisor_pid:
             return
@@ -156,12 +116,28 @@ class Understudy:
         with suppress(OSError):  # A core dump that held the arena would put off recovery for as long as it took.
             Path("/proc/self/coredump_filter").write_text("0x11")
         link.send(Born(os.getpid()))
-        address, board = address_of(self._run_folder, os.getpid()), Board(board_fd)
+        if self._actor is not Actor.GATEWAY:
+            about_rank = {"rank": setup.rank.number} if setup.rank.layout.cast_ranks > 1 else {}
+            structlog.contextvars.bind_contextvars(**about_cast(setup), **about_rank)
+        among_peers = getattr(core_type, "among_peers", nullcontext)
         try:
-            core = plan and core_type.build(setup, plan, board)
+            with among_peers():
+                play = self._prepare(core_type, setup, link, Board(board_fd))
         except Exception as error:
             link.send(_refusal(error))
             return
+        with among_peers():
+            play()
+
+    def _prepare(self, core_type: Any, setup: Setup, link: Link, board: Board) -> Callable[[], object]:
+        """Returns the rest of the process's life. Only the executor's class can load, or has ranks."""
+        plan, address = setup.plan, address_of(self._run_folder, os.getpid())
+        if self._actor is Actor.EXECUTOR and not plan:
+            _load(core_type.load, setup, link, board)
+            return link.wait  # The first rank to end would take the others with it.
+        if setup.rank.number:
+            return partial(core_type.build_follower(setup, plan, board).run, link)
+        core = plan and core_type.build(setup, plan, board)
 
         async def act() -> None:
             shell = (
@@ -172,7 +148,7 @@ class Understudy:
             link.send(Ready(address))
             await shell.run()
 
-        anyio.run(act, backend_options={"use_uvloop": True})
+        return partial(anyio.run, act, backend_options={"use_uvloop": True})
 
     def _exit(self) -> NoReturn:
         """If the supervisor has been killed, there is nobody else to remove its sockets."""
@@ -184,13 +160,30 @@ class Understudy:
         os._exit(0)
 
 
+def _load(load: Load, setup: Setup, link: Link, board: Board) -> None:
+    def report(news: Loading) -> None:
+        board.advance()
+        link.send(news)
+
+    def claim(claim: Claim) -> int:
+        link.send(claim)
+        allowance, _ = link.wait()
+        if not isinstance(allowance, Allowance):
+            raise StartError("the supervisor has gone")
+        return allowance.total_bytes
+
+    set_name("gr-loader")
+    plan, arena = load(setup, board, report, claim)
+    link.send(Loaded(plan), arena or ())
+
+
 def _refusal(error: Exception) -> Refused:
     expected = isinstance(error, StartError | ModelError)
     return Refused(" ".join((str(error) if expected else f"{describe(error)}: {error}").split())[:2000])
 
 
 def _shrink() -> None:
-    """Give back what loading used, and keep the collector off the rest, so that forks go on sharing it."""
+    """Give back what the imports used, and keep the collector off the rest, so that forks go on sharing it."""
     gc.collect()
     gc.freeze()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any
@@ -17,7 +18,7 @@ from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.cli.launch import launch
 from greenroom.gateway.cli.streams import StreamError, Transcript, open_session, read_stream
 from greenroom.messages.cast import Actor
-from greenroom.messages.control import ListProcesses, Processes
+from greenroom.messages.control import ListProcesses, Processes, ProcessRow
 
 _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SUBJECTS = ("a lighthouse keeper", "the last train home", "a robot who gardens", "a map with a mistake in it")
@@ -57,13 +58,15 @@ def chaos(
             raise CommandError(f"a stream was lost, with --seed {seed}: {error}") from error
 
 
-def signal_actor(port: int, actor: Actor, number: int, model: str | None = None) -> int | None:
-    """Returns the pid that was signalled, or None if the actor is between incarnations."""
+def signal_actor(port: int, actor: Actor, number: int, model: str | None = None, turn: int = 0) -> ProcessRow | None:
+    """Returns the process that was signalled, or None if the actor is between incarnations. Ranks take turns."""
     with connect(port) as server:
         rows = server.ask(ListProcesses(), Processes).rows
-    with suppress(ProcessLookupError, StopIteration):
-        os.kill(pid := next(row.pid for row in rows if row.actor == actor and row.model in (None, model)), number)
-        return pid
+    rows = tuple(row for row in rows if row.actor == actor and row.model in (None, model))
+    if ranks := [row for row in rows if row.replica == rows[0].replica]:
+        with suppress(ProcessLookupError):
+            os.kill((row := ranks[turn % len(ranks)]).pid, number)
+            return row
     return None
 
 
@@ -105,14 +108,16 @@ async def _show(url: str, port: int, model: str, kills: int, streams: int, seed:
 
 
 async def _kill(port: int, model: str, kills: int, rng: random.Random, advanced: asyncio.Event) -> None:
+    turns: Counter[Actor] = Counter()
     while kills:
         for _ in range(rng.randint(5, 20)):
             advanced.clear()
             await advanced.wait()
         actor, number = rng.choice(VICTIMS), rng.choice(_SIGNALS)
-        if signal_actor(port, actor, number, model):
+        if row := signal_actor(port, actor, number, model, turns[actor]):
+            turns[actor] += 1
             kills -= 1
-            note = f"[{number.name} {actor}]"
+            note = f"[{number.name} {actor}{'' if row.rank is None else f' {row.rank}'}]"
             print(typer.style(note, fg="red") if sys.stdout.isatty() else note, end="", flush=True)
 
 

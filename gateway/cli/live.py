@@ -36,15 +36,14 @@ def ps(port: Port = 8000, as_json: Annotated[bool, typer.Option("--json", help="
     if as_json:
         print(to_json([{**msgspec.to_builtins(row), "memory_bytes": proportional_bytes(row.pid)} for row in rows], 2))
         return
-    table = [("ACTOR", "PID", "EPOCH", "RESTARTS", "QUEUE", "MEMORY", "MODEL" * any(row.model for row in rows))]
-    replicas = ["REPLICA", *("-" if row.replica is None else row.replica for row in rows)]
-    replicated = any(row.replica is not None for row in rows)
+    places = [name for name in ("replica", "role", "rank") if any(getattr(row, name) is not None for row in rows)]
+    heads = ("ACTOR", "PID", "EPOCH", "RESTARTS", "QUEUE", "MEMORY", *map(str.upper, places))
+    line = "{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}" + "{:>9}" * len(places) + "  {}"
+    print(line.format(*heads, "MODEL" * any(row.model for row in rows)).rstrip())
     for row in rows:
-        pid, epoch, restarts, queue = ("-" if n is None else str(n) for n in msgspec.structs.astuple(row)[1:5])
-        table.append((row.actor, pid, epoch, restarts, queue, size(proportional_bytes(row.pid)), row.model or ""))
-    for (*line, model), replica in zip(table, replicas, strict=True):
-        cast = f"{replica:>9}" * replicated + f"  {model}"
-        print("{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}{}".format(*line, cast).rstrip())
+        numbers = (row.pid, row.epoch, row.restarts, row.queue_depth, size(proportional_bytes(row.pid)))
+        cells = ("-" if cell is None else cell for cell in (*numbers, *(getattr(row, name) for name in places)))
+        print(line.format(row.actor, *cells, row.model or "").rstrip())
 
 
 def swap(

@@ -25,6 +25,8 @@ _FOR_A_PUBLIC_SERVER = (
     "kv_events_config",
     "data_parallel_size",
     "routing_policy",
+    "prefill_replicas",
+    "kv_transport",
     "lazy_load",
     "idle_timeout",
     "load_timeout",

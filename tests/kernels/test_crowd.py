@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import pytest
 import torch
 
 from greenroom.actors.runtime.supervisor import crowding
@@ -12,15 +11,24 @@ from greenroom.messages.config import Options
 from tests.kernels.programs import packed, program
 
 
-@pytest.mark.parametrize(("threads", "crowded"), [([None], False), ([8], False), ([2, 2], False), ([1, None], True)])
-def test_casts_are_a_crowd_only_if_they_have_more_threads_than_cores(monkeypatch, threads, crowded):
+def test_executors_are_a_crowd_only_while_they_have_more_threads_than_cores(monkeypatch):
     monkeypatch.setattr(crowding, "usable_cores", lambda: 4)
-    assert bool(crowding.crowding_variables([Options(threads=count) for count in threads])) == crowded
+    crowd = crowding.Crowd()
+    for casts, crowded in (
+        ([Options()], False),
+        ([Options(), Options(threads=1)], True),
+        ([Options(threads=8)], False),
+        ([Options(threads=2, tensor_parallel_size=3)], True),
+        ([Options(threads=2)] * 2, False),
+    ):
+        crowd.count(casts)
+        assert any(Path(crowd.variables[crowding.VARIABLE]).read_bytes()[8:]) == crowded
 
 
 def test_two_pools_count_their_work_in_one_place_and_lose_no_tile(monkeypatch):
     monkeypatch.setattr(crowding, "usable_cores", lambda: 2)
-    ((name, path),) = crowding.crowding_variables([Options(), Options()]).items()
+    (crowd := crowding.Crowd()).count([Options(), Options()])
+    ((name, path),) = crowd.variables.items()
     monkeypatch.setenv(name, path)
     programs, totals = [program(runnable_paths()[0], 3, threads=3) for _ in range(2)], []
     for ops in programs:

@@ -6,7 +6,7 @@ from greenroom.messages.sessions import Letter, Packet
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
 WITHIN_A_SERVER = CoreMessage | ControlMessage | Post | Probe | Receipt
-DIGESTS = {1: "c6f4ee3e89604484"}
+DIGESTS = {1: "4a9c74115feefdc8"}
 
 
 def without_prose(schema):

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -19,21 +19,8 @@ from greenroom.actors.runtime.fence import wait_for_exit
 from greenroom.actors.runtime.link import Link
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Member
-from greenroom.messages.config import Plan
-from greenroom.messages.control import (
-    Allowance,
-    Born,
-    Claim,
-    Engage,
-    Fork,
-    Hello,
-    Loaded,
-    Loading,
-    Ping,
-    Ready,
-    Refused,
-    Setup,
-)
+from greenroom.messages.control import Born, Engage, Fork, Hello, Ping, Ready, Refused, Setup
+from greenroom.messages.layout import Rank
 from greenroom.messages.wire import MESSAGE_VERSION
 
 log = structlog.get_logger()
@@ -48,9 +35,6 @@ _START_TIMEOUT_S = 120.0  # With no sign of progress. Loading and compiling give
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 # A library that asks torch whether there is a GPU would otherwise initialize CUDA, which then fails in every fork.
 _SAFE_TO_FORK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TOKENIZERS_PARALLELISM": "false"}
-
-# It is given any descriptors that came with the news, and answers a Claim.
-Report = Callable[[Claim | Loading | Loaded, list[int]], Awaitable[Allowance | None]]
 
 
 class Script(NamedTuple):
@@ -68,16 +52,19 @@ class Child:
         self.link = link
         self.board = board
         self.ledger_boards: list[Board] = []  # A gateway's progress is also that of its ledgers.
+        self.rank: Rank | None = None  # Of an executor that isn't alone.
+        self.peers: Sequence[Child] = ()  # Those that it may be waiting for.
         self.started = False
         self.address = ""
         self.member: Member | None = None  # Set once it is cued.
         self.on_trial = False  # It has been swapped in, and has yet to carry a request.
         self.exit_code: int | None = None  # Negative for a signal.
         self.gone = anyio.Event()
+        self.hung = False
         self._seen_progress = -1
         self._still_looks = 0
         self._stopped_looks = 0
-        self._hung = False
+        self._pinged = False
 
     @property
     def alive(self) -> bool:
@@ -89,15 +76,24 @@ class Child:
 
     @property
     def killed_from_outside(self) -> bool:
-        return not (self.own_fault or self._hung)
+        return not (self.own_fault or self.hung)
 
     @property
     def fate(self) -> str:
-        return "a hang" if self._hung else fate_of(self.exit_code or 0)
+        return "a hang" if self.hung else fate_of(self.exit_code or 0)
+
+    @property
+    def progress(self) -> int:
+        return sum(board.progress for board in (self.board, *self.ledger_boards) if board)
 
     def kill(self) -> None:
         if self.alive:  # Until it is reaped, its pid can't be anyone else's.
             os.kill(self.pid, signal.SIGKILL)
+
+    def abandon(self) -> None:
+        """For one that will never be started."""
+        self.kill()
+        self.link.close()
 
     def tell(self, message: Message, fds: Sequence[int] = (), link: Link | None = None) -> None:
         """A child that can't be told would go on with a stale roster, so it is replaced."""
@@ -118,54 +114,63 @@ class Child:
         stopped = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
         self._stopped_looks = self._stopped_looks + 1 if stopped and stopped.si_code == os.CLD_STOPPED else 0
         if self.board and self.started:
-            progress = sum(board.progress for board in (self.board, *self.ledger_boards))
-            self._still_looks = self._still_looks + 1 if progress == self._seen_progress else 0
-            self._seen_progress = progress
+            self._note_progress()
         patience_looks = round(hang_timeout_s / LOOK_INTERVAL_S)
-        self._hung = self._hung or self._still_looks >= patience_looks
-        if self._hung or self._stopped_looks >= 2:
-            log.warning("hung" if self._hung else "stopped", child=self.name, pid=self.pid)
+        self.hung = self.hung or self._still_looks >= patience_looks
+        if self.hung or self._stopped_looks >= 2:
+            about = {"rank": self.rank.number} if self.rank else {}
+            log.warning("hung" if self.hung else "stopped", child=self.name, pid=self.pid, **about)
             self.kill()
         elif self._still_looks == patience_looks // 2:  # Perhaps it is only idle.
+            self._pinged = True
             self.tell(Ping())
+
+    def _note_progress(self) -> None:
+        """Its work speaks for the peers that may be waiting for it. Its answer to a ping speaks only for itself."""
+        if self._seen_progress == (progress := self.progress):
+            self._still_looks += 1
+            return
+        for child in (self, *(() if self._pinged else self.peers)):
+            child._still_looks = 0
+        self._seen_progress, self._pinged = progress, False
 
 
 class Children:
     def __init__(self, tasks: TaskGroup, run_folder: Path, hang_timeout_s: float, variables: Mapping[str, str]) -> None:
         self.alive: list[Child] = []
         self._variables = variables
-        self._tasks = tasks
+        self.tasks = tasks
         self._run_folder = run_folder
         self._hang_timeout_s = hang_timeout_s
         self._unborn = 0
 
-    async def start_understudy(
-        self, setup: Setup, script: Script, cast: int | None = None, report: Report | None = None
-    ) -> Child:
+    async def start_understudy(self, setup: Setup, script: Script, cast: int | None = None) -> Child:
         with _short_of_resources(setup.actor):
             child = self._spawn(setup, script, cast)
         with _starting(child):
-            hello, _ = await _expect(child, Hello)
+            hello, _ = await expect(child, Hello)
             if hello.message_version != MESSAGE_VERSION:
                 raise StartError(
                     f"{script.implementation} speaks message version {hello.message_version}, and this server "
                     f"speaks {MESSAGE_VERSION}"
                 )
             child.tell(setup)
-            while True:
-                news, fds = await _expect(child, Message)
-                if not (report and isinstance(news, Claim | Loading | Loaded)):
-                    break
-                if answer := await report(news, fds):
-                    child.tell(answer)
+            await expect(child, Ready)
         return child
 
-    async def fork(
-        self, understudy: Child, name: str, plan: Plan | None = None, arena_fds: Sequence[int] = ()
-    ) -> Child:
+    async def fork(self, understudy: Child, name: str, setup: Setup | None = None, fds: Sequence[int] = ()) -> Child:
         """Returns a process that has built its core, and stands by for its cue."""
+        child = await self.beget(understudy, name, understudy.cast, setup, fds)
+        with _starting(child):
+            await get_ready(child)
+        return child
+
+    async def beget(
+        self, understudy: Child, name: str, cast: int | None, setup: Setup | None, fds: Sequence[int]
+    ) -> Child:
+        """Returns a process that has only just been forked."""
         with _short_of_resources(name):
-            link, board = understudy.hand_over(Fork(plan), arena_fds)
+            link, board = understudy.hand_over(Fork(setup), fds)
         born = None
         self._unborn += 1
         try:
@@ -181,9 +186,8 @@ class Children:
             with anyio.move_on_after(LOOK_INTERVAL_S):  # If it is dying, the next try must not take it for alive.
                 await understudy.gone.wait()
             raise StartError(f"the {understudy.name} could not fork")
-        child = self._adopt(Child(name, born.pid, link, board, understudy.cast))
-        with _starting(child):
-            child.address = (await _expect(child, Ready))[0].address
+        child = self._adopt(Child(name, born.pid, link, board, cast))
+        child.rank = setup.rank if setup and setup.rank.layout.ranks > 1 else None
         return child
 
     async def end(self, cast: int) -> None:
@@ -212,7 +216,7 @@ class Children:
 
     def _spawn(self, setup: Setup, script: Script, cast: int | None) -> Child:
         link, theirs = Link.pair()
-        fds = [fd for fd in (theirs.fileno(), setup.listener_fd, setup.frames_fd) if fd >= 0]
+        fds = [fd for fd in (theirs.fileno(), setup.listener_fd) if fd >= 0]
         arguments = [setup.actor, script.implementation, theirs.fileno(), os.getpid(), self._run_folder]
         with theirs:
             pid = os.posix_spawn(
@@ -226,7 +230,7 @@ class Children:
 
     def _adopt(self, child: Child) -> Child:
         self.alive.append(child)
-        self._tasks.start_soon(self._reap, child)
+        self.tasks.start_soon(self._reap, child)
         return child
 
     async def _reap(self, child: Child) -> None:
@@ -273,15 +277,19 @@ def _starting(child: Child) -> Iterator[None]:
         if not child.alive:
             raise StartError(f"the {child.name} ended as it started, with {child.fate}")
     except BaseException:
-        child.kill()
-        child.link.close()
+        child.abandon()
         raise
     child.started = True
 
 
-async def _expect(child: Child, kind: type[Expected]) -> tuple[Expected, list[int]]:
-    seen = None
-    while seen != (seen := child.board.progress if child.board else 0):
+async def get_ready(child: Child) -> None:
+    child.address = (await expect(child, Ready))[0].address
+
+
+async def expect(child: Child, kind: type[Expected]) -> tuple[Expected, list[int]]:
+    """The next message of a child that is starting, with its descriptors. Raises StartError."""
+    seen, name = None, f"{child.name} of {child.rank}" if child.rank else child.name
+    while seen != (seen := sum(one.progress for one in (child, *child.peers))):
         with anyio.move_on_after(_START_TIMEOUT_S):
             message, fds = await child.link.receive_with_fds()
             if isinstance(message, Refused):
@@ -289,5 +297,5 @@ async def _expect(child: Child, kind: type[Expected]) -> tuple[Expected, list[in
             if isinstance(message, kind):
                 return message, fds
             await child.gone.wait()
-            raise StartError(ended_early(child.name, child.exit_code or 0))
-    raise StartError(f"the {child.name} made no progress in starting for {_START_TIMEOUT_S:.0f} s")
+            raise StartError(ended_early(name, child.exit_code or 0))
+    raise StartError(f"the {name} made no progress in starting for {_START_TIMEOUT_S:.0f} s")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import anyio
 import structlog
@@ -17,6 +18,7 @@ from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.rendezvous import address_of
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Script
+from greenroom.actors.runtime.supervisor.ensemble import Ensemble
 from greenroom.actors.runtime.supervisor.role import Role
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.kernels.memfd import create_memfd
@@ -61,6 +63,7 @@ class Company:
         number: int,
         setup: Setup,
         scripts: Mapping[Actor, Script],
+        ensemble: Ensemble,
         report: Callable[[Claim | Loading | Loaded], Awaitable[Allowance | None]],
     ) -> None:
         """`setup` has what is common to all its actors."""
@@ -68,28 +71,37 @@ class Company:
         self.number = number
         self.setup = setup
         self.casting = Casting()
-        self.roles = {actor: Role(self, actor, script) for actor, script in scripts.items()}
+        self.castings = [self.casting]
+        self.ensemble = ensemble
+        self.roles: dict[Actor, Role[Any]] = {
+            actor: ensemble.role if actor is Actor.EXECUTOR else Role(self, actor, script)
+            for actor, script in scripts.items()
+        }
         self.seats: list[Seat] = []
         self.leaving = False
+        self.arenas: list[list[int]] = [[] for _ in range(setup.options.layout.cast_ranks)]
+        self.frames_fd = create_memfd("frames")  # It is given its size once there is a plan.
         self._tasks = tasks
         self._report = report
-        self._arena_fds: list[int] = []
-        self._frames_fd = create_memfd("frames")  # It is given its size once there is a plan.
+        hosts = ensemble.join(self)
+        self._kept_roles = [role for role in self.roles.values() if hosts or role is not ensemble.role]
         self._verdict = Verdict(0)
 
     async def load(self) -> None:
         """Returns once the arena is full."""
         self._tasks.start_soon(self._keep_watch)
+        self._tasks.start_soon(self.ensemble.hold_together)
         async with anyio.create_task_group() as starts:
-            for role in self.roles.values():
-                starts.start_soon(role.prepare)
+            for role in self._kept_roles:
+                starts.start_soon(self.ensemble.load if role is self.ensemble.role else role.prepare)
+        await self.ensemble.wait_until_loaded()
 
     async def open(self, patience_s: float = math.inf) -> None:
         """Returns once a request has been through every actor, which takes a gateway."""
         async with anyio.create_task_group() as starts:
-            for role in self.roles.values():
+            for role in self._kept_roles:
                 starts.start_soon(role.open)
-        for role in self.roles.values():
+        for role in self._kept_roles:
             self._tasks.start_soon(role.run)
         with anyio.move_on_after(patience_s):
             while self.casting.problem == STARTING:
@@ -113,12 +125,13 @@ class Company:
             while any(seat.board.queue_depth for seat in self.seats_of(Actor.KV_MANAGER)):  # noqa: ASYNC110
                 await anyio.sleep(0.01)
 
-    async def strike(self) -> None:
+    async def strike(self, problem: str | None) -> None:
         """Call this once its tasks have ended. When it returns, its processes and its memory have gone."""
+        self.ensemble.leave(self, problem)
         for seat in list(self.seats):
             self.see_off(seat.child, died=False)
         await self.stage.children.end(self.number)
-        for fd in (self._frames_fd, *self._arena_fds):
+        for fd in (self.frames_fd, *(fd for arena in self.arenas for fd in arena)):
             os.close(fd)
 
     @property
@@ -133,16 +146,22 @@ class Company:
         return next((seat for seat in self.seats if seat.child is child), None)
 
     async def start_understudy(self, actor: Actor, script: Script) -> Child:
-        frames_fd = self._frames_fd if actor in (Actor.EXECUTOR, Actor.KV_MANAGER) else -1
-        setup = replace(self.setup, actor=actor, implementation=script.implementation, frames_fd=frames_fd)
-        return await self.stage.children.start_understudy(setup, script, self.number, self._hear_of_loading)
+        setup = replace(self.setup, actor=actor, implementation=script.implementation)
+        return await self.stage.children.start_understudy(setup, script, self.number)
 
     async def fork(self, understudy: Child, actor: Actor) -> Child:
         plan = self.setup.plan
         assert plan
-        moves_pages = actor is Actor.KV_MANAGER and plan.tiering and plan.shares_cache
-        arena_fds = self._arena_fds if actor is Actor.EXECUTOR or moves_pages else ()
-        return await self.stage.children.fork(understudy, f"{actor}_standby", plan, arena_fds)
+        arena_fds = self.arenas[0] if plan.tiering and plan.shares_cache else ()
+        fds = [self.frames_fd, *arena_fds] if actor is Actor.KV_MANAGER else []
+        return await self.stage.children.fork(understudy, f"{actor}_standby", self.setup, fds)
+
+    async def hear_of_loading(self, news: Claim | Loading | Loaded) -> Allowance | None:
+        if isinstance(news, Loaded):
+            self.setup = replace(self.setup, plan=news.plan)
+            os.ftruncate(self.frames_fd, news.plan.frame_bytes)
+            self.casting.lasting_arena = news.plan.lasting_arena
+        return await self._report(news)
 
     def cue(self, child: Child, actor: Actor) -> None:
         assert child.board
@@ -205,13 +224,6 @@ class Company:
         self._tasks.start_soon(self._listen, seat)
         self.announce()
 
-    async def _hear_of_loading(self, news: Claim | Loading | Loaded, fds: list[int]) -> Allowance | None:
-        if isinstance(news, Loaded):
-            self.setup, self._arena_fds = replace(self.setup, plan=news.plan), fds
-            os.ftruncate(self._frames_fd, news.plan.frame_bytes)
-            self.casting.lasting_arena = news.plan.lasting_arena
-        return await self._report(news)
-
     async def _listen(self, seat: Seat) -> None:
         while news := await seat.link.receive():
             # A gateway that drains has canaries too, but they say nothing of its successor.
@@ -236,7 +248,7 @@ class Company:
         while True:
             for _ in range(_RETRY_CANARY_LOOKS):
                 await anyio.sleep(LOOK_INTERVAL_S)
-                for role in self.roles.values():
+                for role in self._kept_roles:
                     role.look()
             if self.casting.problem not in (None, STARTING):
                 log.error("not serving", reason=self.casting.problem)

@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from typing import Any
 
 import anyio
 import structlog
@@ -124,6 +125,8 @@ async def _rescale(command: Scale | Roll, house: House) -> Done:
     options = _find(house, command.model)[0].setup.options
     if house.private or options.unloads:
         raise Refusal("an Engine's model can't have replicas, nor can one with --lazy-load or --idle-timeout")
+    if options.layout.replicas > 1:
+        raise Refusal("with --enable-expert-parallel these replicas share their experts, so none can join or leave")
     if isinstance(command, Scale) and not 1 <= command.replicas <= MAX_REPLICAS:
         raise Refusal(f"a model has from 1 to {MAX_REPLICAS} replicas")
     if house.rescaling:
@@ -150,6 +153,10 @@ async def _swap(command: Swap, house: House) -> Done:
             raise Refusal("there is one gateway for all the replicas: leave out --replica")
         return await swap_in(command, house.doors.role)
     shows, notes = _find(house, command.model, command.replica), []
+    if command.actor is Actor.EXECUTOR and shows[0].setup.options.layout.replicas > 1:
+        if command.replica is not None:
+            raise Refusal("with --enable-expert-parallel the replicas' executors run as one: leave out --replica")
+        return await _swap_within(command, shows[0])
     for show in shows:
         where = f"replica {show.setup.replica}: " * (len(shows) > 1)
         try:
@@ -166,7 +173,7 @@ async def _swap_within(command: Swap, show: Show) -> Done:
         return await swap_in(command, show.company.roles[command.actor])
 
 
-async def swap_in(command: Swap, role: Role) -> Done:
+async def swap_in(command: Swap, role: Role[Any]) -> Done:
     script = Script(command.implementation, command.search_path) if command.implementation else role.script
     try:
         newcomer = await role.swap(script)
@@ -207,7 +214,9 @@ def _rows(house: House) -> list[ProcessRow]:
     for company in (None, *(show.company for show in house.shows if show.company)):
         replica = company.setup.replica if company and company.setup.options.name in replicated else None
         children = [child for child in house.stage.children.alive if child.cast == (company and company.number)]
-        rows += sorted((replace(_row(child, house, company), replica=replica) for child in children), key=_ring_order)
+        role = company.setup.options.role_of() if company else None
+        own = (replace(_row(one, house, company), replica=replica, role=role, rank=_rank(one)) for one in children)
+        rows += sorted(own, key=_ring_order)
     return sorted(rows, key=lambda row: row.epoch is None)
 
 
@@ -223,6 +232,10 @@ def _row(child: Child, house: House, company: Company | None) -> ProcessRow:
     implementation = role.script.implementation if child.name == actor else None
     restarts = casting.restarts[actor]
     return ProcessRow(child.name, child.pid, child.member.epoch, restarts, queue_depth, implementation, model)
+
+
+def _rank(child: Child) -> int | None:
+    return child.rank.number if child.rank and child.rank.layout.cast_ranks > 1 else None
 
 
 def _ring_order(row: ProcessRow) -> int:

@@ -22,8 +22,9 @@ from greenroom.actors.runtime.machine import usable_cores
 from greenroom.actors.runtime.planning import size
 from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Children, Script
 from greenroom.actors.runtime.supervisor.company import IMPLEMENTATIONS, Company
-from greenroom.actors.runtime.supervisor.crowding import crowding_variables
+from greenroom.actors.runtime.supervisor.crowding import Crowd
 from greenroom.actors.runtime.supervisor.doors import Doors
+from greenroom.actors.runtime.supervisor.ensemble import Ensemble
 from greenroom.actors.runtime.supervisor.listener import start_listening, url_of
 from greenroom.actors.runtime.supervisor.repertory import Allow, Booking, Phase, Repertory, Start, Stop
 from greenroom.actors.runtime.supervisor.role import TRY_OUT_S
@@ -36,7 +37,6 @@ from greenroom.messages.tiers import ReplicaRole
 log = structlog.get_logger()
 
 _PROBLEM_CHARACTERS = 400  # A bill has to fit in one packet.
-_ONE_GPU = "--data-parallel-size, scale and roll can't give each replica a GPU: use --device cpu, or a server for each"
 
 
 class Announcer(Protocol):
@@ -117,7 +117,8 @@ class House:
         self.rescaling = False
         self.listed = {options.name: options for options, _ in models}
         self.url = url_of(listener, "https" if server.ssl_certfile else "http")
-        children = Children(tasks, run_folder, server.hang_timeout, crowding_variables(all_options))
+        self._crowd = Crowd()
+        children = Children(tasks, run_folder, server.hang_timeout, self._crowd.variables)
         self.stage = Stage(children, run_folder, self._review)
         self._repertory = Repertory(all_options)
         scripts = {actor: Script(path) for actor, path in IMPLEMENTATIONS.items()}
@@ -197,6 +198,7 @@ class House:
             else:
                 show.order = order
                 show.ordered.set()
+        self._crowd.count([show.booking.options for show in self.shows if show.company])
         self.doors.show(self.bill())
 
     async def _run(self, show: Show) -> None:
@@ -206,7 +208,8 @@ class House:
         try:
             async with anyio.create_task_group() as tasks:
                 report = partial(self._hear_of_loading, show, tasks.cancel_scope)
-                company = Company(self.stage, tasks, next(self._cast_numbers), show.setup, show.scripts, report)
+                number, ensemble = next(self._cast_numbers), self._ensemble_for(show)
+                company = Company(self.stage, tasks, number, show.setup, show.scripts, ensemble, report)
                 show.company = company
                 await self._perform(show, company)
                 tasks.cancel_scope.cancel()
@@ -217,7 +220,7 @@ class House:
             if company in self.doors.companies:
                 self.doors.companies.remove(company)
             show.scripts = company.scripts
-            await company.strike()
+            await company.strike(problem)
         if problem and (self.ready or len(self.shows) > 1):
             log.error("could not load", reason=problem)
         elif self.ready:
@@ -227,6 +230,12 @@ class House:
         show.joining = False
         self._repertory.ended(show.booking, time.monotonic(), problem)
         self.stage.changed()
+
+    def _ensemble_for(self, show: Show) -> Ensemble:
+        for other in self.replicas_of(show.name):
+            if other.company and other.company.ensemble.has_room:
+                return other.company.ensemble
+        return Ensemble(self.stage, show.booking.options.layout, show.scripts[Actor.EXECUTOR])
 
     async def _perform(self, show: Show, company: Company) -> None:
         started_s = time.monotonic()
@@ -245,8 +254,6 @@ class House:
         self, show: Show, scope: anyio.CancelScope, news: Claim | Loading | Loaded
     ) -> Allowance | None:
         if isinstance(news, Claim):
-            if news.on_gpu and len(self.replicas_of(show.name)) > 1:
-                raise StartError(_ONE_GPU)
             self._repertory.claimed(show.booking, news)
             order = await self._next_order(show)
             if isinstance(order, Allow):
@@ -280,7 +287,8 @@ class House:
 
 
 def _with_its_cores(options: Options, replicas: int) -> Options:
-    return options if options.threads or replicas == 1 else replace(options, threads=usable_cores() // replicas or 1)
+    pools = replicas * options.layout.cast_ranks
+    return options if options.threads or pools == 1 else replace(options, threads=usable_cores() // pools or 1)
 
 
 def _listing(replicas: list[Show]) -> Listing:

@@ -100,7 +100,7 @@ class Repertory:
         self.bookings = [Booking(options) for options in models]
         self._given_bytes = models[0].memory_budget_bytes
         self._turn_s = models[0].load_timeout * _TURN_SHARE
-        self._budgets: dict[bool, int] = {}  # The host's and the GPU's.
+        self._budgets: dict[bool, int] = {}  # The host's, and each GPU's.
 
     def book(self, options: Options) -> Booking:
         self.bookings.append(booking := Booking(options))
@@ -155,7 +155,9 @@ class Repertory:
     def _starts(self, now_s: float) -> Iterator[Start]:
         for booking in sorted(self._in(Phase.UNLOADED), key=lambda booking: booking.started_s):
             first = booking.opening and not booking.starts
-            if first or (_is_due(booking) and len(self._in(Phase.MEASURING, Phase.WAITING)) < _MOST_UNPLACED):
+            awaited = booking.options.layout.replicas > 1  # None of those that share experts can load alone.
+            has_turn = awaited or len(self._in(Phase.MEASURING, Phase.WAITING)) < _MOST_UNPLACED
+            if first or (_is_due(booking) and has_turn):
                 booking.move(Phase.MEASURING)
                 booking.starts, booking.started_s = booking.starts + 1, now_s
                 yield Start(booking)
@@ -182,7 +184,7 @@ class Repertory:
                 return  # The room that is on its way is spoken for.
 
     def _beside(self, booking: Booking) -> list[Booking]:
-        return [one for one in self.bookings if one.held_bytes and one.claim.on_gpu == booking.claim.on_gpu]
+        return [one for one in self.bookings if one.held_bytes and _overlap(one.claim, booking.claim)]
 
     def _victims(self, booking: Booking, short_bytes: int, now_s: float) -> list[Booking] | None:
         """Idle models, least recently used first, and then busy ones that have had their turn. None if too few."""
@@ -214,10 +216,9 @@ class Repertory:
     def _share_bytes(self, booking: Booking, free_bytes: int) -> int:
         """An equal part of what is spare, for each model that might come to be loaded beside this one."""
         claim, budget_bytes = booking.claim, self._budgets[booking.claim.on_gpu]
-        present = [
-            one for one in self._in(Phase.WAITING, Phase.LOADING, Phase.SERVING) if one.claim.on_gpu == claim.on_gpu
-        ]
-        sharers = max(len(present), min(len(self.bookings), budget_bytes // claim.least_bytes))
+        present = [one for one in self._in(Phase.WAITING, Phase.LOADING, Phase.SERVING) if _overlap(one.claim, claim)]
+        apart = sum(one.claim.on_gpu and claim.on_gpu and not _overlap(one.claim, claim) for one in self.bookings)
+        sharers = max(len(present), min(len(self.bookings) - apart, budget_bytes // claim.least_bytes))
         spare_bytes = budget_bytes - sum(one.claim.least_bytes for one in present)
         unclaimed_bytes = free_bytes - sum(one.claim.least_bytes for one in present if one.phase is Phase.WAITING)
         return max(0, min(spare_bytes // sharers, unclaimed_bytes))
@@ -225,6 +226,11 @@ class Repertory:
 
 def _is_due(booking: Booking) -> bool:
     return booking.wanted or not booking.options.unloads
+
+
+def _overlap(one: Claim, other: Claim) -> bool:
+    """Whether they are on any of the same memory."""
+    return one.gpus == other.gpus or not set(one.gpus).isdisjoint(other.gpus)
 
 
 def _held(bookings: list[Booking]) -> int:

@@ -1,6 +1,7 @@
 """Keeping one actor on stage: replacing it when it dies, and swapping its code when asked."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
 
 import anyio
 import structlog
@@ -9,7 +10,7 @@ from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.runtime.supervisor.children import Child, Script
 from greenroom.actors.runtime.supervisor.stage import Stage
-from greenroom.messages.cast import Actor, Verdict
+from greenroom.messages.cast import Actor, Member, Verdict
 
 log = structlog.get_logger()
 
@@ -18,38 +19,71 @@ _RETRY_S = 5.0
 TRY_OUT_S = 60.0
 
 
-class Company(Protocol):
-    """What a role needs of its cast, or of the doors if it is the gateway's."""
+class Player(Protocol):
+    """One incarnation of an actor: a `Child`, or a `Troupe` of them."""
 
-    casting: Casting
+    on_trial: bool
+    gone: anyio.Event
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def member(self) -> Member | None: ...
+
+    @property
+    def alive(self) -> bool: ...
+
+    @property
+    def own_fault(self) -> bool: ...
+
+    @property
+    def fate(self) -> str: ...
+
+    def kill(self) -> None: ...
+
+
+Played = TypeVar("Played", bound=Player)
+
+
+class Company(Protocol[Played]):
+    """What a role needs of its cast, of its ensemble if it is the executor's, or of the doors if the gateway's."""
+
     stage: Stage
+
+    @property
+    def castings(self) -> Sequence[Casting]:
+        """Of each cast that it is in."""
 
     async def start_understudy(self, actor: Actor, script: Script) -> Child: ...
 
-    async def fork(self, understudy: Child, actor: Actor) -> Child: ...
+    async def fork(self, understudy: Child, actor: Actor, /) -> Played: ...
 
-    def cue(self, child: Child, actor: Actor) -> None: ...
+    def cue(self, player: Played, actor: Actor, /) -> None: ...
 
-    def let_finish(self, child: Child) -> bool:
+    def let_finish(self, player: Played, /) -> bool:
         """Whether one that is replaced stays for its open requests. If so, it is no longer the role's concern."""
 
-    def see_off(self, child: Child, *, died: bool) -> None: ...
+    def see_off(self, player: Played, /, *, died: bool) -> None: ...
 
     def announce(self) -> None: ...
 
-    def verdict_on(self, child: Child) -> Verdict | None:
+    def verdict_on(self, player: Played, /) -> Verdict | None:
         """That of a canary which has been through it, if one has."""
 
 
-class Role:
-    def __init__(self, company: Company, actor: Actor, script: Script) -> None:
+class Role(Generic[Played]):
+    def __init__(self, company: Company[Played], actor: Actor, script: Script) -> None:
         self.actor = actor
         self.script = script
-        self.player: Child | None = None
+        self.player: Played | None = None
         self.closing = False  # The server is shutting down, and this actor isn't to be replaced.
         self._company = company
         self._understudy: Child | None = None
-        self._standby: Child | None = None
+        self._standby: Played | None = None
         self._preparing = anyio.Lock()
         self._swapping = anyio.Lock()
         self._dismissed = anyio.Event()
@@ -78,7 +112,7 @@ class Role:
         if any(child and not child.alive for child in (self._understudy, self._standby)):
             self._needs_care.set()
 
-    async def swap(self, script: Script) -> Child:
+    async def swap(self, script: Script) -> Played:
         """The old code stays at hand until the new has carried a request, and goes on again if it can't."""
         async with self._swapping:
             understudy = await self._company.start_understudy(self.actor, script)
@@ -96,7 +130,7 @@ class Role:
                 old[1].kill()
             return newcomer
 
-    async def _try_out(self, child: Child) -> None:
+    async def _try_out(self, child: Played) -> None:
         """Returns once a canary has passed through a newcomer, and raises StartError if none does."""
         child.on_trial, verdict = True, None
         with anyio.move_on_after(TRY_OUT_S):
@@ -104,6 +138,7 @@ class Role:
                 await first_of(self._company.stage.news, child.gone)
         child.on_trial = False
         if not child.alive:
+            await child.gone.wait()
             raise StartError(f"the new {child.name} ended with {child.fate} before it had served a request")
         if not verdict:
             raise StartError(f"the new {child.name} served no request in {TRY_OUT_S:.0f} s")
@@ -111,7 +146,7 @@ class Role:
             raise StartError(f"the new {child.name} failed a test request: {verdict.error.rstrip('.')}")
 
     async def _change_over(
-        self, script: Script, understudy: Child | None, standby: Child | None
+        self, script: Script, understudy: Child | None, standby: Played | None
     ) -> tuple[Script, Child | None]:
         async with self._preparing:
             old = (self.script, self._understudy)
@@ -121,7 +156,7 @@ class Role:
             self._dismissed.set()
             return old
 
-    async def _see_out(self, player: Child) -> None:
+    async def _see_out(self, player: Played) -> None:
         assert player.member
         await first_of(player.gone, self._dismissed)
         if player.alive and self._company.let_finish(player):
@@ -135,25 +170,28 @@ class Role:
         self._company.see_off(player, died=died)
 
     async def _replace(self) -> None:
+        castings = self._company.castings
         if not any(child and child.alive for child in (self._understudy, self._standby)):
-            self._company.casting.stalled = True
+            for casting in castings:
+                casting.stalled = True
             self._company.announce()
-        if backoff_s := self._company.casting.backoff_s(self.actor):
+        if backoff_s := max(casting.backoff_s(self.actor) for casting in castings):
             self._company.announce()
             await anyio.sleep(backoff_s)
         try:
             self._cue(await self._recruit())
         except StartError as error:
             log.error("could not start", child=self.actor, reason=str(error))
-            self._company.casting.died(self.actor)
+            for casting in castings:
+                casting.died(self.actor)
 
-    def _cue(self, child: Child) -> None:
+    def _cue(self, child: Played) -> None:
         self.player = child
         self._dismissed = anyio.Event()
         self._needs_care.set()
         self._company.cue(child, self.actor)
 
-    async def _recruit(self) -> Child:
+    async def _recruit(self) -> Played:
         async with self._preparing:
             standby, self._standby = self._standby, None
             if standby and standby.alive:
@@ -170,7 +208,7 @@ class Role:
                 async with self._preparing:
                     understudy = await self.prepare()
                     # With no arena to share, a standby would need as much memory again.
-                    wanted = self.actor is Actor.EXECUTOR and self._company.casting.lasting_arena
+                    wanted = self.actor is Actor.EXECUTOR and self._company.castings[0].lasting_arena
                     if wanted and not (self._standby and self._standby.alive):
                         self._standby = await self._company.fork(understudy, self.actor)
             except StartError as error:

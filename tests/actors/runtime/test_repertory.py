@@ -214,11 +214,12 @@ def test_default_caches_share_what_one_model_would_have_had():
     assert cache_mib(3) == [900] * 3
 
 
-def test_a_gpu_and_the_host_each_have_a_budget():
-    repertory = Repertory([Options("a"), Options("b")])
-    for (booking,), on_gpu in zip(repertory.review((), 0.0), (True, False), strict=True):
-        repertory.claimed(booking, Claim(80, 1, 100, on_gpu))
-    assert [type(order) for order in repertory.review((), 0.0)] == [Allow, Allow]
+def test_each_gpu_and_the_host_have_a_budget():
+    repertory = Repertory([Options(name) for name in "abcd"])
+    for (booking,), gpus in zip(repertory.review((), 0.0), [(), (0, 1), (2, 3), (1,)], strict=True):
+        repertory.claimed(booking, Claim(80, 1, 100, gpus))
+    orders = repertory.review((), 0.0)
+    assert [type(order) for order in orders] == [Allow, Allow, Allow, Stop]
 
 
 @settings(max_examples=60, deadline=None)
