@@ -35,7 +35,7 @@ from greenroom.gateway.responses.routes import ResponsesRoutes
 from greenroom.gateway.responses.store import Store
 from greenroom.gateway.speech.routes import SpeechRoutes
 from greenroom.messages.cast import Drain
-from greenroom.messages.config import Plan
+from greenroom.messages.config import Options, Plan
 from greenroom.messages.control import Bill, Demand, Setup
 from greenroom.messages.sessions import Nodes
 
@@ -55,10 +55,10 @@ class Gateway(Ledger):
 class HttpFront:
     def __init__(self, setup: Setup, tell: Callable[[Demand], None]) -> None:
         access = load_access(setup.options)
-        self._contents = ContentStore(Path(setup.run_folder))
+        self.contents = ContentStore(Path(setup.run_folder))
         self._admission = Admission(setup.options, access.tenants)
         self._meters = {listing.name: Meter() for listing in setup.bill.listings}
-        directory = Directory(setup.bill, self._contents)
+        directory = Directory(setup.bill, self.contents)
         self._reception = reception = Reception(directory, self._admission, setup.options, tell)
         self._server = server = HttpServer(setup.listener_fd, reception, access)
         self._teams = Teams(reception)
@@ -69,7 +69,7 @@ class HttpFront:
         server.add(PoolingRoutes(reception).routes())
         server.add(SpeechRoutes(reception).routes())
         server.add(TokenRoutes(reception).routes())
-        server.add(AdapterRoutes(reception, self._contents).routes())
+        server.add(AdapterRoutes(reception, self.contents).routes())
         server.add(AnthropicRoutes(reception).routes(), error_event)
         responder = partial(Responder, reception, Store(Path(setup.run_folder) / "responses.sqlite"), access)
         server.add(ResponsesRoutes(responder, server.closing).routes())
@@ -84,12 +84,14 @@ class HttpFront:
             self._server.drain(news.grace_s)
 
     def welcome(self, setup: Setup, plan: Plan, submit: Submit) -> Front:
-        replica = Replica(setup.replica, plan, submit)
-        return Booth(replica, partial(self._teams.join, replica, partial(self._desk, setup, plan)), self._booths)
+        return self.booth(Replica(setup.replica, plan, submit), setup.options, setup.label)
 
-    def _desk(self, setup: Setup, plan: Plan) -> Desk:
-        options = setup.options
+    def booth(self, replica: Replica, options: Options, label: str) -> Booth:
+        make_desk = partial(self._desk, replica.plan, options, label)
+        return Booth(replica, partial(self._teams.join, replica, make_desk), self._booths)
+
+    def _desk(self, plan: Plan, options: Options, label: str) -> Desk:
         policy = POLICIES[options.routing_policy]()
-        exchange = Exchange(plan, policy, self._admission, self._meters[plan.served_name], setup.label)
-        catalog, intake = Catalog(plan, options, self._contents), Intake(plan, options, self._contents)
+        exchange = Exchange(plan, policy, self._admission, self._meters[plan.served_name], label)
+        catalog, intake = Catalog(plan, options, self.contents), Intake(plan, options, self.contents)
         return Desk(plan, catalog, intake, exchange, options.request_timeout)

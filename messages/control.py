@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from greenroom.messages.base import Message, Value
 from greenroom.messages.cast import Actor, Roster
@@ -29,6 +30,11 @@ class Listing(Value, frozen=True):
     max_model_len: int | None = None
     reranks: bool = False  # It is a classifier with one label.
     degraded: bool = False  # One of its replicas can't serve just now.
+
+    def described_by(self, plan: Plan) -> "Listing":
+        info = plan.model
+        reranks = bool(info.task == "classify" and info.pooler and len(info.pooler.labels) == 1)
+        return replace(self, task=info.task, max_model_len=plan.max_model_len, reranks=reranks)
 
 
 class Bill(Message, frozen=True):
@@ -64,6 +70,7 @@ class Setup(Message, frozen=True):
     arena_fds: tuple[int, ...] = ()  # Filled in at each fork, as is the next, for an actor that moves pages.
     frames_fd: int = -1  # The host memory that pages are copied to.
     run_folder: str = ""  # Private to this server, and removed when it stops.
+    models: tuple[Options, ...] = ()  # For a front's gateway, which has no casts to learn them from.
     label: str = ""  # The model's name, if the server has several.
     replica: int = 0  # No other live cast of its model has this number.
     bill: Bill = Bill()  # For the gateway.

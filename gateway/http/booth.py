@@ -33,9 +33,19 @@ class Booth:
             if self._team:
                 await self._team.drain(self._replica)
         finally:
-            if self._team:
-                self._staffed.remove(self)
-                self._team.remove(self._replica)
+            self.close()
+
+    def shun(self) -> None:
+        """For a replica on another machine, which is the one to say when it has drained."""
+        if self._team:
+            self._team.router.drain(self._replica)
+        else:
+            self._replica.draining = True
+
+    def close(self) -> None:
+        if self._team:
+            self._staffed.remove(self)
+            self._team.remove(self._replica)
 
     def deliver(self, message: CoreMessage) -> None:
         match message:

@@ -40,5 +40,6 @@ class StatusRoutes:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         readings = await asyncio.gather(*(booth.take_census() for booth in self._booths))
-        page = Page(self._reception.directory.listings, self._meters, readings)
+        latest = {(one.plan.served_name, one.replica): one for one in readings}  # One that was lost may have come back.
+        page = Page(self._reception.directory.listings, self._meters, list(latest.values()))
         return web.Response(body=page.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -17,18 +17,21 @@ class Team:
     def __init__(self, desk: Desk, reception: Reception) -> None:
         self.router = desk.exchange.router
         self._exchange = desk.exchange
+        self._leaving: set[Replica] = set()
         self._dismissed = asyncio.Event()
         self._staffing = asyncio.create_task(reception.staff(desk, self._dismissed))
 
     async def drain(self, replica: Replica) -> None:
         """Returns once it isn't needed. The last ones stay for those who are at the desk, and have yet to ask."""
         self.router.drain(replica)
+        self._leaving.add(replica)
         self._dismiss_if_none_stays()
         while not (self._staffing.done() or (replica.idle and not self._dismissed.is_set())):
             await asyncio.wait([self._staffing], timeout=_POLL_S)
 
     def remove(self, replica: Replica) -> None:
         self.router.remove(replica)
+        self._leaving.discard(replica)
         self._dismiss_if_none_stays()
         if not self.router.replicas:
             self._exchange.close(reason := "The model has been unloaded.")
@@ -39,7 +42,7 @@ class Team:
         return not self._dismissed.is_set()
 
     def _dismiss_if_none_stays(self) -> None:
-        if all(replica.draining for replica in self.router.replicas):
+        if self._leaving.issuperset(self.router.replicas):
             self._dismissed.set()
 
 

@@ -6,7 +6,7 @@ from greenroom.messages.sessions import Letter, Packet
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
 WITHIN_A_SERVER = CoreMessage | ControlMessage | Post | Probe | Receipt
-DIGESTS = {1: "4a9c74115feefdc8"}
+DIGESTS = {1: "384617b8bbd8b721"}
 
 
 def without_prose(schema):

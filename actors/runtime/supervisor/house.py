@@ -85,9 +85,7 @@ class Show:
         options, phase, problem = self.booking.options, self.booking.phase, self.booking.problem
         listing = Listing(self.name, "loading", None, options.unloads, options.lora_folder is not None)
         if self.plan:
-            info = self.plan.model
-            reranks = bool(info.task == "classify" and info.pooler and len(info.pooler.labels) == 1)
-            listing = replace(listing, task=info.task, max_model_len=self.plan.max_model_len, reranks=reranks)
+            listing = listing.described_by(self.plan)
         if options.unloads and phase is not Phase.FAILED:  # Only a request can show whether it still fails.
             problem = None
         if problem:
