@@ -52,6 +52,7 @@ class Server:
         self.url = self.port = self.model = None  # Known once it is ready.
         self._log_path = log_path
         self._label = self._replica = None
+        self._rank = 0
 
     @property
     def log(self):
@@ -70,6 +71,12 @@ class Server:
         view._replica = number
         return view
 
+    def rank(self, number):
+        """The server with another of its ranks for its executor."""
+        view = copy.copy(self)
+        view._rank = number
+        return view
+
     def client(self, **options):
         return openai.OpenAI(**self._client_options() | options)
 
@@ -84,9 +91,8 @@ class Server:
         """What `ps` shows, by name: the actors, their understudies and standbys, and the supervisor."""
         with connect(self.port) as server:
             rows = server.ask(ListProcesses(), Processes, PATIENCE_S).rows
-        return {
-            row.actor: row for row in rows if row.model in (None, self._label) and row.replica in (None, self._replica)
-        }
+        own = (row for row in rows if row.model in (None, self._label) and row.replica in (None, self._replica))
+        return {row.actor: row for row in own if row.rank in (None, self._rank)}
 
     def pids(self):
         return {actor: row.pid for actor, row in self._cast().items()}

@@ -61,6 +61,21 @@ def __getattr__(name):
             harm_if("at_start")
             return super().build(setup, plan, board)
 
+        @classmethod
+        def build_follower(cls, setup, plan, board):
+            """Its faults are set with `when` as "rank1.once", say."""
+            follower = super().build_follower(setup, plan, board)
+            obey, rank = follower.obey, f"rank{setup.rank.number}"
+
+            def obey_or_fail(order):
+                harm_if(f"{rank}.once", once=True)
+                if _MARK.encode() in encode(order):
+                    harm_if(f"{rank}.on_poison")
+                obey(order)
+
+            follower.obey = obey_or_fail
+            return follower
+
         def receive(self, message):
             harm_if("once", once=True)
             harm_if("always")
