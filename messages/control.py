@@ -10,6 +10,7 @@ from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.layout import Rank
 from greenroom.messages.model import Task
+from greenroom.messages.placements import Placement
 
 
 class Hello(Message, frozen=True):
@@ -215,6 +216,7 @@ class Processes(Message, frozen=True):
     url: str
     rows: tuple[ProcessRow, ...]
     bill: Bill
+    placed: tuple[Placement, ...] = ()  # Replicas on other machines.
 
 
 class Swap(Message, frozen=True):

@@ -50,7 +50,6 @@ class Enlisted(Message, frozen=True):
     """The agent's answer."""
 
     key: str
-    started: bool  # It has started replicas, and not only found them.
 
 
 class Placements(Message, frozen=True):

@@ -6,7 +6,7 @@ from greenroom.messages.sessions import Letter, Packet
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
 WITHIN_A_SERVER = CoreMessage | ControlMessage | Post | Probe | Receipt
-DIGESTS = {1: "384617b8bbd8b721"}
+DIGESTS = {1: "bc66325c11f6e7bd"}
 
 
 def without_prose(schema):

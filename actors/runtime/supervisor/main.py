@@ -5,33 +5,54 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import anyio
 import structlog
+from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from greenroom.actors.runtime import cluster, disk_folder
+from greenroom.actors.runtime.adapters import Module
 from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.prctl import adopt_orphans
 from greenroom.actors.runtime.rendezvous import run_folder
 from greenroom.actors.runtime.store import Store
 from greenroom.actors.runtime.supervisor.children import STOP_SIGNALS, end_all_children
-from greenroom.actors.runtime.supervisor.control import obey_in, serve_control
+from greenroom.actors.runtime.supervisor.control import Obey, obey_in, serve_control
+from greenroom.actors.runtime.supervisor.front import Front, Placer
 from greenroom.actors.runtime.supervisor.house import Announcer, House, first_error
 from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.listener import bind
+from greenroom.actors.runtime.supervisor.node import NODE_GATEWAY, NodeAnnouncer, as_replica, obey_on_node
 from greenroom.actors.runtime.supervisor.stocking import find_adapters, stock, with_real_lora_folder
+from greenroom.messages.base import Message
 from greenroom.messages.config import Options
 from greenroom.models.generation import read_chat_template
 from greenroom.models.hub import find_model
 
 log = structlog.get_logger()
+
+
+class Venue(Protocol):
+    """A house or a front."""
+
+    async def open(self) -> None: ...
+
+    async def close(self, grace_s: float) -> None: ...
+
+
+class Premises(NamedTuple):
+    sockets: Path
+    control: socket.socket
+    keeper: Keeper
 
 
 def supervise(models: Sequence[Options], announcer: Announcer, private_gateway: str | None = None) -> None:
@@ -41,29 +62,88 @@ def supervise(models: Sequence[Options], announcer: Announcer, private_gateway: 
     `private_gateway` names a class to play the gateway on a socket in the run folder. No port is opened then.
     """
     server = models[0]
+    _take_over(server)
+    cluster.join(cluster.new_key())
+    with socket.socket(socket.AF_UNIX) if private_gateway else bind(server.host, server.port) as listener:
+        models = [with_real_lora_folder(_with_own_folders(options, alone=len(models) == 1)) for options in models]
+        _keep_house(models, listener, announcer, private_gateway, obey_in)
+
+
+def supervise_node(options: Options, replica: int, announcer: Announcer) -> None:
+    """Likewise, for a replica that fronts reach at the address that is announced. Join their cluster first."""
+    _take_over(options)
+    with bind(cluster.own_host(), options.replica_port + replica if options.replica_port else 0) as listener:
+        options = _with_own_folders(as_replica(options, replica), alone=True)
+        _keep_house([options], listener, NodeAnnouncer(announcer), NODE_GATEWAY, obey_on_node)
+
+
+def supervise_front(models: Sequence[Options], announcer: Announcer, placer: Placer) -> None:
+    """Likewise, for a gateway whose replicas are the placer's."""
+    server = models[0]
+    _take_over(server)
+    with bind(server.host, server.port) as listener:
+        models = [with_real_lora_folder(options) for options in models]
+        with _premises(models, [find_adapters(options) for options in models], listener) as premises:
+
+            async def run() -> None:
+                with anyio.open_signal_receiver(*_stop_signals()) as signals:
+                    try:
+                        async with anyio.create_task_group() as tasks:
+                            front = Front(tasks, models, listener, premises.sockets, announcer, placer)
+                            await _run(tasks, front, front.obey, premises, signals, server.shutdown_timeout)
+                    finally:
+                        await placer.close()
+
+            anyio.run(run)
+
+
+def _take_over(server: Options) -> None:
     configure_logs(server.log_level, "supervisor")
     _raise_descriptor_limit()
-    cluster.join(cluster.new_key())
     _on_stop_signals(lambda *_: os._exit(0))  # There is nothing to tidy yet, and an exception would await downloads.
-    with socket.socket(socket.AF_UNIX) if private_gateway else bind(server.host, server.port) as listener:
-        models = [_with_own_folders(options, alone=len(models) == 1) for options in models]
-        adapters = [find_adapters(options) for options in models]
-        found = [_find(options) for options in models]
-        adopt_orphans()
-        _on_stop_signals(lambda *_: sys.exit())
-        with run_folder(0 if private_gateway else listener.getsockname()[1]) as (sockets, control):
-            if private_gateway:
-                listener.bind(str(sockets / "clients"))
-            keeper = Keeper(Store(sockets))
-            for options, own in zip(models, adapters, strict=True):
-                stock(keeper, own, options, [one.name for one in models])
-            try:
-                anyio.run(_run, found, listener, sockets, control, keeper, announcer, private_gateway)
-            except* StartError as errors:
-                raise first_error(errors) from None
-            finally:
-                _on_stop_signals(signal.SIG_IGN)
-                end_all_children()
+
+
+def _keep_house(
+    models: Sequence[Options],
+    listener: socket.socket,
+    announcer: Announcer,
+    gateway: str | None,
+    obey: Callable[[House, Message, Link], Awaitable[None]],
+) -> None:
+    adapters = [find_adapters(options) for options in models]
+    found = [_find(options) for options in models]
+    with _premises(models, adapters, listener) as premises:
+
+        async def run() -> None:
+            with anyio.open_signal_receiver(*_stop_signals()) as signals:
+                async with anyio.create_task_group() as tasks:
+                    house = House(tasks, found, listener, premises.sockets, announcer, gateway)
+                    await _run(tasks, house, partial(obey, house), premises, signals, models[0].shutdown_timeout)
+
+        anyio.run(run)
+
+
+@contextmanager
+def _premises(
+    models: Sequence[Options], adapters: Sequence[list[tuple[Module, Path]]], listener: socket.socket
+) -> Iterator[Premises]:
+    """No child outlives them."""
+    adopt_orphans()
+    _on_stop_signals(lambda *_: sys.exit())
+    private = listener.family == socket.AF_UNIX
+    with run_folder(0 if private else listener.getsockname()[1]) as (sockets, control):
+        if private:
+            listener.bind(str(sockets / "clients"))
+        keeper = Keeper(Store(sockets))
+        for options, own in zip(models, adapters, strict=True):
+            stock(keeper, own, options, [one.name for one in models])
+        try:
+            yield Premises(sockets, control, keeper)
+        except* StartError as errors:
+            raise first_error(errors) from None
+        finally:
+            _on_stop_signals(signal.SIG_IGN)
+            end_all_children()
 
 
 def _with_own_folders(options: Options, *, alone: bool) -> Options:
@@ -76,7 +156,7 @@ def _with_own_folders(options: Options, *, alone: bool) -> Options:
         options = replace(options, kv_disk_folder=str(kv_folder))
     if options.chat_template is not None:
         options = replace(options, chat_template=read_chat_template(options.chat_template))
-    return with_real_lora_folder(options)
+    return options
 
 
 def _find(options: Options) -> tuple[Options, Path]:
@@ -89,30 +169,25 @@ def _find(options: Options) -> tuple[Options, Path]:
 
 
 async def _run(
-    models: Sequence[tuple[Options, Path]],
-    listener: socket.socket,
-    sockets: Path,
-    control: socket.socket,
-    keeper: Keeper,
-    announcer: Announcer,
-    gateway: str | None,
+    tasks: TaskGroup,
+    venue: Venue,
+    obey: Obey,
+    premises: Premises,
+    signals: AsyncIterator[signal.Signals],
+    shutdown_timeout_s: float,
 ) -> None:
-    with anyio.open_signal_receiver(*_stop_signals()) as signals:
-        async with anyio.create_task_group() as tasks:
-            house = House(tasks, models, listener, sockets, announcer, gateway)
+    async def close_down(grace_s: float) -> None:
+        log.info("shutting down", grace_s=grace_s)
+        await venue.close(grace_s)
+        tasks.cancel_scope.cancel()
 
-            async def close_down(grace_s: float) -> None:
-                log.info("shutting down", grace_s=grace_s)
-                await house.close(grace_s)
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(serve_control, control, keeper, partial(obey_in, house))
-            tasks.start_soon(keeper.keep_sweeping)
-            tasks.start_soon(house.open)
-            first = await anext(signals)
-            tasks.start_soon(close_down, models[0][0].shutdown_timeout if first == signal.SIGTERM else 0.0)
-            await anext(signals)  # A second signal ends the grace.
-            await close_down(0.0)
+    tasks.start_soon(serve_control, premises.control, premises.keeper, obey)
+    tasks.start_soon(premises.keeper.keep_sweeping)
+    tasks.start_soon(venue.open)
+    first = await anext(signals)
+    tasks.start_soon(close_down, shutdown_timeout_s if first == signal.SIGTERM else 0.0)
+    await anext(signals)  # A second signal ends the grace.
+    await close_down(0.0)
 
 
 def _stop_signals() -> list[signal.Signals]:
