@@ -16,6 +16,7 @@ class LinearLayer(Value, frozen=True):
     outputs: int
     inputs: int
     experts: int = 0
+    refusal: str = ""  # Why no adapter may change it in this layout, if none may.
 
     @property
     def is_fused(self) -> bool:

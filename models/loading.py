@@ -23,6 +23,7 @@ from greenroom.models.config import Config, blinded, decode_options, parse_confi
 from greenroom.models.dummy import DummyShards
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Guest, Traits
+from greenroom.models.heads.head import Mounted
 from greenroom.models.manifest import Manifest
 from greenroom.models.pooling.recipe import Recipe, find_recipe
 from greenroom.models.quantized.catalog import Catalog
@@ -31,7 +32,7 @@ from greenroom.models.quantized.registry import find_format, to_apply, with_quan
 from greenroom.models.quantized.sources import CodedSource
 from greenroom.models.shards import DTYPES, Shards, StoredTensor
 from greenroom.models.sources import Piece, Source, find_codings, find_sources
-from greenroom.models.weights import Matrix
+from greenroom.models.weights import Matrix, WholeCopy
 
 HEAD = "lm_head.weight"
 
@@ -60,6 +61,7 @@ class Checkpoint:
         The sizes and the digest in `info` are those of this rank's share.
         """
         self._draft: Checkpoint | None = None
+        self._taps: tuple[int, ...] = ()
         self._target = target.blueprint if target else None
         self.device = device = device or registry.find_device()
         if dtype not in ("auto", *device.precisions):
@@ -101,7 +103,10 @@ class Checkpoint:
             self.config_json, precision, quantization, device, code, kv_coding, codings, self._target, rank
         )
         model, self.weights, cache = self.blueprint
-        self._sources = list(find_sources(self.weights.declared, self._shards, self._catalog))
+        self._sources: list[Source | CodedSource] = []
+        for weight in self.weights.declared:
+            home = target if target and isinstance(weight, WholeCopy) else self
+            self._sources += find_sources([weight], home._shards, home._catalog)
         self.info = ModelInfo(
             architecture=architecture,
             dtype=precision,
@@ -126,15 +131,19 @@ class Checkpoint:
         code_folder = str(self._code_folder) if self._code_folder else None
         codings, draft = dict(self.weights.codings), self._draft.manifest if self._draft else None
         table, rank = self.weights.table(), self.weights.share.rank
-        return Manifest(self.info, self.config_json, table, code_folder, codings, draft, rank)
+        return Manifest(self.info, self.config_json, table, code_folder, codings, draft, rank, self._taps)
 
     def add_draft(self, draft: "Checkpoint") -> None:
+        """Every rank is given it, and the first alone holds it, whole. So drafting waits for no other rank."""
         if self.info.whole_group is None:
             raise ModelError(
                 f"a draft's KV is kept beside that of full attention, and {self.info.architecture} has no such layer"
             )
         if draft.info.slot_bytes:
             raise ModelError(f"{draft.info.architecture} can't draft: its recurrent state can't take a guess back")
+        if self.weights.share.rank.number:
+            self._taps = draft.blueprint.model.taps if isinstance(draft.blueprint.model, Mounted) else ()
+            return
         self._draft, both = draft, draft.info
         self.info = replace(self.info, weight_bytes=both.weight_bytes, page_bytes=both.page_bytes, draft=both)
 
@@ -178,7 +187,8 @@ class Checkpoint:
     def _find_matrices(self) -> list[Source | CodedSource]:
         code, target = self._code_folder, self._target
         weights = registry.build(self.config_json, "float32", None, self.device, code, target=target).weights
-        return list(find_sources((x for x in weights.declared if isinstance(x, Matrix)), self._shards, self._catalog))
+        own = (x for x in weights.declared if isinstance(x, Matrix) and not isinstance(x, WholeCopy))
+        return list(find_sources(own, self._shards, self._catalog))
 
     def _overlooks_a_head(self, matrices: list[Source | CodedSource]) -> bool:
         """A fine-tune may train its head apart, and keep a config that ties it. transformers then uses the head."""

@@ -21,6 +21,7 @@ class Manifest(msgspec.Struct, frozen=True):
     codings: dict[str, PartCoding] = {}
     draft: "Manifest | None" = None
     rank: Rank = Rank()
+    taps: tuple[int, ...] = ()  # The layers that a head on the first rank reads. All slices must keep the same rows.
 
     def share(self) -> int:
         """Returns a memfd that holds it."""

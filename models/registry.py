@@ -157,8 +157,8 @@ def _build_head(
         raise ModelError(
             "a head reads hidden states, which the fallback doesn't give, nor any model that isn't a Decoder"
         )
-    if model.share.layout.cast_ranks > 1:
-        raise ModelError("a head can't draft with --tensor-parallel-size or --pipeline-parallel-size")
+    if model.share.layout.pipeline > 1:
+        raise ModelError("a head reads hidden states, which --pipeline-parallel-size leaves on other ranks")
     if method == "eagle3":
         return Mounted(Eagle3(parse_decoder_config(config_json, Eagle3Config), weights, cache, model), model)
     family = find_family(architecture)

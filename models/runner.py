@@ -13,6 +13,7 @@ from greenroom.models.adapters.resident import Resident
 from greenroom.models.errors import ModelError
 from greenroom.models.family import Stager
 from greenroom.models.heads.head import Mounted
+from greenroom.models.layers.decoder import Decoder
 from greenroom.models.manifest import Manifest
 from greenroom.models.towers.gallery import Gallery, Supply
 from greenroom.models.towers.studio import Studio
@@ -103,8 +104,12 @@ class Runner:
         else:
             program = device.program(self.limits, info.dtype, threads, progress, peers)
             head = self.draft and self.draft.blueprint.model
-            issue = head.issue_model if isinstance(head, Mounted) else blueprint.model
-            issue(program)
+            if isinstance(head, Mounted):
+                head.issue_model(program)
+            elif manifest.taps and isinstance(blueprint.model, Decoder):
+                blueprint.model.tapped(program, manifest.taps)
+            else:
+                blueprint.model(program)
             self._program, slots = program, program.adapters
         self.adapters = Resident(blueprint.weights, slots)
         self._feed: Callable[[Sequence[Chunk]], None] = lambda chunks: None

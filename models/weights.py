@@ -149,6 +149,14 @@ class Matrix(Weight):
             raise ModelError(f"{self.parts[0].name} can't be packed as {self.format}: {error}") from None
 
 
+class WholeCopy(Matrix):
+    """All of a table that a drafter's target has only a slice of. It is filled from the target's checkpoint."""
+
+    def __init__(self, weights: Weights, sliced: Matrix) -> None:
+        self.format = sliced.format
+        Weight.__init__(self, weights, sliced.parts, sliced.row_elements)
+
+
 class Vector(Weight):
     """Parts of any shape, flattened. Norms and biases are small, so they are float32 whatever the model's dtype."""
 

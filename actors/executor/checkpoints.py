@@ -32,7 +32,7 @@ def open_checkpoint(options: Options, folder: Path, device: Device, rank: Rank =
         rank=rank,
     )
     speculation = options.speculative_config
-    if speculation and not rank.number and (open_draft := _OPENERS.get(speculation.method)):
+    if speculation and (open_draft := _OPENERS.get(speculation.method)):
         try:
             checkpoint.add_draft(open_draft(checkpoint, folder, speculation, options))
         except ModelError as error:

@@ -75,6 +75,8 @@ def read_adapter(folder: Path, linears: Sequence[LinearLayer]) -> Contents:
         changes = _Matcher(config, linears).match(factors)
     if not changes:
         raise AdapterError("the adapter changes none of the model's layers")
+    if refused := next((change.layer for change in changes if change.layer.refusal), None):
+        raise AdapterError(f"the adapter can't change {refused.name}: {refused.refusal}")
     return Contents(changes, copies)
 
 

@@ -14,6 +14,8 @@ from greenroom.models.layers.latent import HeadMatrices
 from greenroom.models.parts import Part
 from greenroom.models.weights import Matrix, Weights
 
+_POOLED = "with --data-parallel-size and --enable-expert-parallel, the experts serve other replicas' requests too"
+
 
 class Target(NamedTuple):
     """The rows of a matrix that one of the checkpoint's projections fills."""
@@ -52,7 +54,9 @@ class Targets:
             expert = target.part.index if expert is None else expert
             self._by_name.setdefault((name, expert), []).append(target)
             outputs, inputs = map(int, target.shape)
-            layers[name] = LinearLayer(name, outputs, inputs, 0 if expert is None else expert + 1)  # The last counts.
+            experts = 0 if expert is None else expert + 1  # The last counts.
+            refusal = _POOLED if experts and weights.share.layout.replicas > 1 else ""
+            layers[name] = LinearLayer(name, outputs, inputs, experts, refusal)
         self.linears = tuple(layers.values())
 
     def of(self, layer: LinearLayer, expert: int | None) -> list[Target]:

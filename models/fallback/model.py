@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from greenroom.kernels.device import Launcher, Routines
-from greenroom.messages.layout import Layout
+from greenroom.messages.layout import MAX_RANKS
 from greenroom.models.cache import Cache
 from greenroom.models.errors import ModelError
 from greenroom.models.fallback.definition import define
@@ -43,8 +43,10 @@ class Fallback:
     def __init__(
         self, architecture: str, config_json: bytes, code_folder: Path | None, weights: Weights, cache: Cache
     ) -> None:
-        if weights.share.layout != Layout():
-            raise ModelError(f"{architecture} has no family here, and the fallback runs on one rank only")
+        layout = weights.share.layout
+        if layout.pipeline > 1 or layout.replicas > 1:
+            flags = "--pipeline-parallel-size" if layout.pipeline > 1 else "experts that replicas share"
+            raise ModelError(f"{architecture} has no family here, and the fallback doesn't support {flags}")
         self._define = partial(define, config_json, code_folder)
         with _refusing(architecture):
             self._study = parameters, _, script, self.context_tokens = _study(config_json, code_folder)
@@ -53,6 +55,7 @@ class Fallback:
             plain = [name for name, x in parameters.items() if not x.is_matrix or name in script.other_tables]
             self._vectors = {name: Vector(weights, [self._study.spelling.part(Handle(name, False))]) for name in plain}
             tables = {Handle(name, False) for name in script.embeddings} | {script.head.matrix}
+            heads = [weights.share.heads(layer.heads, layer.kv_heads) for layer in script.attention]
             self._holdings = Holdings(
                 {
                     handle: self._matrix(weights, handle, handle in tables)
@@ -61,9 +64,10 @@ class Fallback:
                 {name: self._vectors[name] for name in script.other_tables},
                 {name: self._experts(weights, layer) for name, layer in script.experts.items()},
                 [
-                    cache.keys_and_values(index, layer.kv_heads, layer.head_dim, layer.kind, layer.window)
+                    cache.keys_and_values(index, heads[index][1], layer.head_dim, layer.kind, layer.window)
                     for index, layer in enumerate(script.attention)
                 ],
+                [queries for queries, _ in heads],
             )
 
     def stage(self, routines: Routines) -> Launcher:
@@ -74,7 +78,8 @@ class Fallback:
     def _matrix(self, weights: Weights, handle: Handle, is_table: bool) -> Matrix:
         outputs, inputs = self._study.parameters[handle.parameter].shape[:: -1 if handle.transposed else 1]
         parts = [self._study.spelling.part(handle)]
-        return Matrix(weights, parts, inputs, least_bits=8 if is_table or outputs <= _FEW_OUTPUTS else 4)
+        cut = weights.share.cut(outputs, "columns") if outputs >= MAX_RANKS else None
+        return Matrix(weights, parts, inputs, least_bits=8 if is_table or outputs <= _FEW_OUTPUTS else 4, cut=cut)
 
     def _experts(self, weights: Weights, layer: ExpertLayer) -> Experts:
         def stored(name: str, sizes: Sizes, expert: int) -> ExpertParts:

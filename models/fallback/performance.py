@@ -15,6 +15,8 @@ from greenroom.models.cache import KeysAndValues
 from greenroom.models.fallback.script import AttentionLayer, Head, Script, check_choice
 from greenroom.models.fallback.stage import AttentionCall, Handle, Stage, padded
 from greenroom.models.layers.experts import Experts
+from greenroom.models.layers.linear import look_up
+from greenroom.models.share import Cut
 from greenroom.models.weights import Matrix, Vector
 
 # Takes the real rows of its arguments, and returns rows that last only until the next one is called.
@@ -28,19 +30,22 @@ class Holdings(NamedTuple):
     other_tables: dict[str, Vector]
     experts: dict[str, Experts]
     rooms: list[KeysAndValues]
+    heads: list[Cut]  # Of each layer's queries.
 
 
 class Performer(Launcher):
+    """Every slice runs the model's code on whole rows, so each routine gathers what it has made."""
+
     def __init__(self, model: Any, script: Script, holdings: Holdings, routines: Routines) -> None:
         assert script.head
         self._model = model
         self._routines = routines
         self._inbox = cache(self._new_inbox)
         ops, matrices = routines, holdings.matrices
-        self.embeddings = {x: routines.cut(ops.embed(matrices[Handle(x, False)].packed)) for x in script.embeddings}
+        self.embeddings = {x: routines.cut(look_up(ops, matrices[Handle(x, False)])) for x in script.embeddings}
         self.other_tables = {x: vector.data.view(vector.parts[0].shape) for x, vector in holdings.other_tables.items()}
         self.products = {handle: self._product(matrices[handle]) for handle in sorted(script.products)}
-        self.attention = list(map(self._attention, script.attention, holdings.rooms))
+        self.attention = list(map(self._attention, script.attention, holdings.rooms, holdings.heads))
         self.experts = {name: self._mixture(holdings.experts[name], x.top) for name, x in script.experts.items()}
         self.head, self.sample = script.head.matrix, self._sampler(script.head, matrices[script.head.matrix])
 
@@ -62,16 +67,18 @@ class Performer(Launcher):
         return torch.zeros(routines.limits.tokens, width, dtype=dtype or routines.dtype, device=routines.place)
 
     def _product(self, matrix: Matrix) -> Cue:
-        x = self._inbox("x", matrix.packed.inputs)
-        return _cue(self._routines.cut(self._routines.matmul(x, matrix.packed)), x)
+        ops, x = self._routines, self._inbox("x", matrix.packed.inputs)
+        return _cue(ops.cut(ops.ranks.gather(ops.matmul(x, matrix.packed), matrix.cut.widths)), x)
 
-    def _attention(self, layer: AttentionLayer, room: KeysAndValues) -> Cue:
+    def _attention(self, layer: AttentionLayer, room: KeysAndValues, heads: Cut) -> Cue:
         ops, counts = self._routines, {"queries": layer.heads, "keys": layer.kv_heads, "values": layer.kv_heads}
         queries, keys, values = (self._inbox(role, count * layer.head_dim) for role, count in counts.items())
         sinks = torch.zeros(layer.heads, device=self._routines.place) if layer.has_sinks else None
-        ops.rope_and_store(queries, keys, values, None, room.pages)
-        routine = self._routines.cut(ops.attend(queries, room.pages, layer.scale, softcap=layer.softcap, sinks=sinks))
-        cue = _cue(routine, queries, keys, values, sinks)
+        width, kv_width = heads.times(layer.head_dim), room.kv_heads.times(layer.head_dim)
+        own_queries, own_sinks = _own(queries, width), None if sinks is None else _own(sinks, heads)
+        ops.rope_and_store(own_queries, _own(keys, kv_width), _own(values, kv_width), None, room.pages)
+        mixed = ops.attend(own_queries, room.pages, layer.scale, softcap=layer.softcap, sinks=own_sinks)
+        cue = _cue(ops.cut(ops.ranks.gather(mixed, width.widths)), queries, keys, values, sinks)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
             widened = (_widened(x, layer.head_dim).flatten(1) for x in (queries, keys, values))
@@ -80,8 +87,7 @@ class Performer(Launcher):
         return attend
 
     def _mixture(self, experts: Experts, top: int) -> Cue:
-        down = experts.down.projections
-        x, count = self._inbox("x", down.outputs), len(down.data)
+        x, count = self._inbox("x", experts.sizes.width), experts.sizes.experts
         choices = Choices(self._inbox("chosen", top, torch.int32), self._inbox("weights", top, torch.float32), count)
         cue = _cue(self._routines.cut(experts(self._routines, x, choices)), x, choices.experts, choices.weights)
 
@@ -94,8 +100,9 @@ class Performer(Launcher):
 
     def _sampler(self, head: Head, matrix: Matrix) -> Cue:
         ops, x = self._routines, self._inbox("x", matrix.packed.inputs)
-        bias = torch.zeros(matrix.packed.outputs, device=self._routines.place) if head.has_bias else None
-        ops.sample(ops.keep_sampled(x), matrix.packed, bias, head.softcap)
+        bias = torch.zeros(int(matrix.cut), device=self._routines.place) if head.has_bias else None
+        own_bias = None if bias is None else _own(bias, matrix.cut)
+        ops.ranks.sample(ops.keep_sampled(x), matrix.packed, matrix.cut.widths, own_bias, head.softcap)
         cue = _cue(self._routines.cut(x), x, bias)
         return lambda x, bias: cue(x * head.scale, None if bias is None else bias * head.scale)
 
@@ -132,6 +139,10 @@ class _Performance(Stage):
 
     def _result(self, rows: Tensor) -> Tensor:
         return padded(rows[: self.rows].float())
+
+
+def _own(whole: Tensor, columns: Cut) -> Tensor:
+    return whole.narrow(-1, columns.own.start, columns.held)
 
 
 def _cue(routine: Routine, *inboxes: Tensor | None) -> Cue:

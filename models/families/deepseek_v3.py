@@ -9,6 +9,7 @@ from greenroom.models.config import Count, Natural, Positive, SmallCount
 from greenroom.models.errors import ModelError
 from greenroom.models.families.deepseek_v2 import DeepseekConfig, deepseek_layers
 from greenroom.models.family import Family, Model
+from greenroom.models.heads.head import Tables
 from greenroom.models.heads.multi_token import MultiTokenLayer
 from greenroom.models.layers.decoder import Decoder
 from greenroom.models.layers.linear import Linear
@@ -54,6 +55,7 @@ def build_multi_token(config: DeepseekV3Config, weights: Weights, cache: Cache, 
     name = f"model.layers.{layer}"
     return MultiTokenLayer(
         model,
+        Tables(model, weights),
         norm(f"{name}.enorm"),
         norm(f"{name}.hnorm"),
         Linear(weights, {f"{name}.eh_proj": width}, 2 * width, least_bits=8),

@@ -10,6 +10,7 @@ from greenroom.kernels.operations import Operations
 from greenroom.models.cache import Cache
 from greenroom.models.errors import ModelError
 from greenroom.models.heads.eagle3_config import Eagle3Config
+from greenroom.models.heads.head import Tables
 from greenroom.models.layers.attention import Attention, keys_and_values, projections
 from greenroom.models.layers.decoder import Decoder
 from greenroom.models.layers.linear import Linear, table
@@ -30,11 +31,11 @@ class Eagle3:
         def norm(name: str, width: int = width) -> RmsNorm:
             return RmsNorm(weights, name, width, config.rms_norm_eps)
 
-        self.config = config
+        self.config, tables = config, Tables(model, weights)
         self.fused_norm = norm("input_norm", fused_width) if config.norm_before_fc else None
         self.tap_norms = [norm(f"fc_norm.{tap}", model_width) for tap in range(len(self.taps)) if config.fc_norm]
         self.fuse = Linear(weights, {"fc": width}, fused_width, bias=config.has_fc_bias, least_bits=8)
-        self.embedding = table(weights, "embed_tokens", vocab, width) if config.has_embedding else model.embedding
+        self.embedding = table(weights, "embed_tokens", vocab, width) if config.has_embedding else tables.embedding()
         self.token_norm, self.state_norm = norm(f"{name}.input_layernorm"), norm(f"{name}.hidden_norm")
         projected = projections(config, weights, f"{name}.self_attn", bias=config.attention_bias, inputs=2 * width)
         self.attention = Attention(projected, keys_and_values(config, cache, layers), config.rope())
@@ -45,7 +46,7 @@ class Eagle3:
         self.mlp = standard_mlp(config, weights, f"{name}.mlp", bias=config.mlp_bias)
         self.norm = norm("norm")
         shares_head = guessed == vocab and not config.has_lm_head
-        self.head = model.head if shares_head else table(weights, "lm_head", guessed, width)
+        self.head = tables.head() if shares_head else table(weights, "lm_head", guessed, width)
         offsets = Part("d2t", (guessed,), view=partial(_token_ids, model.vocab_size), dtypes=("I64", "I32"))
         self.token_ids = Vector(weights, [offsets]) if guessed < vocab else None
 

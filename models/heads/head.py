@@ -5,6 +5,7 @@ token at p + 2. The model supplies the states of tokens that it has computed, an
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from greenroom.kernels.operations import Operations
 from greenroom.models.layers.decoder import Decoder
-from greenroom.models.weights import Matrix, Vector
+from greenroom.models.weights import Matrix, Vector, Weights, WholeCopy
 
 METHOD_KEY = "drafts_by"  # What marks a config as a head's, once it is opened as one.
 
@@ -29,6 +30,20 @@ class Head(Protocol):
         """Issues the head's pass, and returns the state that goes with each of its guesses."""
 
 
+class Tables:
+    """The model's embedding and head, for a head that shares them. It runs on one rank, so it needs all their rows."""
+
+    def __init__(self, model: Decoder, weights: Weights) -> None:
+        self._model = model
+        self._whole = cache(lambda table: table if table.cut.is_whole else WholeCopy(weights, table))
+
+    def embedding(self) -> Matrix:
+        return self._whole(self._model.embedding)
+
+    def head(self) -> Matrix:
+        return self._whole(self._model.head)
+
+
 class Mounted:
     """A head as a `Model`. States go from one program to the next through its tensors, and never leave the device."""
 
@@ -40,10 +55,11 @@ class Mounted:
         self._head, self._model = head, model
         self.vocab_size, self.context_tokens = model.vocab_size, model.context_tokens
         self.short_rope_tokens = model.short_rope_tokens
+        self.taps = head.taps
 
     def issue_model(self, ops: Operations) -> None:
         """Takes the place of calling the model, and makes the same picks."""
-        self.model_states = self._head.read(ops, self._model.tapped(ops, self._head.taps))
+        self.model_states = self._head.read(ops, self._model.tapped(ops, self.taps))
 
     def __call__(self, ops: Operations) -> None:
         embedded = ops.embed(self._head.embedding.packed)

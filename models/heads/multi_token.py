@@ -10,7 +10,7 @@ from torch import Tensor
 
 from greenroom.kernels.operations import Operations
 from greenroom.models.config import parse_config
-from greenroom.models.heads.head import METHOD_KEY
+from greenroom.models.heads.head import METHOD_KEY, Tables
 from greenroom.models.layers.decoder import Decoder, Layer
 from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.protocols import Norm
@@ -22,6 +22,7 @@ class MultiTokenLayer:
     """Its states have been through a final norm: the model's, or its own."""
 
     model: Decoder
+    tables: Tables
     token_norm: Norm
     state_norm: Norm
     merge: Linear
@@ -30,7 +31,7 @@ class MultiTokenLayer:
 
     def __post_init__(self) -> None:
         self.taps: tuple[int, ...] = (len(self.model.blocks),)
-        self.embedding = self.model.embedding
+        self.embedding, self._head = self.tables.embedding(), self.tables.head()
         self.token_ids: Vector | None = None
 
     def read(self, ops: Operations, tapped: Sequence[Tensor]) -> Tensor:
@@ -39,7 +40,7 @@ class MultiTokenLayer:
     def __call__(self, ops: Operations, embedded: Tensor, states: Tensor) -> Tensor:
         both = ops.concatenate([self.token_norm(ops, embedded), self.state_norm(ops, states)])
         hidden = self.norm(ops, self.block(ops, self.merge(ops, both), cache(lambda source: source(ops)), last=True))
-        ops.guess(hidden, self.model.head.packed)
+        ops.guess(hidden, self._head.packed)
         return hidden
 
 

@@ -151,7 +151,8 @@ class Experts:
         stored: Storage = fused,
         weighs_input: bool = False,
     ) -> None:
-        each = [stored(name, Sizes(experts, width, inner), expert) for expert in range(experts)]
+        self.sizes = Sizes(experts, width, inner)
+        each = [stored(name, self.sizes, expert) for expert in range(experts)]
         biases = [parts.biases for parts in each if parts.biases]
         share, self._inner, self._width = weights.share, Cut.of(inner), Cut.of(width)
         self._dealt = dealt = share.experts(experts)

@@ -31,7 +31,7 @@ class Arena:
         self.peers = peers = peers or Peers()
         settings = {"kv_coding": kv_coding, "dummy": dummy, "trust_code": trust_code, "rank": peers.rank}
         checkpoint = Checkpoint(folder, dtype, quantization, find_device(device), **settings)
-        if open_draft and not peers.rank.number:
+        if open_draft:
             checkpoint.add_draft(open_draft(checkpoint))
         self.info, self.pages, self.slots = checkpoint.info, pages, slots
         self.progress = memoryview(bytearray(8))

@@ -1,8 +1,12 @@
 """A checkpoint loaded by each rank of a layout, and a workload whose bits every layout must keep."""
 
+import threading
+
 from greenroom.kernels.step import NO_ADAPTER, Chunk
-from greenroom.messages.layout import Layout
+from greenroom.messages.layout import Layout, Rank
 from greenroom.messages.sampling import Sampling
+from greenroom.models.errors import ModelError
+from greenroom.models.loading import Checkpoint
 from tests.models.arena import Arena
 from tests.models.families.scoring import random_tokens, regime_for
 from tests.models.tables import Tables
@@ -11,6 +15,20 @@ from tests.ranks import on_ranks
 ONE = Layout()
 PROMPTS = random_tokens(45), random_tokens(7, seed=1)
 SMALL = {"threads": 1, "max_model_len": 64, "max_step_tokens": 64}
+
+
+class RankArena(Arena):
+    """transformers patches torch while it builds a model, so ranks that are threads must take turns."""
+
+    _turn = threading.Lock()
+
+    def __init__(self, *arguments, **settings):
+        with self._turn:
+            super().__init__(*arguments, **settings)
+
+    def runner(self, **settings):
+        with self._turn:
+            return super().runner(**settings)
 
 
 def name_of(layout):
@@ -22,7 +40,7 @@ def on_arenas(layout, folder, work, dtype="float32", **settings):
     """Each rank's `work(arena)`."""
 
     def load_and_work(peers):
-        with Arena(folder, dtype, **{"pages": 32, "slots": 2} | settings, peers=peers) as arena:
+        with RankArena(folder, dtype, **{"pages": 32, "slots": 2} | settings, peers=peers) as arena:
             arena.fill_kv_with_nan()
             return work(arena)
 
@@ -35,6 +53,7 @@ def result_of(layout, folder, work, *arguments, **settings):
     ranks = [rank for replica in range(layout.replicas) for rank in layout.ranks_of(replica)]
     first, *others = (result for rank, result in zip(ranks, results, strict=True) if rank.stage == layout.pipeline - 1)
     assert all(other == first for other in others)
+    assert "Pick(token=-" not in repr(first), "picks that failed would be equal too"
     return first
 
 
@@ -54,3 +73,14 @@ def recite(arena, runner=None, adapter=NO_ADAPTER):
             chunks.append(chunk._replace(targets=tokens[start + 1 : end], target_top=5))
         picks.append(runner.run(chunks))
     return picks
+
+
+def fewest_slices(folder):
+    """The least tensor-parallel size above 1 that divides it."""
+    for slices in range(2, 8):
+        try:
+            Checkpoint(folder, "float32", rank=Rank(Layout(slices)))
+            return slices
+        except ModelError as error:
+            assert "doesn't divide" in str(error)
+    raise AssertionError("no small size divides it")
