@@ -44,14 +44,14 @@ def tiny_smolvlm(folder, *, seed=0, dtype="bfloat16", vision=None, scale_factor=
     return folder
 
 
-def tiny_gemma3(folder, *, seed=0, dtype="bfloat16", window=21, **processor):
+def tiny_gemma3(folder, *, seed=0, dtype="bfloat16", window=21, head_dim=_TEXT["head_dim"], **processor):
     """With the published checkpoints' names, and the newer layout of a processor's config."""
     from safetensors.torch import load_file, save_file
 
     names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     ids = _write_chat(folder, names["boi_token"], list(names.values()), extra_special_tokens=names)
     text = _TEXT | {"model_type": "gemma3_text", "sliding_window": window, "query_pre_attn_scalar": 11}
-    text |= {"num_hidden_layers": 3, "sliding_window_pattern": 2, "tie_word_embeddings": True}
+    text |= {"num_hidden_layers": 3, "sliding_window_pattern": 2, "tie_word_embeddings": True, "head_dim": head_dim}
     vision, width = _SIGLIP | {"model_type": "siglip_vision_model", "vision_use_head": False}, text["hidden_size"]
     config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "dtype": dtype}
     config |= {"text_config": text, "vision_config": vision, "mm_tokens_per_image": TILE_TOKENS}
