@@ -145,7 +145,7 @@ class Server:
     def wait_until_ready(self):
         def announcement():
             assert self.process.poll() is None, f"the server did not start:\n{self.log}"
-            return re.search(r"^Ready .* (https?://\S*:(\d+))\.", self.log, re.MULTILINE)
+            return re.search(r"^Ready .* (\w+://\S*:(\d+))\.", self.log, re.MULTILINE)
 
         found = wait_until(announcement, "the server to be ready")
         self.url, self.port = found[1], int(found[2])
@@ -182,7 +182,7 @@ class Server:
 
 
 @contextmanager
-def start(model, *flags, env=None):
+def start(model, *flags, program=GREENROOM, env=None):
     """Like `serve`, but doesn't wait for the server to be ready. Of a flag given twice, the later counts.
 
     `model` is None if the flags have a --config.
@@ -191,7 +191,7 @@ def start(model, *flags, env=None):
     flags = ["--port", "0", *cache, *map(str, flags)]
     with tempfile.NamedTemporaryFile("ab", prefix="greenroom-test-", suffix=".log") as log:
         process = subprocess.Popen(
-            [*GREENROOM, "serve", *([] if model is None else [str(model)]), *flags],
+            [*program, "serve", *([] if model is None else [str(model)]), *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
