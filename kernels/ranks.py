@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.checks import require
+from greenroom.kernels.circle import Circle
 from greenroom.kernels.operations import Operations, PackedMatrix
 from greenroom.kernels.operations.experts import Choices, ExpertMlps
 from greenroom.kernels.operations.ranks import RankOperations
-from greenroom.kernels.peers import Circle, Peers
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import StepLimits
 from greenroom.messages.layout import Layout
 

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from greenroom.kernels import ranks
 from greenroom.kernels.checks import require
+from greenroom.kernels.circle import Circle
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.experts import native_choices, native_gating, native_projections
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.operations import Operations, PackedMatrix
 from greenroom.kernels.operations.experts import ExpertMlps
-from greenroom.kernels.peers import Circle, Peers
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.ranks import NOBODY, Batch, Exchange
 from greenroom.kernels.step import Chunk
 
@@ -67,13 +68,13 @@ class Ranks(ranks.Ranks):
 
     def _share_rows(self, circle: Circle, rows: Tensor, owners: Tensor) -> None:
         own = owners == circle.index
-        given = rows[own]
-        given_rows = [0 if member == circle.index else len(given) for member in range(circle.size)]
-        _trade(circle, given.repeat(circle.size - 1, 1), given_rows, rows, owners.masked_fill(own, NOBODY))
+        given = [rows[own]] * circle.size
+        given[circle.index] = rows[:0]
+        _trade(circle, given, rows, owners.masked_fill(own, NOBODY))
 
     def _return_rows(self, circle: Circle, rows: Tensor, owners: Tensor, out: Tensor) -> None:
         own = owners == circle.index
-        _trade(circle, rows[own.view(-1)], own.sum(1).tolist(), out, owners[circle.index])
+        _trade(circle, rows[own.view(-1)].split_with_sizes(own.sum(1).tolist()), out, owners[circle.index])
 
     def _embed_own(self, table: PackedMatrix, first_token: int, scale: float) -> Tensor:
         recorder, out = self._recorder, self._new(None, table.inputs)
@@ -135,9 +136,9 @@ def _matrix(x: Tensor) -> _native.Activations:
     return _native.Activations(x.data_ptr(), x.stride(0), x.shape[1])
 
 
-def _trade(circle: Circle, given: Tensor, given_rows: list[int], out: Tensor, owners: Tensor) -> None:
+def _trade(circle: Circle, given: Sequence[Tensor], out: Tensor, owners: Tensor) -> None:
     """Each row of `out` that has an owner is taken from it."""
     unowned, *taken_rows = torch.bincount(owners - NOBODY, minlength=1 + circle.size).tolist()
     taken = out.new_empty((sum(taken_rows), out.shape[1]))
-    circle.trade(given, given_rows, taken, taken_rows)
+    circle.trade(given, taken.split_with_sizes(taken_rows))
     out[owners.argsort(stable=True)[unowned:]] = taken

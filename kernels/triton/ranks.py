@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels import ranks
+from greenroom.kernels.circle import Circle
 from greenroom.kernels.operations import Operations, PackedMatrix
 from greenroom.kernels.operations.experts import ExpertMlps
-from greenroom.kernels.peers import Circle, Peers
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.ranks import Batch, Exchange
 from greenroom.kernels.triton import rowwise
 from greenroom.kernels.triton.experts import Experts
