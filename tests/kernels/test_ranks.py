@@ -2,20 +2,25 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
+from greenroom.kernels.circle import Circle
 from greenroom.kernels.cpu.device import CpuProgram
 from greenroom.kernels.cpu.paths import runnable_paths
 from greenroom.kernels.operations.experts import ExpertMlps, Projections
 from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, PICKED, Chunk, Draft, StepLimits
+from greenroom.kernels.triton import recorder
 from greenroom.kernels.triton.chips import INTERPRETED
 from greenroom.kernels.triton.program import Program
-from greenroom.kernels.triton.recorder import Launch
+from greenroom.kernels.triton.recorder import Call, Launch
 from greenroom.messages.layout import Layout, Rank
 from greenroom.messages.sampling import Sampling
 from tests.kernels import programs as cpu
@@ -23,6 +28,7 @@ from tests.kernels.experts import STYLES, Layer
 from tests.kernels.test_adapters import random_patch
 from tests.kernels.triton import programs as triton
 from tests.kernels.triton.programs import same_bits
+from tests.kernels.triton.test_codes import CODINGS, random_matrix
 from tests.ranks import all_ranks, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's. Threads undo each other's filters.
@@ -50,6 +56,22 @@ def cpu_kit(path, format="float32"):
     return Kit(make, lambda weight: cpu.packed(weight, format), 400)
 
 
+class Capturable(TorchFunctionMode):
+    """Refuses what a CUDA graph couldn't capture: a read by the host, or a size that depends on the device's data."""
+
+    _READS = frozenset(["item", "tolist", "__bool__", "__int__", "__index__", "nonzero", "bincount", "tensor", "numpy"])
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in self._READS
+        assert function.__name__ not in ("__getitem__", "__setitem__") or getattr(args[1], "dtype", 0) != torch.bool
+        return function(*args, **kwargs or {})
+
+    @classmethod
+    def run(cls, work):
+        with cls():
+            work()
+
+
 @pytest.fixture
 def interpreter(monkeypatch):
     if not INTERPRETED:
@@ -64,6 +86,7 @@ def interpreter(monkeypatch):
         return Program(limits, triton.DEVICE, triton.HALF, progress, peers=peers)
 
     monkeypatch.setattr(Launch, "run", run_alone)
+    monkeypatch.setattr(recorder, "Call", lambda work: Call(partial(Capturable.run, work)))
     return Kit(make, lambda weight: triton.packed(weight.to(triton.HALF)), 8, "float16")
 
 
@@ -216,6 +239,10 @@ class Mixture:
         self.patches = [random_patch(stack.matrix(0), 0, stack.outputs, 2) for stack in self.layer.mlps()[:2]]
 
     def outputs(self, peers, steps):
+        count = (lambda chunk: chunk.sampled_rows) if self.sampled else lambda chunk: len(chunk.tokens)
+        return outputs(*self.program(peers), steps, count)
+
+    def program(self, peers):
         ops, layer, rank, layout = self.kit.program(peers), self.layer, peers.rank, peers.rank.layout
         x = ops.embed(self.kit.packed(self.table))
         x = ops.keep_sampled(x) if self.sampled else x
@@ -229,7 +256,7 @@ class Mixture:
             mlps, patches = self._share(slice(None), *(own_run(cut, rank.slice) for cut in cuts))
             out = ops.ranks.mix_sliced(x, choices, mlps, *cuts, add_to=add_to)
         ops.adapters.place(0, ops.adapters.pack(patches, self.kit.precision))
-        return outputs(ops, out, steps, lambda chunk: chunk.sampled_rows if self.sampled else len(chunk.tokens))
+        return ops, out
 
     def _share(self, experts, inner=slice(None), outputs=slice(None)):
         layer, stacks, patches = self.layer, [], []
@@ -276,6 +303,7 @@ def assert_replicas_mix_as_if_alone(mixture, layout, lengths):
     """`lengths` has each replica's tokens in each pass. A chunk of two has no sampled row."""
     steps = [[[prompt(rows, None if rows == 2 else GREEDY)] if rows else [] for rows in own] for own in lengths]
     expected = [mixture.outputs(Peers(), own) for own in steps]
+    assert torch.cat(expected).isfinite().all(1).float().mean() >= 0.5
     found = on_ranks(layout, lambda peers: mixture.outputs(peers, steps[peers.rank.replica]))
     assert all(same_bits(rows, expected[rank.replica]) for rank, rows in zip(all_ranks(layout), found, strict=True))
 
@@ -289,7 +317,47 @@ def test_a_replica_has_the_bits_of_one_device_whatever_the_others_have(tensor, r
 
 
 def test_a_replica_has_the_bits_of_one_gpu_whatever_the_others_have(interpreter):
-    assert_replicas_mix_as_if_alone(Mixture(interpreter, "mixtral"), Layout(2, 1, 2, True), [[5, 0], [1, 1]])
+    """Each expert takes its inputs in an order of its own."""
+    coded = {}
+
+    def packed(weight):
+        if len(weight) == VOCAB:
+            return interpreter.packed(weight)
+        if (key := weight.numpy().tobytes()) not in coded:
+            coded[key] = random_matrix(CODINGS["gptq"], *weight.shape)[0]
+        return coded[key]
+
+    mixture = Mixture(interpreter._replace(packed=packed), "mixtral")
+    assert_replicas_mix_as_if_alone(mixture, Layout(2, 1, 2, True), [[5, 0], [1, 1]])
+
+
+def test_gpus_capture_the_same_exchanges_and_make_each_once_before(interpreter, monkeypatch):
+    """NCCL connects outside a capture, and needs all of a circle to be capturing if one is."""
+    mixture, calls, graphs = Mixture(interpreter, "mixtral"), [], []
+
+    @contextmanager
+    def capture(graph, capture_error_mode):
+        before = calls.copy()
+        yield
+        graphs.append(calls[len(before) :])
+        assert graphs[-1] == before
+        calls.clear()
+
+    def note(name, circle, x, out=None):
+        calls.append((name, x.nbytes))
+        if name == "gather":
+            out.view(circle.size, *x.shape).copy_(x)
+
+    for name in ("gather", "merge", "merge_apart"):
+        monkeypatch.setattr(Circle, name, lambda *arguments, name=name: note(name, *arguments))
+    monkeypatch.setattr(Launch, "run", lambda launch: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    for rank in all_ranks(Layout(2, 1, 2, True)):
+        ops, _ = mixture.program(Peers(rank))
+        ops.capture_graphs()
+    assert graphs == graphs[: len(ops.recorder.sizes)] * 4
+    assert all([name for name, _ in graph] == ["gather", "merge_apart", "merge"] for graph in graphs)
 
 
 def test_a_pass_with_no_rows_anywhere_computes_nothing_of_the_one_before():

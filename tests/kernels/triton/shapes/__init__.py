@@ -1,6 +1,6 @@
 """Operations at real models' shapes, for scripts/compile-gpu-kernels. It calls each `record...(ops)` in this package.
 
-Nothing is run, so weights and pages are memory that is never touched.
+Nothing is run, so weights and pages are memory that is never touched. A module may name the `RANK` that records it.
 """
 
 import mmap

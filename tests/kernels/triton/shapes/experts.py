@@ -4,17 +4,19 @@ from greenroom.kernels.operations.experts import ClampedSwiglu, ExpertMlps, Proj
 from tests.kernels.triton.shapes import activations, matrix, untouched
 
 
+def projections(ops, experts, outputs, inputs, format=None, biased=False):
+    one = matrix(ops, outputs, inputs, format)
+    data = untouched(experts, len(one.data), dtype=torch.uint8)
+    return Projections(data, *one[1:], untouched(experts * outputs) if biased else None)
+
+
 def mixture(
     ops, routing, experts, width, inner, activation="silu", *, biased=False, weighs_input=False, format=None, **vectors
 ):
-    def projections(outputs, inputs):
-        one = matrix(ops, outputs, inputs, format)
-        data = untouched(experts, len(one.data), dtype=torch.uint8)
-        return Projections(data, *one[1:], untouched(experts * outputs) if biased else None)
-
     x = activations(ops, width)
     choices = ops.experts.route(x, matrix(ops, experts, width), routing, **vectors)
-    mlps = ExpertMlps(projections(2 * inner, width), projections(width, inner), activation, weighs_input)
+    stacks = (projections(ops, experts, *shape, format, biased) for shape in ((2 * inner, width), (width, inner)))
+    mlps = ExpertMlps(*stacks, activation, weighs_input)
     ops.experts.mix(x, choices, mlps, add_to=activations(ops, width))
 
 
