@@ -81,7 +81,7 @@ class Linear:
         self.matmuls: list[Matmul] = []
         for _, alike in groupby(projections, lambda x: weights.codings.get(x.matrix.name)):
             stack = list(alike)
-            count = list(accumulate(cuts)).index(sum(x.bias.shape[0] for x in stack)) + 1
+            count = _filling(cuts, sum(x.bias.shape[0] for x in stack))
             cut, cuts = Cut.joined(cuts[:count]), cuts[count:]
             self.matmuls.append(Matmul(weights, stack, inputs, bias=bias, least_bits=least_bits, cut=cut))
 
@@ -104,9 +104,13 @@ class Linear:
         results: list[Tensor] = []
         for matmul in self.matmuls:
             widths = self.widths[len(results) :]
-            count = list(accumulate(widths)).index(matmul.matrix.rows) + 1
-            results += matmul(ops, x).split_with_sizes(widths[:count], dim=1)
+            results += matmul(ops, x).split_with_sizes(widths[: _filling(widths, matmul.matrix.rows)], dim=1)
         return tuple(results)
+
+
+def _filling(widths: Sequence[int], outputs: int) -> int:
+    """How many of the first widths add up to these outputs."""
+    return list(accumulate(widths)).index(outputs) + 1
 
 
 def table(weights: Weights, name: str, entries: int, width: int, *, also_named: str | None = None) -> Matrix:

@@ -176,7 +176,7 @@ class GatedDeltaNet:
         convolved = [heads.key_width, heads.key_width, inner]
         self.widths = [width.held for width in convolved]
         apart = {"qkv": Cut.joined(convolved), "z": inner, "b": heads.count, "a": heads.count}
-        together = {"qkvz": [*convolved, inner], "ba": [shape.heads, shape.heads]} if grouped else {}
+        together = {"qkvz": [*convolved, inner], "ba": [heads.count] * 2} if grouped else {}
         stored = {x: sum(widths) for x, widths in together.items()} or apart
         self.input = Linear(
             weights,

@@ -179,6 +179,19 @@ def test_pooling(tmp_path, architecture, stages):
     assert on_ranks(Layout(fewest_slices(tmp_path), stages), work)[-1] == expected
 
 
+def test_pooling_with_experts_that_an_idle_replica_shares(tmp_path):
+    tiny_pooler(tmp_path, "MixtralModel", num_key_value_heads=1)
+
+    def work(peers):
+        with Rig(tmp_path, peers=peers) as rig:
+            runner = rig.runner(**SMALL)
+            return runner.run([] if peers.rank.replica else rig.chunks(TEXTS[:1]))
+
+    [expected] = on_ranks(ONE, work)
+    assert expected[0].vector
+    assert on_ranks(Layout(replicas=2, whole_experts=True), work) == [expected, []]
+
+
 def test_whisper(tmp_path):
     tiny_whisper(tmp_path)
     assert_same_bits(Layout(fewest_slices(tmp_path)), tmp_path, partial(picks, ends=[len(TOKENS) - 2]), pages=128)
