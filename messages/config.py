@@ -22,7 +22,8 @@ QuantizationFlag = Literal[Quantization, _StoredFormat]
 EvictionPolicy = Literal["lru", "lfu", "priority"]
 RoutingPolicy = Literal["cache_aware", "least_loaded", "round_robin"]
 KvTransportName = Literal["shm", "tcp"]
-MAX_REPLICAS = 64
+MAX_REPLICAS = 64  # On one machine.
+MAX_PLACED_REPLICAS = 1024  # On Ray.
 KEY_VARIABLES = ("GREENROOM_API_KEY", "VLLM_API_KEY")
 # The options that are the server's, and so the same for all its models.
 SERVER_WIDE = (
@@ -160,13 +161,15 @@ class Options(Value, frozen=True):
         bool, Meta(description="Deal whole experts out among a stage's devices, and among those of all replicas.")
     ] = False
     data_parallel_size: Annotated[
-        int, Meta(ge=1, le=MAX_REPLICAS, description="Replicas of the model, which share out the cores and the memory.")
+        int,
+        Meta(ge=1, le=MAX_PLACED_REPLICAS, description="Replicas of the model, which share out the cores and memory."),
     ] = 1
     routing_policy: Annotated[
         RoutingPolicy, Meta(description="Which replica gets a request: cache_aware, least_loaded or round_robin.")
     ] = "cache_aware"
     prefill_replicas: Annotated[
-        int, Meta(ge=0, le=MAX_REPLICAS, description="How many of the replicas compute prompts for the rest to decode.")
+        int,
+        Meta(ge=0, le=MAX_PLACED_REPLICAS, description="How many replicas compute prompts for the rest to decode."),
     ] = 0
     kv_transport: Annotated[
         KvTransportName | None,
@@ -180,7 +183,7 @@ class Options(Value, frozen=True):
         str | None, Meta(description="A file with the replicas' key, on each node. Also GREENROOM_CLUSTER_KEY.")
     ] = None
     replica_port: Annotated[
-        Annotated[int, Meta(ge=1, le=65535 - MAX_REPLICAS)] | None,
+        Annotated[int, Meta(ge=1, le=65535 - MAX_PLACED_REPLICAS)] | None,
         Meta(description="On Ray, each replica listens on this port plus its number. Default: any free port."),
     ] = None
     orphan_timeout: Annotated[

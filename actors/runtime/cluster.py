@@ -19,10 +19,14 @@ def new_key() -> str:
     return secrets.token_hex(32)
 
 
-def join(key: str, host: str = _LOOPBACK) -> None:
-    """For a supervisor, before it starts a child. A server that is alone has a key that nobody else does."""
+def require_strong(key: str) -> None:
     if len(key) < _LEAST_KEY_CHARACTERS or not key.isprintable():
         raise StartError(f"the cluster's key needs {_LEAST_KEY_CHARACTERS} characters: try `openssl rand -hex 32`")
+
+
+def join(key: str, host: str = _LOOPBACK) -> None:
+    """For a supervisor, before it starts a child. A server that is alone has a key that nobody else does."""
+    require_strong(key)
     os.environ.update({KEY_VARIABLE: key, _HOST_VARIABLE: host})
 
 

@@ -1,6 +1,7 @@
 """`greenroom serve`."""
 
 import inspect
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -8,14 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
-from greenroom.actors.runtime.supervisor.main import supervise
+from greenroom.actors.runtime.placing.charters import most_replicas
+from greenroom.actors.runtime.placing.placer import RayPlacer
+from greenroom.actors.runtime.supervisor.main import supervise, supervise_front
 from greenroom.gateway.cli.config_file import read_config
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.cli.flags import flag_name, flags, for_one_model, from_words, read_options, signature
 from greenroom.gateway.cli.terminal import Terminal
-from greenroom.messages.config import DEFAULT_MODEL, Options
+from greenroom.messages.config import DEFAULT_MODEL, MAX_REPLICAS, Options
 
 MAX_MODELS = 256
+
+_HOST_AND_PORT = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", re.ASCII)
 
 Models = Annotated[
     list[str] | None, typer.Argument(metavar="MODEL", help=f"{flags()[0].help} Default: {DEFAULT_MODEL}.")
@@ -29,7 +34,11 @@ def serve(context: typer.Context, names: Models = None, config: Config = None, *
     if names and len(names) > 1:
         _refuse_loose_values(sys.argv, names)
     models = choose_models(names or [], config, from_words(given))
-    supervise(models, Terminal(models))
+    if address := models[0].ray_address:
+        placer = RayPlacer(address, models)
+        supervise_front(models, Terminal(models), placer)
+    else:
+        supervise(models, Terminal(models))
 
 
 serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
@@ -56,6 +65,7 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
         raise CommandError(f"a server lists at most {MAX_MODELS} models")
     for options in models:
         _refuse_what_replicas_cannot_do(options)
+        _refuse_too_many(options, models)
     _refuse_shared_endpoints(models)
     return models
 
@@ -71,10 +81,26 @@ def _refuse_what_replicas_cannot_do(options: Options) -> None:
         for field in ("cluster_key_file", "replica_port", "orphan_timeout"):
             if getattr(options, field) != getattr(Options(), field):
                 raise CommandError(f"{flag_name(field)} needs --ray-address")
+    elif not _names_a_cluster(options.ray_address):
+        raise CommandError("--ray-address takes auto, or the HOST:PORT that `ray start --head` printed")
     elif options.kv_transport == "shm":
         raise CommandError("--kv-transport shm can't reach another machine: use tcp, or leave it out")
     elif options.unloads:
         raise CommandError("a model on Ray stays loaded: leave out --lazy-load and --idle-timeout")
+
+
+def _names_a_cluster(address: str) -> bool:
+    """Ray has other forms, which would start a cluster or go through a proxy."""
+    return address == "auto" or bool((found := _HOST_AND_PORT.fullmatch(address)) and 0 < int(found[1]) < 1 << 16)
+
+
+def _refuse_too_many(options: Options, models: list[Options]) -> None:
+    count = options.data_parallel_size
+    if count > MAX_REPLICAS and (not options.ray_address or options.layout.replicas > 1):
+        raise CommandError(f"--data-parallel-size {count}: one machine runs at most {MAX_REPLICAS} replicas of a model")
+    if options.ray_address and count > (most := most_replicas(models)):
+        advice = "give a shorter --served-model-name" if len(models) == 1 else "list fewer models"
+        raise CommandError(f"--data-parallel-size {count}: this server can keep track of {most} replicas: {advice}")
 
 
 def _refuse_shared_endpoints(models: list[Options]) -> None:

@@ -27,6 +27,7 @@ class Terminal:
                 f"Listing {options.model}, to load on first use" if options.lazy_load else f"Starting {options.model}"
             )
             replicas = options.data_parallel_size
+            line += " on Ray" * bool(options.ray_address)
             print(line + f", in {replicas} replicas with these sizes each" * (replicas > 1), flush=True)
 
     def loading(self, model: str, news: Loading | Loaded) -> None:

@@ -90,6 +90,7 @@ class Front:
             "",
             listener_fd=listener.fileno(),
             run_folder=str(run_folder),
+            models=tuple(models),
             bill=self._bill(),
         )
         self._doors = Doors(self._stage, tasks, setup)
@@ -129,7 +130,7 @@ class Front:
             case Inspect() | Tap():
                 raise Refusal(f"{type(command).__name__.lower()} can't reach a cast on Ray: {_ON_THE_NODE}")
             case Swap() if command.actor is not Actor.GATEWAY:
-                raise Refusal(f"swap can't reach a {command.actor} on Ray: use `greenroom roll`, or {_ON_THE_NODE}")
+                raise Refusal(f"swap can't reach the {command.actor} on Ray: use `greenroom roll`, or {_ON_THE_NODE}")
             case Swap() if (command.model, command.replica) != (None, None):
                 raise Refusal("there is one gateway for all the replicas: leave out --model and --replica")
             case Swap() | Scale() | Roll() if not self._ready or self._doors.role.closing:

@@ -1,0 +1,79 @@
+"""An agent's view of one replica. Nothing here waits for the replica's host."""
+
+import time
+from typing import Any
+
+import msgspec
+import ray
+from msgspec.structs import replace
+from ray.exceptions import ActorDiedError, RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from greenroom.actors.runtime.placing.host import Host
+from greenroom.actors.runtime.placing.records import Berth
+from greenroom.actors.runtime.placing.room import Share
+from greenroom.messages.placements import Placement
+from greenroom.messages.wire import encode
+
+_SILENCE_S = 5.0
+_RemoteHost: Any = ray.remote(Host)
+
+
+class Tracker:
+    def __init__(self, model: str, berth: Berth, share: Share, gateway: str) -> None:
+        self.berth = berth
+        self._blank = self._reported = Placement(model, berth.replica, berth.role, "starting")
+        self._share = share
+        self._gateway = gateway
+        self._host: Any = None
+        self._question: Any = None
+        self._heard_s = time.monotonic()
+
+    @property
+    def placement(self) -> Placement:
+        """It keeps its last address. Whether that still answers is for the front to find out, which Ray can't tell."""
+        if not self.berth.node_id:
+            return replace(self._reported, state="unplaced")
+        silent = self._reported.node and time.monotonic() - self._heard_s > _SILENCE_S
+        return replace(self._reported, state="silent") if silent else self._reported
+
+    def look(self) -> None:
+        if self._question and ray.wait([self._question], timeout=0)[0]:
+            self._hear(self._question)
+            self._question = None
+        if not self._host and self.berth.node_id and (self._reported is self._blank or self._overdue()):
+            self._host = self._find_or_start_host()
+        if self._host and not self._question:
+            self._question = self._host.report.remote(self._gateway)
+
+    def dismiss(self, *, drain: bool) -> bool:
+        """Returns False if it has no host that would hear."""
+        if reachable := bool(self._host) and self.placement.state not in ("unplaced", "silent"):
+            self._host.dismiss.remote(drain)
+        return reachable
+
+    def _hear(self, answer: Any) -> None:
+        try:
+            self._reported = msgspec.msgpack.decode(ray.get(answer), type=Placement)
+            self._heard_s = time.monotonic()
+        except ActorDiedError as error:
+            self._host = None
+            if error.actor_init_failed:  # As when the node lacks Greenroom. Ray doesn't try that again.
+                problem = f"its Ray actor can't start: {str(error).strip().splitlines()[-1][:300]}"
+                self._reported, self._heard_s = replace(self._blank, state="failed", problem=problem), time.monotonic()
+        except RayError:  # Ray is starting it again.
+            pass
+
+    def _overdue(self) -> bool:
+        return time.monotonic() - self._heard_s > _SILENCE_S
+
+    def _find_or_start_host(self) -> Any:
+        return _RemoteHost.options(
+            name=self.berth.id,
+            get_if_exists=True,
+            lifetime="detached",
+            max_restarts=-1,
+            num_cpus=self._share.cpus,
+            num_gpus=self._share.gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.berth.group),
+        ).remote(encode(self._blank))
