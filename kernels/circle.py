@@ -6,9 +6,10 @@ wait for days and it is the supervisor that notices a hang.
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -63,6 +64,7 @@ class Circle:
     def __init__(self, members: Sequence[Rank], own: Rank) -> None:
         self.members = members
         self.size, self.index = len(members), members.index(own)
+        self._others = [member for member in range(self.size) if member != self.index]
         self._on_host = True
         self._group: Any = None
         self._sends: SimpleQueue[Any] = SimpleQueue()
@@ -73,8 +75,10 @@ class Circle:
         if self.size > 1:
             first = self.members[0]
             store = dist.PrefixStore(f"{name} {first.replica} {first.stage} {first.slice}", store)
-            with self._blaming():
+            try:
                 self._group = backend.group(store, self.index, self.size)
+            except RuntimeError as error:
+                raise self._failure(error) from error
 
     def close(self) -> None:
         """Waits until all that it has sent is taken, or lost."""
@@ -85,19 +89,27 @@ class Circle:
 
     def gather(self, own: Tensor, everyone: Tensor) -> None:
         """`everyone` gets each member's `own` in turn."""
-        if self._on_host:  # gloo's own goes round a ring, on another thread and through copies.
-            self.trade([own] * self.size, everyone.view(self.size, *own.shape).unbind())
-            return
-        with self._using() as group:
-            group._allgather_base(_bytes(everyone), _bytes(own)).wait()
+        parts = everyone.view(self.size, *own.shape)
+        parts[self.index] = own
+        self.gathering(parts)()
+
+    def gathering(self, parts: Tensor) -> Callable[[], None]:
+        """What fills in the other members' parts, each time that it is called once this one's is written."""
+        each = parts.unbind()
+        if self._on_host:  # gloo's own gather goes round a ring, on another thread and through copies.
+            return partial(self.trade, [each[self.index]] * self.size, each)
+
+        def gather() -> None:
+            with self._using() as group:
+                group._allgather_base(_bytes(parts), _bytes(each[self.index])).wait()
+
+        return gather
 
     def trade(self, given: Sequence[Tensor], taken: Sequence[Tensor]) -> None:
-        """Gives a tensor to each member and takes one from each, on the host. An empty one costs nothing."""
-        others = [member for member in range(self.size) if member != self.index]
+        """Gives a tensor to each other member and takes one from each, on the host. An empty one costs nothing."""
         with self._using() as group:
-            works = [group.recv([taken[member]], member, 0) for member in others if taken[member].numel()]
-            works += [group.send([given[member]], member, 0) for member in others if given[member].numel()]
-            taken[self.index].copy_(given[self.index])
+            works = [group.recv([taken[member]], member, 0) for member in self._others if taken[member].numel()]
+            works += [group.send([given[member]], member, 0) for member in self._others if given[member].numel()]
             for work in works:
                 work.wait()
 
@@ -136,18 +148,16 @@ class Circle:
     def _using(self) -> Iterator[Any]:
         if self._group is None:
             raise DeviceError("this rank is not connected to the others")
-        with self._blaming():
-            yield self._group
-
-    @contextmanager
-    def _blaming(self) -> Iterator[None]:
-        """A GPU just waits for a rank that has gone, so what NCCL raises is a fault that users must hear of."""
         try:
-            yield
+            yield self._group
         except RuntimeError as error:
-            if self._on_host:
-                raise PeerLost("lost touch with another rank: " + str(error).strip().partition("\n")[0]) from error
-            raise DeviceError("NCCL failed: " + " ".join(str(error).split())) from error
+            raise self._failure(error) from error
+
+    def _failure(self, error: RuntimeError) -> DeviceError:
+        """A GPU just waits for a rank that has gone, so what NCCL raises is a fault that users must hear of."""
+        if self._on_host:
+            return PeerLost("lost touch with another rank: " + str(error).strip().partition("\n")[0])
+        return DeviceError("NCCL failed: " + " ".join(str(error).split()))
 
 
 def _bytes(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ An exchange is a function that a program calls at its place in each pass. It mov
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -207,20 +208,20 @@ class Ranks(RankOperations, ABC):
         """Narrower parts are padded to the widest."""
         self._check_share(part.shape[1], widths)
         require(whole.shape[1] == sum(widths), f"expected rows of {sum(widths)}, not of {whole.shape[1]}")
-        slices, widest, even = self.peers.slices, max(widths), len(set(widths)) == 1
-        leases = [self._scratch((copies * len(part), widest), part.dtype) for copies in (1, slices.size)]
-        part, whole, own, everyone = map(self._unleased, (part, whole, *leases))
-        targets = whole.split_with_sizes(list(widths), dim=1)
+        slices, widest = self.peers.slices, max(widths)
+        lease = self._scratch((slices.size * len(part), widest), part.dtype)
+        part, whole, room = map(self._unleased, (part, whole, lease))
+
+        @lru_cache(maxsize=1)  # To make the views costs a CPU more than to move a decode's rows.
+        def steps_for(count: int) -> list[Callable[[], object]]:
+            parts = room[: slices.size * count].view(slices.size, count, widest)
+            columns = [rows[:, :width] for rows, width in zip(parts.unbind(), widths, strict=True)]
+            stage = partial(columns[slices.index].copy_, part[:count])
+            return [stage, slices.gathering(parts), partial(torch.cat, columns, 1, out=whole[:count])]
 
         def gather(count: int) -> None:
-            own[:count, : part.shape[1]] = part[:count]
-            parts = everyone[: slices.size * count].view(slices.size, count, widest)
-            slices.gather(own[:count], parts)
-            if even:
-                whole[:count].view(count, slices.size, widest).copy_(parts.transpose(0, 1))
-            else:
-                for target, columns in zip(targets, parts, strict=True):
-                    target[:count] = columns[:, : target.shape[1]]
+            for step in steps_for(count):
+                step()
 
         return gather
 

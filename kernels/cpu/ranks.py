@@ -67,10 +67,7 @@ class Ranks(ranks.Ranks):
         return torch.tensor([token for chunk in self._chunks for token in chunk.tokens], dtype=torch.int32)
 
     def _share_rows(self, circle: Circle, rows: Tensor, owners: Tensor) -> None:
-        own = owners == circle.index
-        given = [rows[own]] * circle.size
-        given[circle.index] = rows[:0]
-        _trade(circle, given, rows, owners.masked_fill(own, NOBODY))
+        _trade(circle, [rows[owners == circle.index]] * circle.size, rows, owners)
 
     def _return_rows(self, circle: Circle, rows: Tensor, owners: Tensor, out: Tensor) -> None:
         own = owners == circle.index
@@ -140,5 +137,7 @@ def _trade(circle: Circle, given: Sequence[Tensor], out: Tensor, owners: Tensor)
     """Each row of `out` that has an owner is taken from it."""
     unowned, *taken_rows = torch.bincount(owners - NOBODY, minlength=1 + circle.size).tolist()
     taken = out.new_empty((sum(taken_rows), out.shape[1]))
-    circle.trade(given, taken.split_with_sizes(taken_rows))
+    parts = taken.split_with_sizes(taken_rows)
+    parts[circle.index].copy_(given[circle.index])
+    circle.trade(given, parts)
     out[owners.argsort(stable=True)[unowned:]] = taken
