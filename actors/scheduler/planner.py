@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.budget import divide, line_ups
-from greenroom.actors.scheduler.cohorts import budget_for, cohorts
+from greenroom.actors.scheduler.cohorts import cohorts_for
 from greenroom.actors.scheduler.headroom import add_headroom
 from greenroom.actors.scheduler.spans import Purse, purses
 from greenroom.actors.scheduler.state import SchedulerState
@@ -31,12 +31,14 @@ class Planner:
         self._allocator = allocator
         self._tell_executor = tell_executor
         self._preempt = preempt
+        self._cohorts = cohorts_for(plan, state)
+        self._steps_in_flight = plan.steps_in_flight
         # Each run in flight may gain a whole draft, and must leave room for the token after it.
         self._headroom_tokens = plan.draft_tokens and _STREAM_RUNS * plan.draft_tokens + 1
 
     def plan_steps(self) -> None:
         state = self._state
-        while len(state.in_flight) < self._plan.steps_in_flight and (runs := self._plan_runs()):
+        while len(state.in_flight) < self._steps_in_flight and (runs := self._plan_runs()):
             solo = next(iter(runs)).solo
             state.steps, state.solos_first = state.steps + 1, not solo
             if self._headroom_tokens and not self._is_short_of_pages:
@@ -51,8 +53,8 @@ class Planner:
         plan, state = self._plan, self._state
         behind = [track for track in state.running if track.gap]
         for line_up in line_ups(behind, solos_first=state.solos_first):
-            for tracks in cohorts(line_up, plan.layout.pipeline, state.steps + 1, len(state.in_flight)):
-                shares = divide(tracks[: plan.step_sequences], budget_for(tracks, plan), state.queue.turn)
+            for tracks, budget_tokens in self._cohorts(line_up):
+                shares = divide(tracks[: plan.step_sequences], budget_tokens, state.queue.turn)
                 if runs := self._plan_shares(shares):
                     return runs
         return {}

@@ -8,6 +8,7 @@ import pytest
 
 from greenroom.actors.detokenizer import Detokenizer
 from greenroom.actors.executor import Executor
+from greenroom.actors.executor.flights import Flights
 from greenroom.actors.executor.lane import Lane
 from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Steering
@@ -20,6 +21,7 @@ from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler
 from greenroom.actors.scheduler.allocator import Allocator
+from greenroom.actors.scheduler.planner import Planner
 from greenroom.actors.scheduler.policies import Recurrent
 from greenroom.actors.scheduler.residency import Residency
 from greenroom.actors.scheduler.spans import Purse
@@ -79,7 +81,7 @@ RULES = {
         "track.computed += count",
         "count = track.planned - track.computed; track.computed += count",
     ),
-    "the oldest sequence always advances": (Scheduler._make_room_for, "if victim.pages and", "if False and"),
+    "the oldest sequence always advances": (Planner._make_room_for, "if victim.pages and", "if False and"),
     "a shared page is freed by the KV manager": (Allocator.empty, "track.full_pages", "0"),
     "a match stops before the last token": (KvManager.receive, "message.tokens[:-1]", "message.tokens"),
     "a new generation empties the cache": (
@@ -98,11 +100,11 @@ RULES = {
         "return launch(",
         "return self._model.check(chunks.values()) or launch(",
     ),
-    "a step that none follows is collected": (Scheduler.settle, "len(self.state.in_flight) == 1", "False"),
+    "a step that none follows is collected": (Planner.plan_steps, "len(state.in_flight) == 1", "False"),
     "a departed sequence's pick is dropped": (Executor._answer, "set(flight.departed)", "()"),
-    "a setback is answered at once": (Executor._step, "setbacks or forward.failed or", ""),
+    "an error is answered at once": (Executor._step, "errors or forward.failed or", ""),
     "a rule that reads the last token waits for it": (Executor._needs_its_last_token, ".reads_tokens", " is None"),
-    "a paused sequence is resumed": (Executor.receive, "if lane.paused:", "if False:"),
+    "a paused sequence is resumed": (Executor.receive, "self._resume_if_ready(message.id, lane)", "pass"),
     "a run planned before a pause is dropped": (Executor._extend, "run.start <= lane.computed", "True"),
     "the RoPE regime is part of the prefix key": (Scheduler._ask_for_match, "track.salt", "f'0:{track.digest}:'"),
     "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
@@ -171,7 +173,7 @@ SPAN_RULES = {
     "a medium's content is in its pages' keys": (Track.keys, "span.content.encode()", "b''"),
     "a run's share is fitted to its whole spans": (Purse.fit, "count + max(0, excess_tokens)", "count"),
     "a run that is short of pages stops before a whole span": (
-        Scheduler._provide_for,
+        Planner._provide_for,
         "unsplit(track.spans, min(",
         "unsplit((), min(",
     ),
@@ -185,11 +187,29 @@ CROSS_RULES = {
         "entries",
     ),
 }
+STAGE_RULES = {
+    "a step is answered when it lands": (Executor.receive, "flight.ticket > message.ticket", "True"),
+    "a step waits for the tokens that it embeds": (Executor._needs_its_last_token, " or not lane.seated", ""),
+    "a departure counts in every step in flight": (Executor._forget, "self.state.flights", "self.state.flights[-1:]"),
+    "an old scheduler's steps go unanswered": (Executor.recast, "self._land()", "break"),
+    "a mask that is ready before its pause is told still resumes": (
+        Executor._go_on,
+        "self._resume_if_ready(sample.id, lane)",
+        "pass",
+    ),
+    "every step in flight has its suspects on the board": (Flights._suspects_in, "in steps", "in list(steps)[-1:]"),
+    "streams over a quota run if no others can": (
+        Planner._plan_runs,
+        "self._cohorts(line_up)",
+        "[next(self._cohorts(line_up))]",
+    ),
+}
 # These need one kind of model, and are found sooner if every seed has it.
 KINDS = dict.fromkeys(WINDOW_RULES, "sliding:18") | dict.fromkeys(STATE_RULES, "full recurrent")
-KINDS |= dict.fromkeys(DRAFT_RULES | TIER_RULES | SPAN_RULES, "full")
+KINDS |= dict.fromkeys(DRAFT_RULES | TIER_RULES | SPAN_RULES | STAGE_RULES, "full")
 KINDS |= dict.fromkeys(CROSS_RULES, "full cross:30")
 RULES |= CROSS_RULES | WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES | TIER_RULES | SPAN_RULES
+RULES |= STAGE_RULES
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -202,6 +222,7 @@ def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
     monkeypatch.setattr(storm, "DRAFTERS", [Erratic if rule in DRAFT_RULES else None])
     monkeypatch.setattr(storm, "TIERS", ["host disk", "disk", "host"] if rule in TIER_RULES else [""])
     monkeypatch.setattr(storm, "SPANS", ["whole" if rule in SPAN_RULES else ""])
+    monkeypatch.setattr(storm, "STAGES", [3 if rule in STAGE_RULES else 1])
     method = getattr(method, "fget", method)
     module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))

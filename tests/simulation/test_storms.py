@@ -8,8 +8,13 @@ from tests.simulation.storm import run_seed
 SEEDS = 600
 
 
+def shortfalls(storms, least):
+    events = sum(storms, Counter())
+    return {name: events[name] for name, count in least.items() if events[name] < count}
+
+
 def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
-    events = sum(map(run_seed, range(SEEDS)), Counter())
+    storms = list(map(run_seed, range(SEEDS)))
     # A storm that has stopped reaching one of these proves less than it seems to.
     least = {
         "finished": 1500,
@@ -36,7 +41,10 @@ def test_every_request_gets_its_right_answer_once_and_gives_back_its_pages():
         "crashes in mid-copy": 30,
         "waits for a disk given up": 20,
     }
-    assert not {name: events[name] for name, count in least.items() if events[name] < count}
+    least_in_pipelines = {name: count // 10 for name, count in least.items() if name != "tokens fed on the device"}
+    least_in_pipelines |= {"steps launched behind another": 2000, "crashes of one stage": 10}
+    assert not shortfalls(storms, least)
+    assert not shortfalls([events for events in storms if events["landed"]], least_in_pipelines)
 
 
 def test_a_seed_always_tells_the_same_story():
