@@ -20,6 +20,7 @@ from greenroom.actors.executor.flights import Flight, Flights
 from greenroom.actors.executor.follower import Follower
 from greenroom.actors.executor.lane import Lane
 from greenroom.actors.executor.leader import Leader
+from greenroom.actors.executor.lockstep import Lockstep
 from greenroom.actors.executor.masks import Masks
 from greenroom.actors.executor.pacer import Pacer
 from greenroom.actors.executor.passes import Model, Pass, Results, launch
@@ -34,6 +35,7 @@ from greenroom.actors.runtime.core import Core, Front, Submit
 from greenroom.actors.runtime.mover import Copier
 from greenroom.actors.runtime.store import Store
 from greenroom.kernels.devices import preload_device
+from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import NO_SEAT, Chunk
 from greenroom.messages.adapters import Place, Placed
 from greenroom.messages.backstage import Landed, Prepared, Slow, Timed
@@ -80,6 +82,7 @@ class Executor(Core[ExecutorState]):
         self.backstage = Backstage()
         self.mover: Copier | None = None  # A replay has none, since it computes every page that it reads.
         self._model = model
+        self._lockstep: Lockstep | None = None
         self._make_guide = make_guide
         self._fetch = fetch
         self._drafter = drafter
@@ -103,6 +106,8 @@ class Executor(Core[ExecutorState]):
         fetch = partial(from_store, Store(Path(setup.run_folder)))
         executor = cls(plan, board, leader or runner, partial(_make_guide, plan), fetch, open_drafter(plan, runner))
         executor.mover = leader or mover
+        if plan.layout.replicas > 1:
+            executor._keep_in_step(peers, setup.options.hang_timeout)
         return executor
 
     @classmethod
@@ -197,6 +202,10 @@ class Executor(Core[ExecutorState]):
     def _masks(self) -> Masks:
         return Masks(self.state.lanes, self._steerings, self.backstage, self._new_ticket)
 
+    def _keep_in_step(self, peers: Peers, hang_timeout_s: float) -> None:
+        lockstep = Lockstep(self._model, peers, self.board, self.backstage.between_turns, hang_timeout_s)
+        self._model = self._lockstep = lockstep
+
     def _new_ticket(self) -> int:
         self.state.tickets += 1
         return self.state.tickets
@@ -263,6 +272,8 @@ class Executor(Core[ExecutorState]):
         self._collect(keep=0 if must_land else self._most_flights)
 
     def _make_way_for(self, step: Step) -> None:
+        if self._lockstep:
+            self._lockstep.solo = step.solo
         if step.solo:
             self._collect()
             self.board.work_on(self._masks.suspects())

@@ -28,6 +28,7 @@ _SLOW_S = 0.005
 class Backstage:
     def __init__(self) -> None:
         self._submit: Submit | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._news: asyncio.Queue[Landed | Prepared | Slow | Timed] = asyncio.Queue()
         self._threads = ThreadPoolExecutor(_THREADS, "backstage", initializer=_step_back)
         self._watcher = ThreadPoolExecutor(1, "watcher")
@@ -39,6 +40,7 @@ class Backstage:
 
     async def run(self) -> None:
         assert self._submit
+        self._loop = asyncio.get_running_loop()
         while True:
             self._submit(await self._news.get())
 
@@ -80,6 +82,13 @@ class Backstage:
         loop, future = asyncio.get_running_loop(), self._watcher.submit(wait)
         future.add_done_callback(lambda _: loop.call_soon_threadsafe(self._news.put_nowait, news))
         return future.result
+
+    def between_turns(self, deed: Callable[[], None]) -> None:
+        """For any thread. The core's does the deed once it is free, as it is until its cue."""
+        if self._loop:
+            self._loop.call_soon_threadsafe(deed)
+        else:
+            deed()
 
     def do_now(self, request_id: str, work: Callable[[], Result]) -> Result:
         """For work that is usually quick. A Slow follows if it wasn't."""

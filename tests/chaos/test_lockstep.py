@@ -1,0 +1,96 @@
+"""A real server of two replicas that share their experts, beside one device's answers."""
+
+import os
+from signal import SIGKILL, SIGSEGV
+
+import psutil
+import pytest
+
+from tests.calls import metric
+from tests.chaos.faulty import POISON, Faults, hang, segfault
+from tests.chaos.workload import BODIES, FLAGS, answers, calm_answers, under_load
+from tests.loras import write_adapter
+from tests.models.families.saved import Saved
+from tests.models.families.tiny import qwen3_moe
+from tests.servers import ONE_THREAD, serve
+
+SOME = {name: BODIES[name] for name in ("greedy", "prompt logprobs", "grammar", "drafts", "another adapter")}
+FEW = {name: SOME[name] for name in ("greedy", "prompt logprobs", "another adapter")}
+THOROUGH = bool(os.environ.get("GREENROOM_TEST_EVERY_LAYOUT"))
+CASTS = ["--tensor-parallel-size=1", *["--tensor-parallel-size=2", "--pipeline-parallel-size=2"] * THOROUGH]
+
+
+@pytest.fixture(scope="module")
+def model_and_flags(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixture")
+    model = Saved(qwen3_moe.CASES[0], folder).folder
+    adapter = write_adapter(folder / "green", model, targets=("q_proj", "v_proj"))
+    sizes = "--max-model-len", 448, "--kv-cache-memory-bytes", "8M"
+    return model, *FLAGS, *ONE_THREAD, *sizes, "--lora-modules", f"green={adapter}"
+
+
+@pytest.fixture(scope="module")
+def calm(model_and_flags):
+    with serve(*model_and_flags) as server:
+        return calm_answers(server, SOME)
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="module", params=CASTS)
+def server(request, model_and_flags, faults):
+    flags = "--data-parallel-size", 2, "--enable-expert-parallel", request.param
+    flags += "--routing-policy", "round_robin", "--hang-timeout", 3
+    with serve(*model_and_flags, *flags, env={"FAULTS": str(faults.folder)}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def faulty(server):
+    server.swap("executor", "tests.chaos.faulty:executor")
+
+
+def executors(server):
+    return [server.replica(number).pids()["executor"] for number in range(2)]
+
+
+def restarts(server):
+    return [server.replica(number).restarts()["executor"] for number in range(2)]
+
+
+def test_busy_replicas_and_one_beside_an_idle_one_give_the_tokens_of_one_device(server, calm):
+    assert answers(server, SOME) == calm
+    assert all(metric(server, "greenroom_computed_tokens_total", engine=engine) > 20 for engine in "01")
+    for name in list(SOME)[:2]:
+        assert answers(server, {name: SOME[name]}) == {name: calm[name]}
+
+
+@pytest.mark.parametrize(("replica", "number"), [(0, SIGKILL), (1, SIGSEGV)])
+def test_requests_outlive_an_executor_which_takes_the_other_with_it(server, calm, replica, number):
+    players, before = executors(server), restarts(server)
+    with under_load(server.replica(0), calm, FEW) as load:
+        server.replica(replica).kill("executor", number)
+        load.wait_for_events()
+    assert not any(map(psutil.pid_exists, players))
+    assert restarts(server) == [count + 1 for count in before]
+
+
+def test_a_scheduler_restarts_with_no_executor_of_either_replica(server, calm):
+    players = executors(server)
+    with under_load(server.replica(0), calm, FEW) as load:
+        server.replica(1).kill("scheduler")
+        load.wait_for_events()
+    assert executors(server) == players
+
+
+@pytest.mark.usefixtures("faulty")
+@pytest.mark.parametrize("harm", [segfault, *[hang] * THOROUGH])
+def test_a_poison_request_fails_alone_though_the_other_replica_is_busy(server, calm, faults, harm):
+    faults.set("executor", "on_poison", harm)
+    with under_load(server.replica(0), calm, FEW):
+        failure = answers(server, {"poison": POISON})["poison"]
+    faults.clear()
+    assert "This request keeps crashing the executor." in str(failure)
