@@ -5,14 +5,19 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import msgspec
+from xxhash import xxh3_64_intdigest
+
 from greenroom.gateway.replicas.replica import Replica
 from greenroom.messages.config import Plan, RoutingPolicy
 from greenroom.messages.model import PAGE_TOKENS, Pool
 from greenroom.messages.requests import Job
 
 MOST_PAGES = 1 << 16  # That are remembered of each replica: a million tokens.
+MOST_PAGES_IN_ALL = 1 << 22  # Of all the replicas together.
 SPARE_LOAD = 8  # So many more sequences than the least loaded replica has are never too many.
 _WRITTEN_WEIGHT = 1 / 16  # What each page that a replica has taken in counts for, beside one that it would have to.
+_AGREED_PAGES = 128  # What it is worth, in pages found, to choose as the other gateways would.
 
 
 class Policy(ABC):
@@ -57,12 +62,12 @@ class Shadow:
         """How many of these pages it has."""
         return bisect_left(keys, True, key=lambda key: key not in self.pages)
 
-    def take(self, keys: list[int]) -> None:
+    def take(self, keys: list[int], most_pages: int = MOST_PAGES) -> None:
         self.written += len(keys) - self.match(keys) + 1  # The answer takes a page too.
         for key in reversed(keys):  # So that a prompt is forgotten from its end, as it is evicted.
             self.pages[key] = key == keys[-1]
             self.pages.move_to_end(key)
-        while len(self.pages) > self.room:
+        for _ in range(len(self.pages) - min(self.room, most_pages)):
             self.pages.popitem(last=False)
 
 
@@ -70,7 +75,8 @@ class CacheAware(LeastLoaded):
     """The replica that has most of the prompt, unless it is far busier than another.
 
     A prompt that carries on from no earlier one also shuns a cache that has taken in more than the others. Otherwise
-    every chat would follow its system prompt into one cache, and leave the rest empty.
+    every chat would follow its system prompt into one cache, and leave the rest empty. Where there are other
+    gateways it may be the next turn of one of theirs, so it leans to a replica that they all work out alike.
     """
 
     def __init__(self) -> None:
@@ -81,7 +87,7 @@ class CacheAware(LeastLoaded):
         if not _reads_cache(job):
             return super().choose(job, replicas)
         chosen = self._best(keys := page_keys(job), replicas)
-        self.shadows[chosen].take(keys)
+        self.shadows[chosen].take(keys, MOST_PAGES_IN_ALL // len(self.shadows))
         return chosen
 
     def lacks(self, job: Job, replicas: Sequence[Replica]) -> int:
@@ -100,6 +106,9 @@ class CacheAware(LeastLoaded):
         chosen = max(matches, key=lambda one: (matches[one], -one.load))
         if not (matches[chosen] and self.shadows[chosen].pages[keys[matches[chosen] - 1]]):
             costs = {one: _WRITTEN_WEIGHT * self.shadows[one].written - pages for one, pages in matches.items()}
+            if chosen.gateways > 1 and keys:
+                first_new = keys[min(matches[chosen], len(keys) - 1)]  # What tells this chat from the others.
+                costs[max(costs, key=lambda one: xxh3_64_intdigest(b"%d" % one.number, first_new))] -= _AGREED_PAGES
             chosen = min(costs, key=lambda one: (costs[one], one.load))
         return chosen
 
@@ -116,16 +125,21 @@ def _reads_cache(job: Job) -> bool:
 
 
 def page_keys(job: Job) -> list[int]:
-    """For each full page of the prompt, a hash of all that its content depends on."""
+    """For each full page of the prompt, a hash of all that its content depends on. Every gateway gets the same."""
     ids, keys = job.prompt_ids, []
-    media: dict[int, tuple[str, ...]] = {}
+    media: dict[int, int] = {}
     for span in job.spans:
         page = span.start // PAGE_TOKENS
-        media[page] = (*media.get(page, ()), span.content)
-    key = hash((job.cache_salt, job.adapter and job.adapter.digest))
+        media[page] = _number(media.get(page), span.content)
+    key = _number(job.cache_salt, job.adapter and job.adapter.digest)
     for page in range(min(len(ids) // PAGE_TOKENS, MOST_PAGES)):
-        keys.append(key := hash((key, ids[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS], media.get(page))))
+        keys.append(key := hash((key, ids[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS], media.get(page, 0))))
     return keys
+
+
+def _number(*names: str | int | None) -> int:
+    """Python's own hash of anything but numbers differs from one process to the next."""
+    return xxh3_64_intdigest(msgspec.msgpack.encode(names))
 
 
 POLICIES: dict[RoutingPolicy, type[Policy]] = {

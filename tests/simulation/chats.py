@@ -38,8 +38,7 @@ class Workload(NamedTuple):
     pause_s: float = 4.0  # Between an answer and the next turn, on average.
     cache_tokens: int = 16_384  # Of each replica.
     replicas: int = 4
-    gateways: int = 1  # Each has a router of its own, and knows only what it has sent.
-    sticky: bool = False  # A user keeps to one gateway. Otherwise each turn goes to any.
+    gateways: int = 1  # Each turn goes to any, and each knows only what it has sent.
 
     @property
     def context_tokens(self):
@@ -93,7 +92,7 @@ class Site:
             history = (rng.randrange(workload.system_prompts),) * workload.system_tokens
             turns_left = rng.randint(*workload.turns)
         prompt = (*history, *rng.randbytes(rng.randint(*workload.turn_tokens)))
-        gateway = user % workload.gateways if workload.sticky else self._balancer.randrange(workload.gateways)
+        gateway = self._balancer.randrange(workload.gateways)
         call = Call(user, Job(prompt, Sampling(), Stopping(workload.answer_tokens)), turns_left - 1, gateway)
         self.after(rng.expovariate(1 / workload.pause_s), partial(self._ask, call))
 
@@ -115,7 +114,7 @@ class Cast:
         context_tokens, pages = site.workload.context_tokens, size * site.workload.cache_tokens // PAGE_TOKENS
         model = ModelInfo("None", "float32", 256, context_tokens, (CacheGroup("full", (0,)),), 1, 1, "", "", "")
         plan = Plan("", "", model, context_tokens, pages, size * STEP_TOKENS, size * SEATS, 1, "")
-        self.views = [Replica(number, plan, self._submit) for _ in site.routers]
+        self.views = [Replica(number, plan, self._submit, gateways=len(site.routers)) for _ in site.routers]
         self._site, self._number, self._size, self._steps = site, number, size, deque()
         self._cores = {core.actor: core for core in (Scheduler(plan, Board()), KvManager(plan, Board()))}
         for actor in self._cores:

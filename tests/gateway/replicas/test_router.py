@@ -1,10 +1,14 @@
 """Where requests go, told as stories with no cast."""
 
 import asyncio
+import os
+import subprocess
+import sys
 from collections import Counter
 from unittest.mock import Mock
 
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from greenroom.gateway.http.team import Teams
@@ -93,12 +97,46 @@ def test_a_salt_an_adapter_or_an_image_makes_another_prefix():
     assert [len(set(page)) for page in zip(*keys, strict=True)] == [4, 4] + [6] * 8
 
 
+def test_gateways_that_share_replicas_send_a_chat_s_turns_to_one_with_no_word_between_them():
+    system, eight = JOB.prompt_ids, replicas(8, kv_pages=4096)
+    for replica in eight:
+        replica.gateways = 2
+    policies = [CacheAware(), CacheAware()]
+    for index, policy in enumerate(policies):
+        policy.choose(replace(JOB, prompt_ids=system + (100 + index,) * 40), eight)
+
+    def home(chat, turn):
+        return policies[turn].choose(replace(JOB, prompt_ids=system + (chat,) * 40 * (turn + 1)), eight).number
+
+    homes = [home(chat, 0) for chat in range(40)]
+    assert [home(chat, 1) for chat in range(40)] == homes and len(set(homes)) == 8
+
+
+def test_another_process_works_out_the_same_keys():
+    job = replace(JOB, cache_salt="a", spans=(Span(35, 20, digest="b"),))
+    program = (
+        "import sys, msgspec; from greenroom.gateway.replicas.policies import Job, page_keys;"
+        "print(page_keys(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Job)))"
+    )
+    variables = os.environ | {"PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output([sys.executable, "-P", "-c", program], input=msgpack.encode(job), env=variables)
+    assert printed.decode().strip() == str(page_keys(job))
+
+
 def test_no_more_is_remembered_than_a_replica_can_cache_and_nothing_of_one_that_has_gone():
     policy, pair = CacheAware(), replicas(2)
     for salt in range(50):
         policy.choose(replace(JOB, cache_salt=str(salt)), pair)
     policy.forget(pair[0])
     assert [len(shadow.pages) for shadow in policy.shadows.values()] == [toy_plan().kv_pages]
+
+
+def test_many_replicas_share_what_a_gateway_may_remember(monkeypatch):
+    monkeypatch.setattr("greenroom.gateway.replicas.policies.MOST_PAGES_IN_ALL", 100)
+    policy, four = CacheAware(), replicas(4, kv_pages=4096)
+    for salt in range(50):
+        policy.choose(replace(JOB, cache_salt=str(salt)), four)
+    assert [len(shadow.pages) for shadow in policy.shadows.values()] == [25] * 4
 
 
 def test_a_request_moves_with_what_was_delivered_and_again_only_after_another_token():
