@@ -15,6 +15,7 @@ from pathlib import Path
 
 import openai
 import psutil
+import pytest
 
 from greenroom.actors.runtime.prctl import signal_when_parent_dies
 from greenroom.gateway.cli.connection import connect
@@ -27,6 +28,7 @@ GREENROOM = (sys.executable, "-P", "-m", "greenroom")
 FIVE = tuple(actor.value for actor in Actor if actor is not Actor.GATEWAY)
 ONE_THREAD = ("--threads", 1)  # A tiny model gives a second too little work, and it spins on the other worker's core.
 PATIENCE_S = 120.0  # Only a failing test waits this long.
+needs_all_layouts = pytest.mark.skipif(not os.getenv("GREENROOM_ALL_LAYOUTS"), reason="set GREENROOM_ALL_LAYOUTS=1")
 _RUN_FOLDER = re.compile(r"/greenroom-\d+-\w{8}$")
 
 

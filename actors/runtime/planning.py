@@ -58,6 +58,8 @@ def add_up(ranks: Sequence[ModelInfo], own: Rank) -> ModelInfo:
     """One cast's model, from what each rank of the layout found. Replicas that share experts get one digest."""
     if len(ranks) == 1:
         return ranks[0]
+    if len({(info.kernel_path, info.kernel_build) for info in ranks}) > 1:
+        raise StartError("the ranks of a layout need GPUs of one kind: choose those with CUDA_VISIBLE_DEVICES")
     cast = [info for info, rank in zip(ranks, own.layout.all_ranks, strict=True) if rank.replica == own.replica]
     digests = "".join(info.weights_digest for info in ranks)
     return replace(
