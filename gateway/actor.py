@@ -37,7 +37,7 @@ from greenroom.gateway.speech.routes import SpeechRoutes
 from greenroom.messages.cast import Drain
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.control import Bill, Demand, Setup
-from greenroom.messages.sessions import Nodes
+from greenroom.messages.sessions import Nodes, Reach
 
 
 class Gateway(Ledger):
@@ -48,7 +48,7 @@ class Gateway(Ledger):
             import_module("greenroom.models.adapters.peft")
 
     @classmethod
-    def shared_front(cls, setup: Setup, tell: Callable[[Demand], None]) -> SharedFront:
+    def shared_front(cls, setup: Setup, tell: Callable[[Demand | Reach], None]) -> SharedFront:
         return HttpFront(setup, tell)
 
 

@@ -130,7 +130,10 @@ class Switchboard:
         elif isinstance(message, Roster):
             known, cast.roster = cast.roster, replace(message, crashes=())  # Those name other fronts' requests.
             for session in self.sessions.values():
-                self._tell(session, Letter(cast.roster, number)) if known else self._introduce(session, number)
+                if known:
+                    self._tell(session, Letter(cast.roster, number))
+                else:
+                    self._introduce(session, number)
         elif isinstance(message, Load | Tallies):
             for session in cast.curious.pop(type(message), ()):
                 self._tell(session, Letter(message, number))
@@ -172,8 +175,10 @@ class Switchboard:
 
     def _introduce(self, session: _Session, number: int) -> None:
         if (cast := self._casts[number]).roster:
-            for message in (Offer(cast.plan), *[Drain()] * self._draining, cast.roster):
-                self._tell(session, Letter(message, number))
+            self._tell(session, Letter(Offer(cast.plan), number))
+            if self._draining:
+                self._tell(session, Letter(Drain(), number))
+            self._tell(session, Letter(cast.roster, number))
 
     def _read(self, session: _Session, letter: Letter) -> None:
         match message := letter.message:

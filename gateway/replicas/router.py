@@ -76,7 +76,7 @@ class Router:
         self._homes = OrderedDict((kin, home) for kin, home in self._homes.items() if home is not replica)
         if not self.replicas:
             return
-        for trip in (trips := [trip for trip in self.trips.values() if trip.replica is replica]):
+        for trip in (trips := self._trips_at(replica)):
             trip.losses += 1
             if trip.losses > _MOST_LOSSES:
                 self._end(trip)
@@ -150,13 +150,18 @@ class Router:
     def _rescue(self) -> None:
         """One that has seen two replicas fail, with no token between, may be the cause. It stays where it is."""
         for replica in self.replicas:
-            if replica.fitness >= Fitness.STALLED and not self._is_fittest(replica):
-                trips = [trip for trip in self.trips.values() if trip.replica is replica and not trip.rescued]
+            if not replica.idle and replica.fitness >= Fitness.STALLED and not self._is_fittest(replica):
+                trips = [trip for trip in self._trips_at(replica) if not trip.rescued]
                 for trip in trips:
                     trip.rescued = True
                 if trips:
                     replica.submit(*(Cancel(trip.request.id) for trip in trips))
                 self._move(trips, replica)
+
+    def _trips_at(self, replica: Replica) -> list[Trip]:
+        """Oldest first. A front may lose a thousand replicas at once, so this doesn't look through all the trips."""
+        trips = (self.trips[request_id] for request_id in replica.encoding | replica.running)
+        return sorted(trips, key=lambda trip: (trip.request.arrived_ns, trip.request.choice, trip.request.id))
 
     def _move(self, trips: list[Trip], replica: Replica) -> None:
         if trips:
