@@ -3,6 +3,8 @@
 import json
 import os
 
+from msgspec.structs import replace
+
 from greenroom.actors.runtime import cluster
 from greenroom.actors.runtime.supervisor.main import supervise_front, supervise_node
 from greenroom.gateway.cli import app, serve
@@ -30,7 +32,8 @@ def supervise(models, announcer):
     if addresses := json.loads(os.environ["FLEET_NODES"]):
         supervise_front(models, announcer, FixedPlacer(models, addresses))
     else:
-        supervise_node(models[0], 0, announcer)
+        role = os.environ.get("FLEET_ROLE")
+        supervise_node(replace(models[0], kv_transport=role and "tcp").in_role(role), 0, announcer)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,12 @@ _PROGRAM = (sys.executable, "-P", str(ROOT / "tests" / "fleet_main.py"))
 
 
 @contextmanager
-def nodes(count, model, *flags):
+def nodes(count, model, *flags, roles=()):
     """They start side by side. Each is a `Server` whose `url` is its address."""
     env = {KEY_VARIABLE: KEY, "FLEET_NODES": "[]"}
     with ExitStack() as stack:
-        started = [start(model, *ONE_THREAD, *flags, env=env, program=_PROGRAM) for _ in range(count)]
+        envs = [env | {"FLEET_ROLE": role} for role in roles] or [env] * count
+        started = [start(model, *ONE_THREAD, *flags, env=env, program=_PROGRAM) for env in envs]
         started = [stack.enter_context(node) for node in started]
         for node in started:
             node.wait_until_ready()

@@ -10,6 +10,7 @@ from signal import SIGKILL
 import pytest
 
 from greenroom.gateway.replicas.router import SHORT_TOKENS
+from tests import fleets
 from tests.calls import metric
 from tests.chaos.workload import BODIES, FLAGS, calm_answers
 from tests.commands import command
@@ -22,6 +23,8 @@ ROLES = "prefill", "decode"
 FILLER = " one two three four" * 40
 SALTS = map(str, count())
 PLAIN = {"prompt": list(range(10, 210)), "seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": 2}
+
+thorough = pytest.mark.skipif(not THOROUGH, reason="it starts a server; set GREENROOM_TEST_EVERY_FAMILY")
 
 
 def lengthened(body):
@@ -157,10 +160,33 @@ def test_images_windows_and_codes_have_the_bits_of_one_cast(tcp):
     compare_with_one_cast(tcp, {"plain": PLAIN, "images": images})
 
 
-@pytest.mark.skipif(not THOROUGH, reason="each starts a server; set GREENROOM_TEST_EVERY_FAMILY")
+@thorough
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4", "mamba2", "qwen3_5"])
 def test_latent_chunked_and_recurrent_caches_have_the_bits_of_one_cast(family, tmp_path):
     model = Saved(import_module(f"tests.models.families.tiny.{family}").CASES[0], tmp_path / "model").folder
     bodies = {length: PLAIN | {"prompt": PLAIN["prompt"][:length], "n": 2} for length in (176, 191)}
     with apart(model, tmp_path, "shm", "--max-model-len", 256) as server:
         compare_with_one_cast(server, bodies)
+
+
+@thorough
+@pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--pipeline-parallel-size"])
+def test_the_slices_of_all_ranks_move(tiny_model, tmp_path, flag):
+    with apart(tiny_model, tmp_path, "shm", flag, 2) as server:
+        compare_with_one_cast(server, {"plain": PLAIN, "choices": PLAIN | {"n": 2}})
+
+
+@thorough
+def test_nodes_hand_over_to_each_other_and_the_one_that_is_left_does_both(tiny_model, tiny_adapters, server):
+    bodies = {name: lengthened(BODIES[name]) for name in ("greedy", "several choices", "grammar", "adapter")}
+    expected = calm_answers(server, bodies)
+    with (
+        fleets.nodes(2, tiny_model, *FLAGS, *tiny_adapters, roles=ROLES) as nodes,
+        fleets.front([node.url for node in nodes], tiny_model, *tiny_adapters) as front,
+    ):
+        wait_until(lambda: metric(front, "greenroom_replica_healthy") == 2)
+        assert cold(front, bodies) == expected
+        assert peer(front, "read_bytes", "decode") == peer(front, "written_bytes", "prefill") > 0
+        assert computed(front, "decode") < 2 * SHORT_TOKENS and not peer(front, "faults", "decode")
+        nodes[0].stop(SIGKILL)
+        assert cold(front, bodies) == expected
