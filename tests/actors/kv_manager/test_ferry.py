@@ -2,14 +2,14 @@
 
 import asyncio
 import os
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from types import SimpleNamespace
 
 import anyio
 import pytest
 from msgspec.structs import replace
 
-from greenroom.actors.kv_manager.ferry import Ferry, ferry
+from greenroom.actors.kv_manager.ferry import Ferry, ferry, tcp
 from greenroom.actors.runtime import cluster
 from greenroom.actors.runtime.mover import Frames
 from greenroom.kernels.memfd import create_memfd
@@ -19,6 +19,7 @@ from greenroom.messages.control import Setup
 from greenroom.messages.handoff import Ask, Borrow, Fetch, Fetched, Lent, Returned
 from greenroom.messages.model import Pool
 from greenroom.messages.tiers import Tiering
+from tests.fleets import Proxy
 from tests.toys import toy_plan
 
 KEYS = (b"first\0", b"second\0", b"third\0")
@@ -166,3 +167,25 @@ async def test_a_key_of_no_cache_group_never_reaches_the_core(pair):
     async with pair() as (_, borrower, address):
         borrower.order(Fetch(1, address, Ask((b"first\7",), "request")))
         assert await borrower.hear() == Fetched(1, failed=True)
+
+
+async def test_a_short_page_is_a_miss(pair):
+    async with pair() as (lender, borrower, address):
+        lender.ferry._frames.view = lambda *place: lender.frames.view(*place)[:-1]
+        borrower.order(Fetch(1, address, Ask(KEYS), (0, 1, 2)))
+        await lend(lender, KEYS[:1], (5,))
+        assert await borrower.hear() == Fetched(1, failed=True)
+
+
+@pytest.mark.parametrize("transport", ["tcp"], indirect=True)
+async def test_a_link_that_is_cut_in_mid_page_is_given_up_on_and_showed_nothing(pair, monkeypatch):
+    monkeypatch.setattr(ferry, "READ_PATIENCE_S", 1000)
+    monkeypatch.setattr(tcp, "_SILENCE_MS", 2000)
+    async with pair() as (lender, borrower, address):
+        with closing(Proxy(int(address.rpartition(":")[2]))) as proxy:
+            proxy.cut_after(400_000)
+            borrower.order(Fetch(1, proxy.address, Ask(KEYS), (0, 1, 2)))
+            await lend(lender, KEYS[:2], (5, 2))
+            assert await borrower.hear() == Fetched(1, failed=True)
+            assert proxy.is_cut and KEYS[1] not in proxy.passed
+            assert bytes(lender.frames.view(Pool.PAGES, 5)[:16]) not in proxy.passed

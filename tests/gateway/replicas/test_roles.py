@@ -8,6 +8,7 @@ from greenroom.gateway.replicas.policies import CacheAware
 from greenroom.gateway.replicas.replica import Replica
 from greenroom.gateway.replicas.router import SHORT_TOKENS, Router
 from greenroom.messages.cast import Roster
+from greenroom.messages.config import Options
 from greenroom.messages.handoff import Source
 from greenroom.messages.requests import Cancel, Delta, Handover, Request
 from greenroom.messages.tiers import Tiering
@@ -84,3 +85,10 @@ def test_a_request_that_has_outlived_three_replicas_with_no_token_is_refused():
     for _ in range(3):
         router.remove(router.trips["a"].replica)
     assert not router.trips and router._deliver.call_args.args[0].kind == "unavailable"
+
+
+def test_scaling_keeps_the_replicas_that_prefill_while_one_is_left_to_decode():
+    options = Options(data_parallel_size=3, prefill_replicas=2)
+    assert ["".join(role[0] for role in options.roles(count)) for count in (1, 2, 3, 4)] == ["d", "pd", "ppd", "ppdd"]
+    assert [options.in_role(role).role_of() for role in options.roles(3)] == options.roles(3)
+    assert Options(data_parallel_size=2).roles(3) == [None] * 3
