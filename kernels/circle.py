@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from greenroom.kernels.device import DeviceError
 from greenroom.messages.layout import Rank
@@ -36,7 +37,7 @@ class Gloo:
             # By default it would listen at the address of the machine's name.
             self._device = dist.ProcessGroupGloo.create_device("127.0.0.1")
 
-    def group(self, store: dist.Store, index: int, size: int) -> Any:
+    def group(self, store: Store, index: int, size: int) -> Any:
         backend: Any = dist.ProcessGroupGloo
         options = backend._Options()
         options._devices, options._threads, options._timeout = [self._device], 1, FOR_EVER
@@ -46,7 +47,7 @@ class Gloo:
 class Nccl:
     """It connects at a circle's first exchange, which therefore can't be one that a graph captures."""
 
-    def group(self, store: dist.Store, index: int, size: int) -> Any:
+    def group(self, store: Store, index: int, size: int) -> Any:
         if not dist.is_nccl_available():
             raise DeviceError("ranks on GPUs need NCCL, and this build of torch has none")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")  # All the ranks of a layout are on one machine.
@@ -70,11 +71,11 @@ class Circle:
         self._sends: SimpleQueue[Any] = SimpleQueue()
         self._sender: threading.Thread | None = None
 
-    def connect(self, store: dist.Store, name: str, backend: Gloo | Nccl) -> None:
+    def connect(self, store: Store, name: str, backend: Gloo | Nccl) -> None:
         self._on_host = isinstance(backend, Gloo)
         if self.size > 1:
             first = self.members[0]
-            store = dist.PrefixStore(f"{name} {first.replica} {first.stage} {first.slice}", store)
+            store = PrefixStore(f"{name} {first.replica} {first.stage} {first.slice}", store)
             try:
                 self._group = backend.group(store, self.index, self.size)
             except RuntimeError as error:

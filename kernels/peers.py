@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from msgspec.structs import replace
+from torch._C._distributed_c10d import FileStore
 
 from greenroom.kernels.circle import FOR_EVER, Circle, Gloo, Nccl, PeerLost
 from greenroom.messages.layout import Rank
@@ -35,7 +35,7 @@ class Peers:
     def connect(self, rendezvous: Path, place: torch.device = HOST) -> None:
         """Returns once every rank has called it. The file must be new, and in a folder that only we can write."""
         if self._hosts.size > 1:
-            store = dist.FileStore(str(rendezvous), -1)  # With no count of users, it never removes the file.
+            store = FileStore(str(rendezvous), -1)  # With no count of users, it never removes the file.
             store.set_timeout(FOR_EVER)
             gloo = Gloo()
             for name, circle in self._circles().items():

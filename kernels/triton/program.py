@@ -67,7 +67,7 @@ class Program(devices.Program):
         layout, size = self.upload(chunks)
         self._replay.start(size)
         nothing: Picks = [None] * len(chunks)
-        read = (lambda: nothing) if self.ranks.sends else self.sampler.fetch(layout)
+        read = nothing.copy if self.ranks.sends else self.sampler.fetch(layout)
         wait = self._replay.mark(size)
 
         def collect() -> Picks:
