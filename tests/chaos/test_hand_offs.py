@@ -1,4 +1,7 @@
-"""Real replicas that prefill and decode apart: one server for each transport."""
+"""Real replicas that prefill and decode apart: one server for each transport.
+
+The tests that start a server of their own need GREENROOM_TEST_EVERY_LAYOUT=1.
+"""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -10,21 +13,18 @@ from signal import SIGKILL
 import pytest
 
 from greenroom.gateway.replicas.router import SHORT_TOKENS
-from tests import fleets
+from tests import clusters, fleets
 from tests.calls import metric
 from tests.chaos.workload import BODIES, FLAGS, calm_answers
 from tests.commands import command
-from tests.models.families.cases import THOROUGH
 from tests.models.families.saved import Saved
-from tests.servers import ONE_THREAD, serve, wait_until
+from tests.servers import ONE_THREAD, needs_every_layout, serve, start, wait_until
 from tests.vision import noise, tiny_gemma3, user_says
 
 ROLES = "prefill", "decode"
 FILLER = " one two three four" * 40
 SALTS = map(str, count())
 PLAIN = {"prompt": list(range(10, 210)), "seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": 2}
-
-thorough = pytest.mark.skipif(not THOROUGH, reason="it starts a server; set GREENROOM_TEST_EVERY_FAMILY")
 
 
 def lengthened(body):
@@ -160,7 +160,7 @@ def test_images_windows_and_codes_have_the_bits_of_one_cast(tcp):
     compare_with_one_cast(tcp, {"plain": PLAIN, "images": images})
 
 
-@thorough
+@needs_every_layout
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4", "mamba2", "qwen3_5"])
 def test_latent_chunked_and_recurrent_caches_have_the_bits_of_one_cast(family, tmp_path):
     model = Saved(import_module(f"tests.models.families.tiny.{family}").CASES[0], tmp_path / "model").folder
@@ -169,14 +169,14 @@ def test_latent_chunked_and_recurrent_caches_have_the_bits_of_one_cast(family, t
         compare_with_one_cast(server, bodies)
 
 
-@thorough
+@needs_every_layout
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--pipeline-parallel-size"])
 def test_the_slices_of_all_ranks_move(tiny_model, tmp_path, flag):
     with apart(tiny_model, tmp_path, "shm", flag, 2) as server:
         compare_with_one_cast(server, {"plain": PLAIN, "choices": PLAIN | {"n": 2}})
 
 
-@thorough
+@needs_every_layout
 def test_nodes_hand_over_to_each_other_and_the_one_that_is_left_does_both(tiny_model, tiny_adapters, server):
     bodies = {name: lengthened(BODIES[name]) for name in ("greedy", "several choices", "grammar", "adapter")}
     expected = calm_answers(server, bodies)
@@ -190,3 +190,15 @@ def test_nodes_hand_over_to_each_other_and_the_one_that_is_left_does_both(tiny_m
         assert computed(front, "decode") < 2 * SHORT_TOKENS and not peer(front, "faults", "decode")
         nodes[0].stop(SIGKILL)
         assert cold(front, bodies) == expected
+
+
+@needs_every_layout
+def test_ray_gives_replicas_their_roles(tiny_model):
+    with clusters.cluster(GREENROOM_CLUSTER_KEY=fleets.KEY) as ray:
+        ray.add(cpus=1)
+        ray.add(cpus=1).wait()
+        roles = "--data-parallel-size", 2, "--prefill-replicas", 1, "--ray-address", ray.address
+        with start(tiny_model, *FLAGS, *roles, "--kv-cache-memory-bytes", "32M", env=ray.env) as front:
+            front.wait_until_ready()
+            assert sorted(replica.role for replica in clusters.serving(front, 2)) == sorted(ROLES)
+            compare_with_one_cast(front, {"plain": PLAIN, "choices": PLAIN | {"n": 2}})
