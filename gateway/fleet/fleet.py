@@ -6,7 +6,7 @@ nodes doesn't pass them from one dead link to the next.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import structlog
@@ -57,9 +57,8 @@ class Fleet:
 
     def direct(self, nodes: Iterable[Node]) -> None:
         wanted = dict.fromkeys(nodes)
-        for node in [node for node in self.calls if node not in wanted]:
-            self.problems.pop(node, None)
-            self._end(self.calls.pop(node))
+        self.problems = {node: problem for node, problem in self.problems.items() if node in wanted}
+        self._end([self.calls.pop(node) for node in list(self.calls) if node not in wanted])
         for node in wanted:
             if node not in self.calls:
                 self._dial(node)
@@ -68,13 +67,17 @@ class Fleet:
     def beat(self) -> None:
         if self.lost:
             self._settle_the_lost()
-        for call in list(self.calls.values()):
-            if call.line and call.line.fault:
-                self._redial(call, call.line.fault)
+        calls, reasons = self.calls.values(), {}
+        # Sessions that one cut has silenced may be a beat apart. They end together, or one would get another's streams.
+        limit_beats = self._patience_beats - any(one.line and one.silent_beats >= self._patience_beats for one in calls)
+        for call in calls:
+            if call.line and (call.line.fault or call.silent_beats >= limit_beats):
+                reasons[call] = call.line.fault or "it has fallen silent"
             elif call.silent_beats >= self._patience_beats:
-                self._redial(call, "it has fallen silent" if call.line else call.refusal or _NO_ANSWER)
+                reasons[call] = call.refusal or _NO_ANSWER
             else:
                 call.beat()
+        self._redial(reasons)
 
     def _dial(self, node: Node) -> None:
         """On a new connection, since TCP may take minutes to find that a link has healed."""
@@ -91,14 +94,15 @@ class Fleet:
                 log.info("reached a replica", replica=node.number, address=node.address)
             self._changed()
         elif call.hung_up:
-            self._redial(call, "it has ended the session")
+            self._redial({call: "it has ended the session"})
         elif call.refusal and not call.line:
             self._note(node, call.refusal)
 
-    def _redial(self, call: Call, reason: str) -> None:
-        self._note(call.node, reason)
-        self._dial(call.node)
-        self._end(call)
+    def _redial(self, reasons: Mapping[Call, str]) -> None:
+        for call, reason in reasons.items():
+            self._note(call.node, reason)
+            self._dial(call.node)
+        self._end(reasons)
 
     def _note(self, node: Node, problem: str) -> None:
         if self.problems.get(node) != problem:
@@ -106,15 +110,18 @@ class Fleet:
             log.warning("can't reach a replica", replica=node.number, address=node.address, reason=problem)
             self._changed()
 
-    def _end(self, call: Call) -> None:
-        call.close()
-        for remote in call.remotes.values():
-            if (roster := remote.replica.roster).problem == STARTING:
-                remote.stall.close()
-            else:
-                self.lost.append(remote)
-                remote.stall.deliver(replace(roster, problem=None, stalled=True))
+    def _end(self, calls: Iterable[Call]) -> None:
+        """All are marked before a router hears of the first, so that it moves no stream to the second."""
+        lost = []
+        for call in calls:
+            call.close()
+            lost += [remote for remote in call.remotes.values() if remote.replica.roster.problem != STARTING]
+        for remote in lost:
+            remote.replica.roster = replace(remote.replica.roster, problem=None, stalled=True)
+        for remote in lost:
+            remote.stall.deliver(remote.replica.roster)
             self._changed()
+        self.lost += lost
 
     def _settle_the_lost(self) -> None:
         calls = (call for call in self.calls.values() if not call.silent_beats)
