@@ -1,7 +1,7 @@
 """How a rank's process takes its device, meets the others, and outlives them."""
 
 import os
-import signal
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +11,7 @@ import msgspec
 import structlog
 import torch
 
-from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.kernels.device import Device
 from greenroom.kernels.devices import Choice
 from greenroom.kernels.peers import PeerLost, Peers
@@ -22,6 +22,9 @@ from greenroom.models.registry import find_device
 log = structlog.get_logger()
 
 Shared = TypeVar("Shared")
+
+_USUAL_WAIT_S = 2.0
+_LONGEST_WAIT_S = 30.0  # By then it is the link that has failed, and not the peer.
 
 
 def gpus_of(setup: Setup) -> tuple[int, ...]:
@@ -72,10 +75,12 @@ def among_peers() -> Iterator[None]:
     """A rank that loses a peer waits for the supervisor to kill it, so that only the one at fault is seen to crash."""
     try:
         yield
-    except* PeerLost:
-        log.debug("lost a peer")
-        while True:
-            signal.pause()
+    except* PeerLost as errors:
+        reason = str(first_error(errors))
+        time.sleep(_USUAL_WAIT_S)
+        log.warning("lost a peer that may not have ended", reason=reason)
+        time.sleep(_LONGEST_WAIT_S)
+        raise StartError(reason) from None
 
 
 def _count_gpus() -> int:

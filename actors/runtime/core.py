@@ -23,6 +23,10 @@ class StartError(Exception):
     """The server, or one actor, can't start. The message is one line that names the cause."""
 
 
+def first_error(error: BaseException) -> BaseException:
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 class Outside(StrEnum):
     """Receivers that aren't actors."""
 

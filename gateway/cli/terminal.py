@@ -41,7 +41,8 @@ class Terminal:
         info = plan.model
         room = cache_sizes.describe(info, plan.context_tokens, *plan.pool_sizes)
         threads = f"{plan.threads} threads, " if plan.device == "cpu" else ""
-        self._say(model, f"Weights: {size(info.weight_bytes)} of {info.dtype}; {threads}{info.kernel_path}")
+        ranks = f" in {plan.layout.cast_ranks} ranks" if plan.layout.cast_ranks > 1 else ""
+        self._say(model, f"Weights: {size(info.weight_bytes)} of {info.dtype}{ranks}; {threads}{info.kernel_path}")
         self._say(model, f"KV cache: up to {size(info.cache_bytes(*plan.pool_sizes))}, {room}")
 
     def ready(self, url: str, bill: Bill) -> None:

@@ -16,7 +16,7 @@ import structlog
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.actors.runtime.logs import about_cast, describe
 from greenroom.actors.runtime.machine import usable_cores
 from greenroom.actors.runtime.planning import size
@@ -296,7 +296,3 @@ def _listing(replicas: list[Show]) -> Listing:
     listings = [show.listing() for show in replicas if not show.joining]
     best = min(listings, key=lambda one: (one.status != "loaded", one.problem is not None, one.status == "failed"))
     return replace(best, degraded=not all(show.sound or show.joining or show.booking.retired for show in replicas))
-
-
-def first_error(error: BaseException) -> BaseException:
-    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from greenroom.actors.runtime import cluster, disk_folder
 from greenroom.actors.runtime.adapters import Module
-from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.logs import configure_logs
 from greenroom.actors.runtime.names import file_name
@@ -28,7 +28,7 @@ from greenroom.actors.runtime.store import Store
 from greenroom.actors.runtime.supervisor.children import STOP_SIGNALS, end_all_children
 from greenroom.actors.runtime.supervisor.control import Obey, obey_in, serve_control
 from greenroom.actors.runtime.supervisor.front import Front, Placer
-from greenroom.actors.runtime.supervisor.house import Announcer, House, first_error
+from greenroom.actors.runtime.supervisor.house import Announcer, House
 from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.listener import bind
 from greenroom.actors.runtime.supervisor.node import NODE_GATEWAY, NodeAnnouncer, as_replica, obey_on_node
