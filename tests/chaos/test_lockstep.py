@@ -12,7 +12,7 @@ from tests.chaos.workload import BODIES, FLAGS, answers, calm_answers, under_loa
 from tests.loras import write_adapter
 from tests.models.families.saved import Saved
 from tests.models.families.tiny import qwen3_moe
-from tests.servers import ONE_THREAD, serve
+from tests.servers import ONE_THREAD, serve, wait_until
 
 SOME = {name: BODIES[name] for name in ("greedy", "prompt logprobs", "grammar", "drafts", "another adapter")}
 FEW = {name: SOME[name] for name in ("greedy", "prompt logprobs", "another adapter")}
@@ -68,7 +68,7 @@ def test_busy_replicas_and_one_beside_an_idle_one_give_the_tokens_of_one_device(
         assert answers(server, {name: SOME[name]}) == {name: calm[name]}
 
 
-@pytest.mark.parametrize(("replica", "number"), [(0, SIGKILL), (1, SIGSEGV)])
+@pytest.mark.parametrize(("replica", "number"), [(1, SIGKILL), *[(0, SIGSEGV)] * THOROUGH])
 def test_requests_outlive_an_executor_which_takes_the_other_with_it(server, calm, replica, number):
     players, before = executors(server), restarts(server)
     with under_load(server.replica(0), calm, FEW) as load:
@@ -78,11 +78,14 @@ def test_requests_outlive_an_executor_which_takes_the_other_with_it(server, calm
     assert restarts(server) == [count + 1 for count in before]
 
 
-def test_a_scheduler_restarts_with_no_executor_of_either_replica(server, calm):
+def test_a_replica_whose_scheduler_cannot_start_holds_up_no_other(server, calm, faults):
     players = executors(server)
-    with under_load(server.replica(0), calm, FEW) as load:
-        server.replica(1).kill("scheduler")
-        load.wait_for_events()
+    server.replica(1).swap("scheduler", "tests.chaos.faulty:scheduler")
+    faults.set("scheduler", "at_start", segfault)
+    server.replica(1).kill("scheduler")
+    assert answers(server, FEW) == {name: calm[name] for name in FEW}
+    faults.clear()
+    wait_until(lambda: '"ok"' in server.request("/health")[1], "both replicas")
     assert executors(server) == players
 
 
