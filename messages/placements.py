@@ -50,6 +50,7 @@ class Enlisted(Message, frozen=True):
     """The agent's answer."""
 
     key: str
+    sizes: tuple[int, ...]  # The --data-parallel-size that each model's replicas were started with.
 
 
 class Placements(Message, frozen=True):

@@ -48,7 +48,7 @@ class Machine:
 
     def processes(self):
         found = []
-        for process in psutil.Process(self.process.pid).children(recursive=True):
+        for process in psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else ():
             with suppress(psutil.NoSuchProcess):
                 if process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
@@ -78,11 +78,11 @@ class Cluster:
         self.machines = []
         self.folder = Path(folder)
 
-    def add(self, cpus, *, host="127.0.0.1", within=()):
+    def add(self, cpus, *, host="127.0.0.1", within=(), **parameters):
         """The first is the head, and is waited for. `within` is a command that runs another, like `ip netns exec`."""
         node = {"num_cpus": cpus, "num_gpus": 0, "node_ip_address": host, "gcs_address": self.address}
         process = subprocess.Popen(
-            [*within, sys.executable, "-P", "-m", "tests.ray_node", json.dumps(node)],
+            [*within, sys.executable, "-P", "-m", "tests.ray_node", json.dumps(node | parameters)],
             env=os.environ | self.env | {"PYTHONPATH": str(ROOT), "TMPDIR": str(self.folder)},
             cwd=self.folder,
             stdout=subprocess.PIPE,

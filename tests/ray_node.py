@@ -61,11 +61,12 @@ def be_a_node(node):
         started = Node(parameters, head=not node["gcs_address"], shutdown_at_exit=False, spawn_reaper=False)
         print(started.gcs_address, flush=True)
         while True:
-            signal.pause()
+            os.wait()  # A worker would take a raylet that nobody has reaped for a live one.
 
 
 if __name__ == "__main__":
     try:
-        be_a_node(json.loads(sys.argv[1]))
+        with suppress(ChildProcessError):  # Ray has ended the node.
+            be_a_node(json.loads(sys.argv[1]))
     finally:
         end_all_children()

@@ -47,6 +47,8 @@ def chaos(
     with _server(model, port) as port:
         with connect(port) as server:
             found = server.ask(ListProcesses(), Processes)
+        if found.placed:
+            raise CommandError("chaos can't signal replicas on Ray: try it on a server with no --ray-address")
         names = [listing.name for listing in found.bill.listings if listing.task in ("generate", None)]
         if not names:
             raise CommandError("this needs a model that generates text")

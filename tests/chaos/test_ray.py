@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
@@ -17,6 +19,12 @@ from tests.servers import PATIENCE_S, start, wait_until
 
 KEY = "a-key-that-is-in-no-log-and-no-command-line"
 FEW = {name: BODIES[name] for name in ("greedy", "held-back text", "several choices", "grammar", "adapter")}
+# As Ray does for a gateway that is cut off while it asks for one.
+LEAVE_A_LOCK = """
+import ray, sys
+ray.init(sys.argv[1], namespace="greenroom")
+ray.util.placement_group([{"memory": 1}], name=sys.argv[2], lifetime="detached")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +85,11 @@ def streaming(servers, calm):
         assert not load.resumes
 
 
-def test_a_model_that_fails_to_load_is_one_line(gateway, tmp_path):
-    assert refusal(gateway(model=tmp_path / "nothing")).startswith("error: on 127.0.0.1: there is no folder")
+def test_a_model_that_fails_to_load_is_one_line_and_no_lock_outlives_its_maker(ray, gateway, tmp_path):
+    model = tmp_path / "nothing"
+    leave_a_lock = [sys.executable, "-c", LEAVE_A_LOCK, ray.address, f"greenroom lock charter {model}"]
+    subprocess.run(leave_a_lock, env=os.environ | ray.env, cwd=tmp_path, check=True, timeout=PATIENCE_S)
+    assert refusal(gateway(model=model)).startswith("error: on 127.0.0.1: there is no folder")
 
 
 def test_two_gateways_share_replicas_on_two_nodes_and_give_the_tokens_of_one_cast(ray, pair, calm):
@@ -100,6 +111,7 @@ def test_what_a_front_cannot_do_is_refused_by_name(pair):
     assert "inspect can't reach a cast on Ray" in cli(pair[0], "inspect", "scheduler").stderr
     assert "tap can't reach a cast on Ray" in cli(pair[0], "tap").stderr
     assert "swap can't reach the executor on Ray" in cli(pair[0], "swap", "executor").stderr
+    assert "chaos can't signal replicas on Ray" in cli(pair[0], "chaos").stderr
     assert "has no model other" in cli(pair[0], "scale", 1, "--model", "other").stderr
     refused = cli(pair[0], "scale", 4).stderr
     assert "no room for 2 more replicas, only for 1: each needs 1 CPU on one node; the replicas are now 0, 1" in refused

@@ -52,7 +52,11 @@ class Agent:
 
     def _tell(self) -> Placements:
         with self._telling:
-            news = _in_brief([one.placement for each in self._deployments.values() for one in each.look()])
+            found = [each.look() for each in self._deployments.values()]
+            if not all(found):  # As when they were ending as this gateway came. The next agent starts others.
+                self._at_work.acquire()
+                os._exit(1)
+            news = _in_brief([one.placement for trackers in found for one in trackers])
             if news != self._told:
                 self._link.send(news)
             self._told = news
@@ -63,10 +67,10 @@ class Agent:
         for options in enlist.models:
             self._deployments[options.name] = Deployment(options.name)
         unplaced = sum(map(berths_of, enlist.models))
-        for options in sorted(enlist.models, key=lambda one: not self._deployments[one.name].records.charter()):
+        for options in sorted(enlist.models, key=lambda one: not self._deployments[one.name].records.berths()):
             deployment = self._deployments[options.name]  # Those that are there come first, and settle the key.
             with deployment.records.locked("charter"):
-                if (charter := deployment.records.charter()) and (berths := deployment.records.berths()):
+                if (berths := deployment.records.berths()) and (charter := deployment.records.charter()):
                     require_agreement(charter, options, len(berths) * charter.options.layout.replicas)
                     key = key_for(charter, key)
                     deployment.adopt(charter)
@@ -75,13 +79,14 @@ class Agent:
                     deployment.found(options, unplaced, enlist.working_folder, key, generated=generated)
             unplaced -= berths_of(options)
         assert key
-        return Enlisted(key)
+        return Enlisted(key, tuple(each.options.data_parallel_size for each in self._deployments.values()))
 
     def _obey(self) -> NoReturn:
         while isinstance(command := self._link.wait()[0], Scale | Roll):
             threading.Thread(target=self._change, args=(command,), daemon=True).start()
         if command:
-            with self._at_work, self._explaining():
+            self._at_work.acquire()
+            with self._explaining():
                 for deployment in self._deployments.values():
                     deployment.depart()
         os._exit(0)

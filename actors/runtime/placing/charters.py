@@ -13,12 +13,13 @@ from greenroom.messages.config import MAX_PLACED_REPLICAS, SERVER_WIDE, Options
 from greenroom.messages.placements import Charter
 from greenroom.messages.tiers import ReplicaRole
 
+DRAINING_S = 600.0  # Streams that outlast this can move only to a replica with their fingerprint.
+
 _DEFAULTS = Options()
 _FOR_NODES_TOO = ("memory_budget_bytes", "hang_timeout", "orphan_timeout", "record")
 _GATEWAYS_OWN = ({*SERVER_WIDE} - {*_FOR_NODES_TOO, "log_level", "cluster_key_file"}) | {"routing_policy"}
 _MAY_DIFFER = {*_GATEWAYS_OWN, "log_level", "cluster_key_file", "data_parallel_size", "lora_folder"}
 _LONGEST_KEY_CHARACTERS = 4096
-_DRAINING_S = 600.0  # Streams that outlast this can move only to a replica with their fingerprint.
 _LIST_BYTES = 190_000  # The list of every model's replicas is one packet.
 _ENTRY_BYTES = 130  # Without its model's name.
 
@@ -34,7 +35,7 @@ def for_one_replica(charter: Charter, role: ReplicaRole | None, node_bytes: int 
     return replace(
         replace(options, kv_transport="tcp" if role else None).in_role(role),
         data_parallel_size=options.layout.replicas,
-        shutdown_timeout=_DRAINING_S,
+        shutdown_timeout=DRAINING_S,
         device="cuda" if charter.gpus else "cpu",
         threads=charter.cpus // (options.layout.cast_ranks * options.layout.replicas),
         memory_budget_bytes=options.memory_budget_bytes or node_bytes,

@@ -11,7 +11,7 @@ from contextlib import suppress
 from ray.util.placement_group import remove_placement_group
 
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.placing.charters import digest_of, for_replicas
+from greenroom.actors.runtime.placing.charters import DRAINING_S, digest_of, for_replicas
 from greenroom.actors.runtime.placing.records import POLL_S, Berth, Records, node_resources, unreserved
 from greenroom.actors.runtime.placing.room import Share, choose_nodes, share_for
 from greenroom.actors.runtime.placing.tracker import Tracker
@@ -31,16 +31,17 @@ class Deployment:
         self._gateway = os.urandom(8).hex()
         self._presence = self.records.add_gateway(self._gateway)
         self._share = Share(0)
-        self._options = Options()
+        self.options = Options()
         self._trackers: dict[str, Tracker] = {}
         self._looking = threading.Lock()
         self._adopted = False
 
     def adopt(self, charter: Charter) -> None:
-        self._options, self._share = charter.options, Share(charter.cpus, charter.gpus)
+        self.options, self._share = charter.options, Share(charter.cpus, charter.gpus)
         self._adopted = True
 
     def found(self, options: Options, sharers: int, working_folder: str, key: str, *, generated: bool) -> None:
+        self.records.erase()  # An earlier gateway may have been killed as it did this.
         has_gpus = any(node.get("GPU") for node in node_resources().values())
         share = share_for(options, [*unreserved().values()], sharers, has_gpus=has_gpus)
         secrets = digest_of(key), key if generated else None
@@ -63,7 +64,7 @@ class Deployment:
 
     def scale(self, count: int) -> None:
         """Those that are unwell leave first, and then the highest numbers."""
-        wanted, spare = Counter(self._options.roles(count)), []
+        wanted, spare = Counter(self.options.roles(count)), []
         for tracker in sorted(self._staying(), key=lambda one: one.placement.state != "serving"):
             if wanted[tracker.berth.role]:
                 wanted[tracker.berth.role] -= 1
@@ -137,8 +138,11 @@ class Deployment:
             time.sleep(POLL_S)
 
     def _leave(self, berths: Sequence[Berth]) -> None:
-        while self._dismiss(self._among(berths), drain=True):
+        deadline_s = time.monotonic() + DRAINING_S + _STOPPING_S
+        while self._dismiss(self._among(berths), drain=True) and time.monotonic() < deadline_s:
             time.sleep(POLL_S)
+        for tracker in self._among(berths):
+            remove_placement_group(tracker.berth.group)
 
     def _dismiss(self, trackers: Sequence[Tracker], *, drain: bool) -> bool:
         for tracker in trackers:

@@ -41,9 +41,8 @@ class Host:
             return
         node = node_resources()[context.get_node_id()]
         alone = charter.gpus or charter.cpus >= node["CPU"]
-        options = for_one_replica(
-            charter, given.role, None if alone else int(node["memory"] * charter.cpus / node["CPU"])
-        )
+        part_bytes = None if alone else int(node["memory"] * charter.cpus / node["CPU"])
+        options = for_one_replica(charter, given.role, part_bytes)
         self._appoint = Appoint(charter, options, given.replica, self._placement.node)
         threading.Thread(target=self._keep_supervised, daemon=True).start()
         threading.Thread(target=self._end_if_forsaken, args=(charter.options.orphan_timeout,), daemon=True).start()
@@ -100,16 +99,19 @@ class Host:
 
     def _note(self, **changes: object) -> None:
         with self._lock:
-            self._placement = replace(
-                self._placement, **changes | ({"state": "draining"} if self._dismissed.is_set() else {})
-            )
+            if self._dismissed.is_set():
+                changes["state"] = "draining"
+            self._placement = replace(self._placement, **changes)
 
     def _end_if_forsaken(self, patience_s: float) -> None:
-        """A gateway that is there but can't reach us keeps us, and so does a head that doesn't answer."""
+        """A gateway that is there but can't reach us keeps us, and so does a head that doesn't answer.
+
+        A host takes no lock: one that is cut off could get it after Ray has given up on it, and so keep it for good.
+        """
         while True:
             time.sleep(min(patience_s, 1.0))
             if time.monotonic() - self._asked_s > patience_s:
-                with suppress(ray.exceptions.RayError, TimeoutError), self._records.locked("charter"):
+                with suppress(ray.exceptions.RayError, TimeoutError):
                     if not self._records.gateways():
                         self._records.erase(last=self._berth.id.hex())
                 self._asked_s = time.monotonic()

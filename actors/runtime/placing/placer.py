@@ -55,8 +55,12 @@ class RayPlacer:
         if not isinstance(answer, Enlisted):
             raise StartError(f"can't join the Ray cluster at {address}: check it with `ray status`")
         cluster.join(answer.key)
+        # A later agent must be let in whatever `scale` has done, and may be the one to start the replicas again.
+        sized = zip(self._enlist.models, answer.sizes, strict=True)
+        models = tuple(replace(options, data_parallel_size=size) for options, size in sized)
         generated = self._enlist.generated or not self._enlist.key
-        self._enlist, self._enlisted = replace(self._enlist, key=answer.key, generated=generated), True
+        self._enlist = replace(self._enlist, models=models, key=answer.key, generated=generated)
+        self._enlisted = True
 
     async def follow(self, show: Callable[[Placements], None]) -> None:
         """While there is no agent, the gateway goes on with the replicas that it knows."""

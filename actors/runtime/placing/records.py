@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import ray
+from ray._private import state
 from ray.exceptions import RaySystemError
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
@@ -74,7 +75,7 @@ class Records:
             remove_placement_group(berth.group)
 
     def gateways(self) -> set[str]:
-        return {detail for detail, _ in self._entries("gateway")}
+        return self._held("gateway")
 
     def add_gateway(self, name: str) -> PlacementGroup:
         return self._token("gateway", name)
@@ -83,9 +84,10 @@ class Records:
     def locked(self, purpose: str, refusal: str | None = None) -> Iterator[None]:
         """Waits for the lock, or else raises StartError with the refusal."""
         while True:
-            with suppress(RaySystemError):  # The name is taken.
-                token = self._token("lock", purpose)
-                break
+            if purpose not in self._held("lock"):
+                with suppress(RaySystemError):  # The name has just been taken.
+                    token = self._token("lock", purpose)
+                    break
             if refusal:
                 raise StartError(refusal)
             time.sleep(POLL_S)
@@ -93,6 +95,17 @@ class Records:
             yield
         finally:
             remove_placement_group(token)
+
+    def _held(self, kind: str) -> set[str]:
+        """Ray keeps a token that reached it after its maker was given up for lost, so those are removed here."""
+        entries, held = [*self._entries(kind)], set()
+        ended = {job["JobID"] for job in state.jobs() if job["IsDead"]} if entries else set()
+        for detail, entry in entries:
+            if entry["placement_group_id"][-2 * ray.JobID.size() :] in ended:
+                remove_placement_group(_group(entry["placement_group_id"]))
+            else:
+                held.add(detail)
+        return held
 
     def _token(self, kind: str, detail: str) -> PlacementGroup:
         group: PlacementGroup = placement_group([{"memory": 1}], name=self._name(kind, detail))
