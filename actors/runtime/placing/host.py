@@ -28,7 +28,9 @@ class Host:
     def __init__(self, placement: bytes) -> None:
         given = msgspec.msgpack.decode(placement, type=Placement)
         self._records = Records(given.model)
-        self._berth = get_current_placement_group()
+        berth = get_current_placement_group()
+        assert berth
+        self._berth = berth
         context = ray.get_runtime_context()
         self._placement = replace(given, state="starting", node=ray.util.get_node_ip_address())
         self._lock = threading.Lock()  # Over the placement, and over its pid's being ours to signal.

@@ -196,8 +196,8 @@ class Front:
         if not child.member:
             return ProcessRow(child.name, child.pid)
         implementation = self._doors.role.script.implementation if child.name == Actor.GATEWAY else None
-        restarts, queue_depth = self._doors.casting.restarts[Actor.GATEWAY], child.board and child.board.queue_depth
-        return ProcessRow(child.name, child.pid, child.member.epoch, restarts, queue_depth, implementation)
+        restarts = self._doors.casting.restarts[Actor.GATEWAY]
+        return ProcessRow(child.name, child.pid, child.member.epoch, restarts, implementation=implementation)
 
     async def _keep_watch(self) -> None:
         while True:
