@@ -41,6 +41,11 @@ class Line:
     def congested(self) -> bool:
         return bool(self._waiting or self.fault)
 
+    @property
+    def settled(self) -> bool:
+        """The other end has all that was posted."""
+        return not self._unacknowledged
+
     def post(self, letters: Sequence[Letter]) -> None:
         data = encode(letters)
         if self._waiting_bytes + len(data) > _MOST_WAITING_BYTES:

@@ -100,7 +100,7 @@ class NodeFront:
         busy_s = self._loop.time()
         while (now_s := self._loop.time()) < self._deadline_s:
             busy_s = now_s if self.switchboard.stays else busy_s
-            if now_s > busy_s + _LINGER_S:
+            if now_s > busy_s + _LINGER_S and all(one.line.settled for one in self.switchboard.sessions.values()):
                 return
             await asyncio.sleep(_POLL_S)
 

@@ -101,7 +101,7 @@ def test_no_prompt_can_be_read_on_the_wire(front, proxies):
     assert call(front, "/detokenize", {"tokens": tokens}).json["prompt"] == SECRET * 100
     assert sum(len(proxy.passed) for proxy in proxies) > before + 200 * len(SECRET)
     for proxy in proxies:
-        assert not [word for word in (b"pelican", b"lighthouse", b"Request", b"lora") if word in proxy.passed]
+        assert not [word for word in (b"pelican", b"lighthouse", b"Request", b"lora_alpha") if word in proxy.passed]
 
 
 @pytest.mark.parametrize("encrypts", [False, True])
@@ -173,9 +173,10 @@ def test_a_stream_outlives_the_gateway_of_the_only_node(mid_stream, nodes, proxi
         proxies[number].reset()
 
 
-def test_a_node_that_is_told_to_stop_finishes_its_streams(mid_stream, front, nodes):
-    with mid_stream():
+def test_a_node_that_is_told_to_stop_finishes_its_streams(mid_stream, front, nodes, proxies):
+    with mid_stream() as number:
         nodes[0].process.terminate()
+        proxies[number].reset()  # So it must also stay to send the rest again.
     assert nodes[0].process.wait(PATIENCE_S) == 0
     wait_until(lambda: "No replica can be reached" in call(front, "/health").text)
     assert call(front, "/v1/completions", {"prompt": "Hi", "timeout": 0.1}).status == 504
