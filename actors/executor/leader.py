@@ -76,7 +76,8 @@ class Leader:
                 raise DeviceError(f"a pass that the other ranks had begun failed with {describe(error)}") from error
             if self._picker == self._peers.rank:
                 return partial(self._wait_together, next(self._passes), wait) if self._overlaps else wait
-            self._unpicked.append(box := [])
+            box: list[Picks] = []
+            self._unpicked.append(box)
             return partial(self._wait_for_picks, box, wait)
 
     def read(self, folder: Path) -> Packed:

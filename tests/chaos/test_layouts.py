@@ -105,7 +105,7 @@ def test_an_engine_of_several_ranks_gives_the_vectors_of_one(tmp_path):
 def test_slices_transcribe_as_one_device_does(tmp_path):
     tiny_whisper(tmp_path)
     found = []
-    for slices in 1, 2:
+    for slices in 1, 3:
         with serve(tmp_path, *test_speech.FLAGS, *test_speech.TIERS, "--tensor-parallel-size", slices) as server:
             found.append([test_speech.ask(server.client(), name) for name in test_speech.ORDERS])
     assert found[0] == found[1]
@@ -127,7 +127,7 @@ def test_replicas_of_several_ranks_roll_and_outlive_a_rank(reference):
     arguments, bodies, calm = reference("dense")
     with (
         serve(*arguments, *FLAGS, "--pipeline-parallel-size", 2, "--data-parallel-size", 2) as server,
-        under_load(server, calm, bodies),
+        under_load(server.replica(0), calm, bodies),
     ):
         others = server.replica(0).rank(1).pids()
         server.replica(1).rank(1).kill("executor")
