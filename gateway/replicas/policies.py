@@ -131,7 +131,7 @@ def page_keys(job: Job) -> list[int]:
     for span in job.spans:
         page = span.start // PAGE_TOKENS
         media[page] = _number(media.get(page), span.content)
-    key = _number(job.cache_salt, job.adapter and job.adapter.digest)
+    key = _number(job.cache_salt, job.adapter.digest if job.adapter else None)
     for page in range(min(len(ids) // PAGE_TOKENS, MOST_PAGES)):
         keys.append(key := hash((key, ids[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS], media.get(page, 0))))
     return keys

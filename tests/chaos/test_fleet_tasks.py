@@ -1,23 +1,18 @@
 """Speech, images and embeddings through a front. The last two start more servers, so they need the switch."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-
-import pytest
 
 from tests import fleets
 from tests.calls import call, metric
 from tests.chaos.test_images import BODIES, body
 from tests.chaos.workload import calm_answers
 from tests.pooling import tiny_pooler
-from tests.servers import ONE_THREAD, serve, wait_until
+from tests.servers import ONE_THREAD, needs_every_layout, serve, wait_until
 from tests.speech.reference import as_compared, segments_of
 from tests.speech.sounds import encode, warble
 from tests.speech.tiny import tiny_whisper
 from tests.vision import noise, tiny_gemma3
-
-thorough = pytest.mark.skipif(not os.environ.get("GREENROOM_TEST_FLEET"), reason="set GREENROOM_TEST_FLEET=1")
 
 
 @contextmanager
@@ -36,7 +31,7 @@ def test_a_recording_reaches_its_node_and_is_let_go_of(tmp_path):
         wait_until(lambda: not any(contents.iterdir()), "the node to free the recording")
 
 
-@thorough
+@needs_every_layout
 def test_embeddings_are_those_of_a_lone_server(tmp_path):
     tiny_pooler(tmp_path, "XLMRobertaModel")
     order = {"input": [f"Text number {number}." for number in range(600)]}
@@ -45,7 +40,7 @@ def test_embeddings_are_those_of_a_lone_server(tmp_path):
         assert "makes embeddings" in call(front, "/v1/completions", {"prompt": "Hi"}).text
 
 
-@thorough
+@needs_every_layout
 def test_images_follow_a_stream_to_a_node_that_has_never_seen_them(tmp_path):
     model, long = tiny_gemma3(tmp_path), {"": body("Look:", noise(900, 900, seed=9), max_tokens=150)}
     with serve(model, *ONE_THREAD) as lone:

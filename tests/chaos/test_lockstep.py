@@ -1,6 +1,5 @@
 """A real server of two replicas that share their experts, beside one device's answers."""
 
-import os
 from signal import SIGKILL, SIGSEGV
 
 import psutil
@@ -12,12 +11,11 @@ from tests.chaos.workload import BODIES, FLAGS, answers, calm_answers, under_loa
 from tests.loras import write_adapter
 from tests.models.families.saved import Saved
 from tests.models.families.tiny import qwen3_moe
-from tests.servers import ONE_THREAD, serve, wait_until
+from tests.servers import EVERY_LAYOUT, ONE_THREAD, serve, wait_until
 
 SOME = {name: BODIES[name] for name in ("greedy", "prompt logprobs", "grammar", "drafts", "another adapter")}
 FEW = {name: SOME[name] for name in ("greedy", "prompt logprobs", "another adapter")}
-THOROUGH = bool(os.environ.get("GREENROOM_TEST_EVERY_LAYOUT"))
-CASTS = ["--tensor-parallel-size=1", *["--tensor-parallel-size=2", "--pipeline-parallel-size=2"] * THOROUGH]
+CASTS = ["--tensor-parallel-size=1", *["--tensor-parallel-size=2", "--pipeline-parallel-size=2"] * EVERY_LAYOUT]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +66,7 @@ def test_busy_replicas_and_one_beside_an_idle_one_give_the_tokens_of_one_device(
         assert answers(server, {name: SOME[name]}) == {name: calm[name]}
 
 
-@pytest.mark.parametrize(("replica", "number"), [(1, SIGKILL), *[(0, SIGSEGV)] * THOROUGH])
+@pytest.mark.parametrize(("replica", "number"), [(1, SIGKILL), *[(0, SIGSEGV)] * EVERY_LAYOUT])
 def test_requests_outlive_an_executor_which_takes_the_other_with_it(server, calm, replica, number):
     players, before = executors(server), restarts(server)
     with under_load(server.replica(0), calm, FEW) as load:
@@ -90,7 +88,7 @@ def test_a_replica_whose_scheduler_cannot_start_holds_up_no_other(server, calm, 
 
 
 @pytest.mark.usefixtures("faulty")
-@pytest.mark.parametrize("harm", [segfault, *[hang] * THOROUGH])
+@pytest.mark.parametrize("harm", [segfault, *[hang] * EVERY_LAYOUT])
 def test_a_poison_request_fails_alone_though_the_other_replica_is_busy(server, calm, faults, harm):
     faults.set("executor", "on_poison", harm)
     with under_load(server.replica(0), calm, FEW):
