@@ -8,6 +8,7 @@ import typer
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.imports import import_structlog_alone
 from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.vllm_words import in_our_words
 from greenroom.gateway.engine.errors import EngineError
 from greenroom.models.errors import ModelError
 
@@ -33,24 +34,18 @@ def main() -> None:
     import_structlog_alone()
     from greenroom.actors.runtime.journal import JournalError
 
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_about)
-    for name in _MODULES.keys() & sys.argv[1:2] or _MODULES:
-        app.command()(getattr(import_module(f"greenroom.gateway.cli.{_MODULES[name]}"), name))
     try:
-        app(_one_module_each(sys.argv[1:]), prog_name="greenroom")
+        commands(*sys.argv[1:2])(in_our_words(sys.argv[1:]), prog_name="greenroom")
     except (CommandError, EngineError, JournalError, ModelError, StartError) as error:
         sys.exit(f"error: {error}")
 
 
-def _one_module_each(words: list[str]) -> list[str]:
-    """vLLM takes `--lora-modules a=x b=y`, and typer needs the flag before each."""
-    spread: list[str] = []
-    for word in words:
-        if spread[-2:-1] == ["--lora-modules"] and not word.startswith("-") and ("=" in word or word.startswith("{")):
-            spread.append("--lora-modules")
-        spread.append(word)
-    return spread
+def commands(wanted: str = "") -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_about)
+    for name in [wanted] if wanted in _MODULES else _MODULES:
+        app.command()(getattr(import_module(f"greenroom.gateway.cli.{_MODULES[name]}"), name))
+    return app
 
 
 def _about() -> None:

@@ -118,5 +118,5 @@ def test_each_model_has_its_own_replicas_and_then_stays_loaded(chosen):
 
 
 def test_the_documented_file_is_read(chosen):
-    config = re.search(r"```toml\n(.*?)```", (ROOT / "docs/several-models.md").read_text(), re.DOTALL)[1]
+    config = re.search(r"```toml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL)[1]
     assert [options.name for options in chosen(config=config)] == ["chat", "embed", "rerank"]

@@ -2,18 +2,12 @@ import re
 
 import pytest
 
-from greenroom.gateway.cli.flags import flags
-from tests.servers import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.manual.pages import CONFIGURATION, PAGES, with_current_flags
 
 
-def test_the_table_of_flags_is_the_one_that_the_options_give():
-    rows = [
-        f"| `{flag.name}` | {'' if flag.default in (None, ()) else flag.default} | {flag.help} |" for flag in flags()
-    ]
-    table = "\n".join(rows).replace("|  |", "| |")
-    assert f"|---|\n{table}\n\n" in (ROOT / "docs/serving.md").read_text(), f"docs/serving.md should have:\n{table}"
+def test_the_tables_of_flags_are_those_that_the_options_give():
+    text = CONFIGURATION.read_text()
+    assert text == with_current_flags(text), "run scripts/write-configuration"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
