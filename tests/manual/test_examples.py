@@ -50,7 +50,7 @@ CURL = [
 def folder(tmp_path_factory, real_model):
     folder = tmp_path_factory.mktemp("examples")
     square("red").save(folder / "photo.jpg")
-    (folder / "talk.mp3").write_bytes(encode(clip("en"), "mp3", "libmp3lame"))
+    (folder / "talk.mp3").write_bytes(encode(clip("english"), "mp3", "libmp3lame"))
     write_adapter(folder / "sql-adapter", real_model, targets=("q_proj",))
     real_smolvlm(folder / "smolvlm")
     (folder / "models.toml").write_text(CONFIG.format(chat=CHAT, folder=folder, smolvlm=SMOLVLM))
