@@ -16,6 +16,7 @@ from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import load_access
 from greenroom.gateway.http.booth import Booth
 from greenroom.gateway.http.desk import Desk
+from greenroom.gateway.http.openapi import DescriptionRoutes
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.server import HttpServer
 from greenroom.gateway.http.status import StatusRoutes
@@ -64,6 +65,7 @@ class HttpFront:
         self._teams = Teams(reception)
         self._booths: list[Booth] = []
         server.add(StatusRoutes(reception, self._meters, self._booths).routes())
+        server.add(DescriptionRoutes(server.routes).routes())
         server.add(ModelRoutes(directory).routes())
         server.add(OpenAiRoutes(reception).routes())
         server.add(PoolingRoutes(reception).routes())

@@ -14,8 +14,11 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
-def blocks(deltas: Iterable[Delta]) -> list[Content | Thought | ToolCall]:
-    joined: list[Content | Thought | ToolCall] = []
+Block = Content | Thought | ToolCall
+
+
+def blocks(deltas: Iterable[Delta]) -> list[Block]:
+    joined: list[Block] = []
     for kind, group in groupby((piece for delta in deltas for piece in delta.pieces), key=_kind):
         first, *rest = group
         text = "".join(piece.text for piece in (first, *rest) if not isinstance(piece, CallStart))

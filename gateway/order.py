@@ -23,6 +23,15 @@ StopStrings = Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOPS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
+_TOKEN_IDS = {"type": "array", "items": {"type": "integer"}}
+# One prompt's ids, or many prompts. Whoever reads it checks the items, so as to give a clearer error.
+PromptList = Annotated[
+    list[Any], Meta(extra_json_schema={"anyOf": [_TOKEN_IDS, {"items": {"anyOf": [{"type": "string"}, _TOKEN_IDS]}}]})
+]
+LogitBias = Annotated[
+    dict[Int64, float], Meta(max_length=MAX_LISTED_IDS, extra_json_schema={"propertyNames": {"pattern": "^[0-9]+$"}})
+]
+
 
 def checked_truncation(tokens: int | None) -> int | None:
     if tokens == 0:
@@ -65,7 +74,7 @@ class Order(msgspec.Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[Int64, float], Meta(max_length=MAX_LISTED_IDS)] = {}
+    logit_bias: LogitBias = {}
     allowed_token_ids: Annotated[tuple[int, ...], Meta(min_length=1, max_length=MAX_LISTED_IDS)] | None = None
     bad_words: Annotated[
         tuple[Annotated[str, Meta(pattern=r"\S", max_length=256)], ...], Meta(max_length=MAX_BAD_WORDS)

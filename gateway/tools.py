@@ -11,7 +11,8 @@ from greenroom.messages.structure import Tool, Toolset
 
 MAX_TOOLS = 1024
 
-ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]
+# JSON Schema has no \Z, and Python's $ lets a last newline through.
+ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]{1,256}$(?!\n)")]
 
 
 def toolset(

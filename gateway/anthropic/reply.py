@@ -5,15 +5,14 @@ from typing import Any
 
 import msgspec
 
+from greenroom.gateway.anthropic import shapes
 from greenroom.gateway.anthropic.body import CreateMessage
 from greenroom.gateway.anthropic.conversation import HOUR_S
 from greenroom.gateway.anthropic.signatures import sign
-from greenroom.gateway.blocks import ToolCall, blocks
+from greenroom.gateway.blocks import Block, ToolCall, blocks
 from greenroom.gateway.http.resume import Ticket
 from greenroom.messages.requests import Delta, Job
 from greenroom.messages.structure import Content, Thought
-
-Json = dict[str, Any]
 
 
 class Reply:
@@ -24,123 +23,120 @@ class Reply:
         self._job = job
         self._hides_thought = body.thinking.display == "omitted"
         self._deltas: list[Delta] = []
-        self._opened: list[Content | Thought | ToolCall] = []  # How each of the stream's blocks began.
+        self._opened: list[Block] = []  # How each of the stream's blocks began.
         self._hidden: list[str] = []
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
+    def whole(self, deltas: Sequence[Delta]) -> shapes.MessageReply:
         self._deltas += deltas
-        return self._message([self._block(block) for block in self._shown(deltas)]) | self._ending()
+        return self._message([self._block(block) for block in self._shown(deltas)], self._ending())
 
-    def events(self, delta: Delta) -> Iterator[Json]:
+    def events(self, delta: Delta) -> Iterator[shapes.Event]:
         self._deltas.append(delta)
         if delta.index == 0:  # Only the first token tells how much of the prompt was cached.
-            yield {"type": "message_start", "message": self._message([])}
+            yield shapes.MessageStart(self._message([], shapes.Ending(None, None)))
         for block in self._shown([delta]):
             if self._is_new(block):
                 yield from self._stop_block()
                 self._opened.append(block)
-                yield self._block_event("start", content_block=self._empty_block(block))
+                yield shapes.BlockStart(self._index, self._empty_block(block))
             yield from self._extend_block(block)
         if delta.finish_reason:
             yield from self._stop_block()
-            yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
-            yield {"type": "message_stop"}
+            yield shapes.MessageDelta(self._ending(), self._usage())
+            yield shapes.MessageStop()
 
-    def _shown(self, deltas: Sequence[Delta]) -> list[Content | Thought | ToolCall]:
+    @property
+    def _index(self) -> int:
+        return len(self._opened) - 1
+
+    def _shown(self, deltas: Sequence[Delta]) -> list[Block]:
         return blocks(deltas) if self._body.max_tokens else []
 
-    def _is_new(self, block: Content | Thought | ToolCall) -> bool:
+    def _is_new(self, block: Block) -> bool:
         if isinstance(block, ToolCall):
             return block.name is not None
         return not self._opened or type(self._opened[-1]) is not type(block)
 
-    def _extend_block(self, block: Content | Thought | ToolCall) -> Iterator[Json]:
+    def _extend_block(self, block: Block) -> Iterator[shapes.Event]:
         match block:
             case Content():
-                yield self._block_event("delta", delta={"type": "text_delta", "text": block.text})
+                yield shapes.BlockDelta(self._index, shapes.TextDelta(block.text))
             case Thought() if self._hides_thought:
                 self._hidden.append(block.text)
             case Thought():
-                yield self._block_event("delta", delta={"type": "thinking_delta", "thinking": block.text})
+                yield shapes.BlockDelta(self._index, shapes.ThinkingDelta(block.text))
             case ToolCall() if block.arguments:
-                yield self._block_event("delta", delta={"type": "input_json_delta", "partial_json": block.arguments})
+                yield shapes.BlockDelta(self._index, shapes.InputDelta(block.arguments))
 
-    def _stop_block(self) -> Iterator[Json]:
+    def _stop_block(self) -> Iterator[shapes.Event]:
         if not self._opened:
             return
         if isinstance(self._opened[-1], Thought):
             signature, self._hidden = sign("".join(self._hidden)), []
-            yield self._block_event("delta", delta={"type": "signature_delta", "signature": signature})
-        yield self._block_event("stop")
+            yield shapes.BlockDelta(self._index, shapes.SignatureDelta(signature))
+        yield shapes.BlockStop(self._index)
 
-    def _block_event(self, step: str, **fields: Json) -> Json:
-        return {"type": f"content_block_{step}", "index": len(self._opened) - 1, **fields}
-
-    def _empty_block(self, block: Content | Thought | ToolCall) -> Json:
+    def _empty_block(self, block: Block) -> shapes.ContentBlock:
         match block:
             case Content():
-                return {"type": "text", "text": ""}
+                return shapes.TextBlock("")
             case Thought():
-                return {"type": "thinking", "thinking": "", "signature": ""}
+                return shapes.ThinkingBlock("", "")
             case ToolCall():
-                call_id = self._ticket.derive_id("toolu", block.number)
-                return {"type": "tool_use", "id": call_id, "name": block.name, "input": {}}
+                return self._tool_use(block, {})
 
-    def _block(self, block: Content | Thought | ToolCall) -> Json:
+    def _block(self, block: Block) -> shapes.ContentBlock:
         match block:
             case Content():
-                filling: Json = {"text": block.text}
+                return shapes.TextBlock(block.text)
             case Thought() if self._hides_thought:
-                filling = {"signature": sign(block.text)}
+                return shapes.ThinkingBlock("", sign(block.text))
             case Thought():
-                filling = {"thinking": block.text, "signature": sign("")}
+                return shapes.ThinkingBlock(block.text, sign(""))
             case ToolCall():
-                filling = {"input": _input(block.arguments)}
-        return self._empty_block(block) | filling
+                return self._tool_use(block, _input(block.arguments))
 
-    def _message(self, content: list[Json]) -> Json:
-        return {
-            "id": f"msg_{self._ticket.nonce}",
-            "type": "message",
-            "role": "assistant",
-            "model": self._served_name,
-            "content": content,
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": self._usage(),
-            "seed": self._ticket.seed,
-            "system_fingerprint": self._ticket.fingerprint,
-        }
+    def _tool_use(self, call: ToolCall, arguments: dict[str, Any]) -> shapes.ToolUseBlock:
+        return shapes.ToolUseBlock(self._ticket.derive_id("toolu", call.number), call.name or "", arguments)
 
-    def _ending(self) -> Json:
-        last, sequence = self._deltas[-1], None
+    def _message(self, content: list[shapes.ContentBlock], ending: shapes.Ending) -> shapes.MessageReply:
+        return shapes.MessageReply(
+            id=f"msg_{self._ticket.nonce}",
+            role="assistant",
+            model=self._served_name,
+            content=content,
+            stop_reason=ending.stop_reason,
+            stop_sequence=ending.stop_sequence,
+            usage=self._usage(),
+            seed=self._ticket.seed,
+            system_fingerprint=self._ticket.fingerprint,
+        )
+
+    def _ending(self) -> shapes.Ending:
+        last = self._deltas[-1]
         if last.finish_reason == "length" or not self._body.max_tokens:
-            reason = "max_tokens" if len(self._deltas) >= self._body.max_tokens else "model_context_window_exceeded"
-        elif isinstance(last.stop_reason, str):
-            reason, sequence = "stop_sequence", last.stop_reason
-        else:
-            reason = "tool_use" if any(isinstance(block, ToolCall) for block in blocks(self._deltas)) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": sequence}
+            spent = len(self._deltas) >= self._body.max_tokens
+            return shapes.Ending("max_tokens" if spent else "model_context_window_exceeded", None)
+        if isinstance(last.stop_reason, str):
+            return shapes.Ending("stop_sequence", last.stop_reason)
+        called = any(isinstance(block, ToolCall) for block in blocks(self._deltas))
+        return shapes.Ending("tool_use" if called else "end_turn", None)
 
-    def _usage(self) -> Json:
-        """Anthropic's three counts of input add up to the prompt."""
+    def _usage(self) -> shapes.MessageUsage:
         cached_tokens = self._deltas[0].cached_tokens
         written_tokens, hour_tokens = (self._job.written_tokens(cached_tokens, ttl_s) for ttl_s in (0, HOUR_S))
-        return {
-            "input_tokens": len(self._job.prompt_ids) - cached_tokens - written_tokens,
-            "cache_read_input_tokens": cached_tokens,
-            "cache_creation_input_tokens": written_tokens,
-            "cache_creation": {
-                "ephemeral_5m_input_tokens": written_tokens - hour_tokens,
-                "ephemeral_1h_input_tokens": hour_tokens,
-            },
-            "output_tokens": min(len(self._deltas), self._body.max_tokens),
-        }
+        return shapes.MessageUsage(
+            input_tokens=len(self._job.prompt_ids) - cached_tokens - written_tokens,
+            cache_read_input_tokens=cached_tokens,
+            cache_creation_input_tokens=written_tokens,
+            cache_creation=shapes.CacheCreation(written_tokens - hour_tokens, hour_tokens),
+            output_tokens=min(len(self._deltas), self._body.max_tokens),
+        )
 
 
-def _input(arguments: str) -> Json:
+def _input(arguments: str) -> dict[str, Any]:
     """It has to be an object, even if the model was cut off or wrote something else."""
     try:
-        return msgspec.json.decode(arguments, type=Json)
+        return msgspec.json.decode(arguments, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
         return {}

@@ -1,6 +1,7 @@
 """`/v1/messages` and `/v1/messages/count_tokens`."""
 
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -9,10 +10,12 @@ from greenroom.gateway.answer import Answer
 from greenroom.gateway.anthropic.body import UNSUPPORTED, CountTokens, CreateMessage
 from greenroom.gateway.anthropic.errors import error_event
 from greenroom.gateway.anthropic.reply import Reply
+from greenroom.gateway.anthropic.shapes import EVENTS, AnthropicError, MessageReply, TokenCount
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json, validate
 from greenroom.gateway.http.events import EventStream
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.route import Route
 
 Body = TypeVar("Body", bound=CountTokens)
 
@@ -21,8 +24,12 @@ class AnthropicRoutes:
     def __init__(self, reception: Reception) -> None:
         self._reception = reception
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post("/v1/messages", self._create), web.post("/v1/messages/count_tokens", self._count_tokens)]
+    def routes(self) -> list[Route]:
+        post = partial(Route, "POST", error=AnthropicError)
+        return [
+            post("/v1/messages", self._create, "Answer a chat", body=CreateMessage, reply=MessageReply, events=EVENTS),
+            post("/v1/messages/count_tokens", self._count_tokens, "Count tokens", body=CountTokens, reply=TokenCount),
+        ]
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
         body = await _read(request, CreateMessage)
@@ -40,7 +47,7 @@ class AnthropicRoutes:
     async def _count_tokens(self, request: web.Request) -> web.Response:
         body = await _read(request, CountTokens)
         async with self._reception.desk(body.model, "generate") as desk:
-            return json_response({"input_tokens": len((await desk.spell(request, body.chat())).ids)})
+            return json_response(TokenCount(len((await desk.spell(request, body.chat())).ids)))
 
 
 async def _read(request: web.Request, schema: type[Body]) -> Body:
@@ -58,7 +65,7 @@ async def _stream(request: web.Request, events: EventStream, answer: Answer, rep
             async for arrived in answer.deltas():
                 for _, delta in arrived:
                     for event in reply.events(delta):
-                        events.add(0, event, event["type"])
+                        events.add(0, event, event.name)
                 await events.flush()
         except ApiError as error:
             events.add_uncounted(error_event(error), "error")

@@ -18,6 +18,7 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.access import TENANT, Access
 from greenroom.gateway.http.bodies import MAX_BODY_BYTES, ErrorShape, error_document, error_response
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.route import Route
 
 log = structlog.get_logger()
 
@@ -33,6 +34,7 @@ class HttpServer:
         self._listener_fd = listener_fd
         self._reception = reception
         self._access = access
+        self.routes: list[Route] = []
         self._error_shapes: dict[str, ErrorShape] = {}
         self._handlers = 0
         self._draining = asyncio.Event()
@@ -41,7 +43,8 @@ class HttpServer:
         self._app.on_response_prepare.append(self._close_if_unwelcome)
         self._app.on_response_prepare.append(access.add_cors_headers)
 
-    def add(self, routes: Sequence[web.RouteDef], error_shape: ErrorShape = error_document) -> None:
+    def add(self, routes: Sequence[Route], error_shape: ErrorShape = error_document) -> None:
+        self.routes += routes
         self._app.add_routes(routes)
         self._error_shapes |= {route.path: error_shape for route in routes}
 

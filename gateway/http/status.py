@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
+from typing import Literal, TypedDict
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -11,8 +12,13 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response
 from greenroom.gateway.http.booth import Booth
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.route import Route
 from greenroom.gateway.metrics import Meter, Page
 from greenroom.messages.cast import STARTING
+
+
+class Health(TypedDict):
+    status: Literal["ok", "degraded"]
 
 
 class StatusRoutes:
@@ -21,8 +27,11 @@ class StatusRoutes:
         self._meters = meters
         self._booths = booths
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/health", self._health), web.get("/metrics", self._metrics)]
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/health", self._health, "Whether requests can be served", reply=Health, keyless=True),
+            Route("GET", "/metrics", self._metrics, "Prometheus metrics", media_types=["text/plain"]),
+        ]
 
     async def _health(self, request: web.Request) -> web.Response:
         """It needs no key, so it names no model, and doesn't say why a load failed."""

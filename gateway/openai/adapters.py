@@ -16,6 +16,7 @@ from greenroom.actors.runtime.store import Store
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import read_json, validate
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.route import Route
 
 log = structlog.get_logger()
 
@@ -38,8 +39,12 @@ class AdapterRoutes:
         self._store = store
         self._threads = ThreadPoolExecutor(_LOADS_AT_ONCE, "adapters")
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post("/v1/load_lora_adapter", self._load), web.post("/v1/unload_lora_adapter", self._unload)]
+    def routes(self) -> list[Route]:
+        post = partial(Route, "POST", media_types=["text/plain"])
+        return [
+            post("/v1/load_lora_adapter", self._load, "Load an adapter from --lora-folder", body=LoadAdapter),
+            post("/v1/unload_lora_adapter", self._unload, "Unload an adapter", body=UnloadAdapter),
+        ]
 
     async def _load(self, request: web.Request) -> web.Response:
         body = validate(await read_json(request), LoadAdapter)

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.openai.generation import Choice, Generation
-from greenroom.gateway.order import TopLogprobs
+from greenroom.gateway.order import PromptList, TopLogprobs
 from greenroom.messages.prompts import Prompt, Settings, Text, TokenIds
 from greenroom.messages.requests import Delta, Scoring, Spelling
 
@@ -18,7 +18,7 @@ class Completion(Generation, kw_only=True):
     id_prefix = "cmpl"
     object_name = chunk_name = "text_completion"
 
-    prompt: str | list[Any]
+    prompt: str | PromptList
     max_tokens: Annotated[int, Meta(ge=0)] = 16  # OpenAI's default for this endpoint.
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True

@@ -7,10 +7,13 @@ from aiohttp import web
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import read_json
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.route import ErrorDocument, Fields, Route
 from greenroom.gateway.openai.chat import ChatCompletion
 from greenroom.gateway.openai.completions import Completion
+from greenroom.gateway.openai.conversation import Conversation
 from greenroom.gateway.openai.generation import Generation, refuse_unsupported
 from greenroom.gateway.openai.reply import Reply
+from greenroom.gateway.openai.shapes import ChatChunk, ChatReply, CompletionReply
 from greenroom.gateway.order import MAX_CHOICES
 
 
@@ -18,10 +21,26 @@ class OpenAiRoutes:
     def __init__(self, reception: Reception) -> None:
         self._reception = reception
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.post("/v1/chat/completions", partial(self._generate, ChatCompletion)),
-            web.post("/v1/completions", partial(self._generate, Completion)),
+            Route(
+                "POST",
+                "/v1/chat/completions",
+                partial(self._generate, ChatCompletion),
+                "Answer a chat",
+                body=Fields([Conversation, ChatCompletion], hidden=["conversation"]),
+                reply=ChatReply,
+                events=[ChatChunk, ErrorDocument],
+            ),
+            Route(
+                "POST",
+                "/v1/completions",
+                partial(self._generate, Completion),
+                "Complete a text, a list of token ids, or a list of either",
+                body=Completion,
+                reply=CompletionReply,
+                events=[CompletionReply, ErrorDocument],
+            ),
         ]
 
     async def _generate(self, schema: type[Generation], request: web.Request) -> web.StreamResponse:

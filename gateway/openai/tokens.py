@@ -6,6 +6,7 @@ from aiohttp import web
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json, validate
 from greenroom.gateway.http.reception import Reception
+from greenroom.gateway.http.route import Fields, Route
 from greenroom.gateway.openai.conversation import Conversation
 from greenroom.gateway.openai.generation import refuse_unsupported, spell
 from greenroom.messages.prompts import Text, TokenIds
@@ -23,12 +24,27 @@ class Detokenize(msgspec.Struct):
     model: str = ""
 
 
+class Tokenized(msgspec.Struct):
+    count: int
+    max_model_len: int
+    tokens: tuple[int, ...]
+    token_strs: list[str] | None
+
+
+class Detokenized(msgspec.Struct):
+    prompt: str
+
+
 class TokenRoutes:
     def __init__(self, reception: Reception) -> None:
         self._reception = reception
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post("/tokenize", self._tokenize), web.post("/detokenize", self._detokenize)]
+    def routes(self) -> list[Route]:
+        either = Fields([Conversation, Tokenize], optional=["messages"])
+        return [
+            Route("POST", "/tokenize", self._tokenize, "A prompt's or a chat's tokens", body=either, reply=Tokenized),
+            Route("POST", "/detokenize", self._detokenize, "The text of tokens", body=Detokenize, reply=Detokenized),
+        ]
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         document = await read_json(request)
@@ -43,16 +59,10 @@ class TokenRoutes:
         )
         async with self._reception.desk(body.model) as desk:
             spelling = await desk.spell(request, prompt)
-        return json_response(
-            {
-                "count": len(spelling.ids),
-                "max_model_len": desk.plan.max_model_len,
-                "tokens": spelling.ids,
-                "token_strs": list(map(spell, spelling.pieces)) if body.return_token_strs else None,
-            }
-        )
+        texts = list(map(spell, spelling.pieces)) if body.return_token_strs else None
+        return json_response(Tokenized(len(spelling.ids), desk.plan.max_model_len, spelling.ids, texts))
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         body = validate(await read_json(request), Detokenize)
         async with self._reception.desk(body.model) as desk:
-            return json_response({"prompt": (await desk.spell(request, TokenIds(body.tokens))).text})
+            return json_response(Detokenized((await desk.spell(request, TokenIds(body.tokens))).text))

@@ -9,6 +9,8 @@ from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.desk import MAX_COPIED_BYTES
+from greenroom.gateway.order import PromptList
+from greenroom.gateway.pooling import shapes
 from greenroom.gateway.pooling.comparison import Comparison, Texts, ranking
 from greenroom.gateway.pooling.order import Input, PoolingOrder, floats
 from greenroom.messages.model import Task
@@ -25,6 +27,8 @@ class Work(NamedTuple):
 class Body(PoolingOrder, kw_only=True):
     id_prefix: ClassVar[str]
     tasks: ClassVar[tuple[Task, ...]]
+    summary: ClassVar[str]
+    reply: ClassVar[type]
 
     timeout: Annotated[float, Meta(gt=0, le=1e9)] | None = None  # Seconds.
 
@@ -52,8 +56,9 @@ class Body(PoolingOrder, kw_only=True):
 
 class Embeddings(Body, kw_only=True):
     id_prefix, tasks = "embd", ("embed",)
+    summary, reply = "Embed texts or lists of token ids", shapes.EmbeddingsReply
 
-    input: str | list[Any]
+    input: str | PromptList
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
@@ -71,6 +76,7 @@ class Embeddings(Body, kw_only=True):
 
 class Classify(Body, kw_only=True):
     id_prefix, tasks = "classify", ("classify",)
+    summary, reply = "Classify texts, lists of token ids or pairs of texts", shapes.ClassifyReply
 
     input: str | list[Any]
 
@@ -89,6 +95,7 @@ class Score(Body, kw_only=True):
     """vLLM has had several names for the two sides."""
 
     id_prefix, tasks = "score", ("embed", "classify")
+    summary, reply = "Score pairs of texts", shapes.ScoreReply
 
     text_1: str | list[str] | None = None
     text_2: str | list[str] | None = None
@@ -117,6 +124,7 @@ class Score(Body, kw_only=True):
 
 class Rerank(Body, kw_only=True):
     id_prefix, tasks = "rerank", ("embed", "classify")
+    summary, reply = "Rank documents for a query", shapes.RerankReply
 
     query: str
     documents: list[str | dict[str, Any]]

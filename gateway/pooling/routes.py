@@ -9,6 +9,7 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json, validate
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.resume import Ticket
+from greenroom.gateway.http.route import Route
 from greenroom.gateway.pooling.bodies import Body, Classify, Embeddings, Rerank, Score
 
 BODIES: dict[str, type[Body]] = {
@@ -25,8 +26,11 @@ class PoolingRoutes:
     def __init__(self, reception: Reception) -> None:
         self._reception = reception
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post(path, partial(self._pool, schema)) for path, schema in BODIES.items()]
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", path, partial(self._pool, schema), schema.summary, body=schema, reply=schema.reply)
+            for path, schema in BODIES.items()
+        ]
 
     async def _pool(self, schema: type[Body], request: web.Request) -> web.Response:
         document = await read_json(request)

@@ -1,17 +1,18 @@
 """The body of `POST /v1/responses`, which a WebSocket's `response.create` has too."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 import msgspec
 from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import validate
+from greenroom.gateway.http.route import Fields
 from greenroom.gateway.openai.caching import CacheOptions, Retention
 from greenroom.gateway.openai.conversation import effort_arguments
 from greenroom.gateway.order import Order, TokenCount, TopLogprobs
-from greenroom.gateway.responses.items import Id, Item, Reference, turns, typed
+from greenroom.gateway.responses.items import Id, Item, Message, Reference, turns, typed
 from greenroom.gateway.responses.tools import Toolbox, ToolChoice, ToolSpec
 from greenroom.messages.prompts import Chat, Settings, Turn
 from greenroom.messages.structure import Constraint
@@ -100,3 +101,10 @@ class CreateResponse(Order, kw_only=True):
         )
         # The engine has no other way to compute a prompt than to ask for a token after it.
         return settings if self.generates else msgspec.structs.replace(settings, max_tokens=1, min_tokens=0)
+
+
+class _AsGiven(TypedDict, total=False):
+    input: str | list[Item | Reference]
+
+
+FIELDS = Fields([CreateResponse, _AsGiven], untagged=[Message, Reference])

@@ -3,9 +3,8 @@
 from collections import deque
 from collections.abc import Iterable
 from itertools import count
-from typing import Literal
 
-from greenroom.gateway.blocks import ToolCall, blocks
+from greenroom.gateway.blocks import Block, ToolCall, blocks
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.resume import Ticket
 from greenroom.gateway.openai.generation import logprob_entry, spell
@@ -19,16 +18,10 @@ from greenroom.gateway.responses.output import (
     ReasoningOutput,
     Step,
 )
+from greenroom.gateway.responses.shapes import Echoed, ResponseUsage, Status
 from greenroom.gateway.responses.tools import Toolbox
 from greenroom.messages.requests import Delta, Job, Scoring
 from greenroom.messages.structure import Content, Thought
-
-Status = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
-
-_ECHOED = (
-    *("instructions", "previous_response_id", "store", "tool_choice", "parallel_tool_calls", "text", "reasoning"),
-    *("max_output_tokens", "truncation", "top_logprobs", "metadata", "prompt_cache_retention"),
-)
 
 
 class Reply:
@@ -107,10 +100,10 @@ class Reply:
             "top_p": self._job.sampling.top_p if self._job else body.top_p,
             "tools": self._toolbox.specs,
             "background": False,
-            **{name: getattr(body, name) for name in _ECHOED},
+            **{name: getattr(body, name) for name in Echoed.__annotations__},
         }
 
-    def usage(self) -> Json:
+    def usage(self) -> ResponseUsage:
         input_tokens = len(self._job.prompt_ids) if self._job else 0
         written_tokens = self._job.written_tokens(self._cached_tokens) if self._job else 0
         return {
@@ -121,7 +114,7 @@ class Reply:
             "total_tokens": input_tokens + self._output_tokens,
         }
 
-    def _write(self, block: Content | Thought | ToolCall) -> None:
+    def _write(self, block: Block) -> None:
         current = self._outputs[-1] if self._outputs else None
         scorings, self._unspent = self._unspent, []
         match block:

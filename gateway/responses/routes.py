@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,10 +13,12 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import error_document, json_response, read_json
 from greenroom.gateway.http.desk import Desk
 from greenroom.gateway.http.events import EventStream
-from greenroom.gateway.responses.body import CreateResponse
+from greenroom.gateway.http.route import Route
+from greenroom.gateway.responses.body import FIELDS, CreateResponse
 from greenroom.gateway.responses.connection import Closing, Connection
 from greenroom.gateway.responses.reply import Reply
 from greenroom.gateway.responses.responder import Responder
+from greenroom.gateway.responses.shapes import EVENTS, Deleted, InputItems, InputTokens, Response
 
 
 class Paging(msgspec.Struct):
@@ -29,14 +32,15 @@ class ResponsesRoutes:
         self._responder = responder
         self._closing = closing
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
+        get, post = partial(Route, "GET"), partial(Route, "POST", body=FIELDS)
         return [
-            web.post("/v1/responses", self._create),
-            web.get("/v1/responses", self._connect, allow_head=False),
-            web.post("/v1/responses/input_tokens", self._count_tokens),
-            web.get("/v1/responses/{id}", self._retrieve),
-            web.delete("/v1/responses/{id}", self._delete),
-            web.get("/v1/responses/{id}/input_items", self._list_input_items),
+            post("/v1/responses", self._create, "Create a response", reply=Response, events=EVENTS),
+            get("/v1/responses", self._connect, "Open a WebSocket for responses", websocket=True),
+            post("/v1/responses/input_tokens", self._count_tokens, "Count tokens", reply=InputTokens),
+            get("/v1/responses/{id}", self._retrieve, "Show a stored response", reply=Response),
+            Route("DELETE", "/v1/responses/{id}", self._delete, "Delete a stored response", reply=Deleted),
+            get("/v1/responses/{id}/input_items", self._list_inputs, "List its input", query=Paging, reply=InputItems),
         ]
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
@@ -56,7 +60,7 @@ class ResponsesRoutes:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         count = await self._responder(request).count_tokens(CreateResponse.read(await read_json(request)))
-        return json_response({"object": "response.input_tokens", "input_tokens": count})
+        return json_response(InputTokens(object="response.input_tokens", input_tokens=count))
 
     async def _retrieve(self, request: web.Request) -> web.Response:
         if request.query.get("stream", "").lower() == "true":
@@ -65,9 +69,9 @@ class ResponsesRoutes:
 
     async def _delete(self, request: web.Request) -> web.Response:
         await self._responder(request).delete(_response_id(request))
-        return json_response({"id": _response_id(request), "object": "response.deleted", "deleted": True})
+        return json_response(Deleted(id=_response_id(request), object="response.deleted", deleted=True))
 
-    async def _list_input_items(self, request: web.Request) -> web.Response:
+    async def _list_inputs(self, request: web.Request) -> web.Response:
         try:
             paging = msgspec.convert(dict(request.query), Paging, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
@@ -81,8 +85,9 @@ class ResponsesRoutes:
                 raise ApiError("`after` is not the id of one of the response's input items.", "after")
             items = items[places[paging.after] + 1 :]
         page = items[: paging.limit]
-        ends = {"first_id": page[0].id if page else None, "last_id": page[-1].id if page else None}
-        return json_response({"object": "list", "data": page, **ends, "has_more": len(items) > len(page)})
+        first, last = (page[0].id, page[-1].id) if page else (None, None)
+        has_more = len(items) > len(page)
+        return json_response(InputItems(object="list", data=page, first_id=first, last_id=last, has_more=has_more))
 
 
 def _response_id(request: web.Request) -> str:

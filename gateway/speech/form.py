@@ -1,11 +1,13 @@
 """The fields of a transcription or a translation."""
 
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Annotated, Literal, Self, TypedDict
 
 import msgspec
+from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.route import MULTIPART, Fields
 from greenroom.gateway.order import Order, TokenCount
 from greenroom.messages.media import Medium
 from greenroom.messages.prompts import Settings
@@ -75,3 +77,10 @@ class Form(Order, kw_only=True):
             raise ApiError("`stream` needs a `response_format` of `json` or `text`.", "stream")
         if self.language and self.languages:
             raise ApiError("Give `language` or `languages`, not both.", "languages")
+
+
+class _Upload(TypedDict):
+    file: Annotated[str, Meta(extra_json_schema={"format": "binary", "contentMediaType": "application/octet-stream"})]
+
+
+FIELDS = Fields([Form, _Upload], hidden={"task", *_REFUSED}, media_type=MULTIPART)

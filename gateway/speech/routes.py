@@ -1,4 +1,4 @@
-"""The routes."""
+"""`/v1/audio/transcriptions` and `/v1/audio/translations`."""
 
 from contextlib import aclosing
 from functools import partial
@@ -7,10 +7,12 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from greenroom.gateway.http.reception import Reception
-from greenroom.gateway.speech.form import Form
+from greenroom.gateway.http.route import Route
+from greenroom.gateway.speech.form import FIELDS, Form
 from greenroom.gateway.speech.listener import Listener
 from greenroom.gateway.speech.multipart import read_upload
 from greenroom.gateway.speech.reply import Reply
+from greenroom.gateway.speech.shapes import EVENTS, Transcript
 from greenroom.messages.media import Medium
 from greenroom.messages.speech import SpeechTask
 
@@ -19,10 +21,12 @@ class SpeechRoutes:
     def __init__(self, reception: Reception) -> None:
         self._reception = reception
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
+        texts = ["text/plain", "text/vtt"]
+        post = partial(Route, "POST", body=FIELDS, reply=Transcript, media_types=texts, events=EVENTS)
         return [
-            web.post("/v1/audio/transcriptions", partial(self._write_down, "transcribe")),
-            web.post("/v1/audio/translations", partial(self._write_down, "translate")),
+            post("/v1/audio/transcriptions", partial(self._write_down, "transcribe"), "Transcribe speech"),
+            post("/v1/audio/translations", partial(self._write_down, "translate"), "Translate speech into English"),
         ]
 
     async def _write_down(self, task: SpeechTask, request: web.Request) -> web.StreamResponse:
