@@ -18,7 +18,9 @@ FRAME_BYTES = 1 << 17
 WINDOW_FRAMES = 1024
 _WINDOW_BYTES = 16 * FRAME_BYTES
 _LEAST_COST_BYTES = _WINDOW_BYTES // WINDOW_FRAMES
+_MOST_POST_BYTES = 1 << 29
 _MOST_WAITING_BYTES = 1 << 29
+_MOST_OVERFULL_BEATS = 20  # A failover posts all of a replica's requests at once, and they may well be more.
 
 
 class Line:
@@ -29,6 +31,7 @@ class Line:
         self._transmit = transmit
         self._waiting: deque[tuple[bytes, bool]] = deque()  # For room in the window.
         self._waiting_bytes = 0
+        self._overfull_beats = 0
         self._sent = 0
         self._unacknowledged: deque[Frame] = deque()
         self._unacknowledged_bytes = 0
@@ -47,10 +50,8 @@ class Line:
         return not self._unacknowledged
 
     def post(self, letters: Sequence[Letter]) -> None:
-        data = encode(letters)
-        if self._waiting_bytes + len(data) > _MOST_WAITING_BYTES:
-            self.fault = f"over {_MOST_WAITING_BYTES} bytes were waiting to be sent"
         if not self.fault:
+            data = encode(letters)
             self._waiting_bytes += len(data)
             for start in range(0, len(data), FRAME_BYTES):
                 self._waiting.append((data[start : start + FRAME_BYTES], start + FRAME_BYTES < len(data)))
@@ -74,6 +75,9 @@ class Line:
 
     def beat(self) -> None:
         self.silent_beats += 1
+        self._overfull_beats = self._overfull_beats + 1 if self._waiting_bytes > _MOST_WAITING_BYTES else 0
+        if self._overfull_beats > _MOST_OVERFULL_BEATS:
+            self.fault = f"over {_MOST_WAITING_BYTES} bytes have waited for {_MOST_OVERFULL_BEATS * BEAT_S:g} s"
         self._report()
 
     def _report(self) -> None:
@@ -95,8 +99,8 @@ class Line:
         if self._owed_bytes >= _WINDOW_BYTES // 4:
             self._report()
         self._beginning += frame.data
-        if len(self._beginning) > _MOST_WAITING_BYTES:
-            self.fault = f"a message was over {_MOST_WAITING_BYTES} bytes"
+        if len(self._beginning) > _MOST_POST_BYTES:
+            self.fault = f"a message was over {_MOST_POST_BYTES} bytes"
         if frame.more or self.fault:
             return []
         data, self._beginning = self._beginning, bytearray()

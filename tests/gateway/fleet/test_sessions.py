@@ -115,11 +115,36 @@ def test_a_line_whose_other_end_takes_nothing_is_bounded(monkeypatch):
     monkeypatch.setattr(line, "_MOST_WAITING_BYTES", 100_000)
     frames = []
     near = Line(1, frames.append)
-    for _ in range(100_000):
-        if near.fault:
-            break
+    for _ in range(10_000):
         near.post([Letter(Cancel("a"))])
-    assert (len(frames), near.fault) == (line.WINDOW_FRAMES, "over 100000 bytes were waiting to be sent")
+    assert len(frames) == line.WINDOW_FRAMES
+    for _ in range(21):
+        assert not near.fault
+        near.beat()
+    assert near.fault == "over 100000 bytes have waited for 20 s"
+    waiting_bytes = near._waiting_bytes
+    near.post([Letter(Cancel("a"))])
+    assert near._waiting_bytes == waiting_bytes
+
+
+def test_a_failover_that_overfills_the_survivor_s_line_does_not_end_that_session_too(cluster, monkeypatch):
+    cluster.machines["1"] = Machine(cluster)
+    cluster.calm_down()
+    [front] = cluster.fronts
+    for _ in range(12):
+        front.ask(REQUEST)
+    while not all(trip.job for trip in front.router.trips.values()):
+        cluster.advance(1)
+    lost = max(front.router.replicas, key=lambda replica: replica.load)
+    [(node, survivor)] = [(node, one) for node, one in front.fleet.calls.items() if node.number != lost.number]
+    for name in ("_MOST_WAITING_BYTES", "_WINDOW_BYTES"):
+        monkeypatch.setattr(line, name, 1500)
+    front.fleet.direct([node])
+    assert survivor.line._waiting_bytes > 1500
+    cluster.wait(1)
+    cluster.advance(50_000)
+    assert front.fleet.calls[node] is survivor
+    assert {client.outcome for client in front.clients.all.values()} == {"finished"}
 
 
 def test_what_cannot_be_read_ends_the_session():
