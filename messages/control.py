@@ -91,6 +91,7 @@ class Claim(Message, frozen=True):
     cache_bytes: int
     available_bytes: int  # What the machine could give it now.
     gpus: tuple[int, ...] = ()  # Among the visible ones. With none, the memory is the host's.
+    host_tier_bytes: int = 0  # Among the fixed ones.
 
     @property
     def on_gpu(self) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from hashlib import blake2b
 
 import msgspec
+from msgspec.structs import replace
 
 from greenroom.actors.kv_manager.eviction import Lineup, Usage
 from greenroom.actors.kv_manager.retention import Retention
@@ -22,7 +23,8 @@ _DIGEST_BYTES = 16
 
 def page_identity(plan: Plan) -> bytes:
     """A digest of all that a page's bytes depend on, other than its key."""
-    return blake2b(repr((plan.fingerprint, plan.software_digest, plan.model)).encode()).digest()
+    model = replace(plan.model, weight_bytes=0, shares=())  # Replicas that share experts differ in these.
+    return blake2b(repr((plan.fingerprint, plan.software_digest, model)).encode()).digest()
 
 
 def root_digest(salt: str) -> bytes:

@@ -75,10 +75,11 @@ def make_claim(options: Options, whole: ModelInfo, hardware: Hardware) -> Claim:
     available_bytes, overhead_bytes = _room(options, model, hardware)
     context_tokens = min(_context_tokens(options, model), model.context_tokens)
     cache_bytes = options.kv_cache_memory_bytes or cache_sizes.least_bytes(model, context_tokens)
-    spoken_for_bytes = 0 if hardware.gpu else tier_sizes.host_bytes(options) + _IMPORTS_BYTES
+    host_tier_bytes = 0 if hardware.gpu else tier_sizes.host_bytes(options, model)
+    spoken_for_bytes = 0 if hardware.gpu else host_tier_bytes + _IMPORTS_BYTES
     fixed_bytes = model.weight_bytes + overhead_bytes + spoken_for_bytes
     gpus = hardware.gpu.numbers if hardware.gpu else ()
-    return Claim(fixed_bytes, cache_bytes, available_bytes + spoken_for_bytes, gpus)
+    return Claim(fixed_bytes, cache_bytes, available_bytes + spoken_for_bytes, gpus, host_tier_bytes)
 
 
 def make_plan(options: Options, folder: Path, whole: ModelInfo, tokenizer_digest: str, hardware: Hardware) -> Plan:
@@ -171,7 +172,8 @@ def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequen
     context_bytes = cache_sizes.least_bytes(model, context_tokens)
     available_bytes, overhead_bytes = _room(options, model, hardware)
     spare_bytes = available_bytes - model.weight_bytes - overhead_bytes
-    share_bytes = min(spare_bytes, hardware.allowed_bytes - make_claim(options, model, hardware).fixed_bytes)
+    claim = make_claim(options, model, hardware)
+    share_bytes = min(spare_bytes, hardware.allowed_bytes - claim.fixed_bytes)
     # The host's memory is shared with all else that runs there. A GPU's share is the server's own.
     usual_bytes = (
         share_bytes if hardware.gpu else cache_sizes.usual_bytes(model, context_tokens, sequences, share_bytes)
@@ -187,6 +189,8 @@ def _cache_bytes(options: Options, model: ModelInfo, context_tokens: int, sequen
         advice = _way_to_fit(options, model, spare_bytes)
         if hardware.gpu and available_bytes < hardware.gpu.available_bytes:
             advice = f"raise --gpu-memory-utilization, or {advice}"
+        if claim.host_tier_bytes:
+            advice += f". {describe_host_tier(options, claim.host_tier_bytes)}"
         raise StartError(
             f"not enough {'GPU ' if hardware.gpu else ''}memory: the weights need {size(model.weight_bytes)}, the KV "
             f"cache {size(kv_bytes)} and the actors {size(overhead_bytes)}, but {size(available_bytes)} is available: "
@@ -209,11 +213,9 @@ def _way_to_fit(options: Options, model: ModelInfo, spare_bytes: int) -> str:
 
 def _room(options: Options, model: ModelInfo, hardware: Hardware) -> tuple[int, int]:
     """How many bytes the server may use, and how many of those go to neither the weights nor the cache."""
-    if (host_tier_bytes := tier_sizes.host_bytes(options)) > hardware.available_bytes:
-        raise StartError(
-            f"--kv-offloading-size asks for {size(host_tier_bytes)} of memory, but {size(hardware.available_bytes)} "
-            "is available"
-        )
+    if (host_tier_bytes := tier_sizes.host_bytes(options, model)) > hardware.available_bytes:
+        cause = describe_host_tier(options, host_tier_bytes)
+        raise StartError(f"not enough memory: {size(hardware.available_bytes)} is available. {cause}")
     encoded_bytes = _encoded_tokens(options, model) * model.senses.token_bytes if model.senses else 0
     if not (gpu := hardware.gpu):
         ranks_bytes = (options.layout.cast_ranks - 1) * _RANK_BYTES + options.layout.tensor * encoded_bytes
@@ -222,6 +224,13 @@ def _room(options: Options, model: ModelInfo, hardware: Hardware) -> tuple[int, 
     executors = 2 if hardware.lasting_arena else 1  # The second is the standby.
     overhead_bytes = executors * gpu.executor_bytes + model.cache_bytes(1, 1) + encoded_bytes
     return min(int(share * gpu.total_bytes), gpu.available_bytes), overhead_bytes
+
+
+def describe_host_tier(options: Options, size_bytes: int) -> str:
+    """For a refusal that it is part of the reason for."""
+    if options.kv_offloading_size:
+        return f"--kv-offloading-size takes {size(size_bytes)} for the host tier"
+    return f"A replica that prefills takes {size(size_bytes)} to lend pages from, unless --kv-offloading-size is less"
 
 
 def size(count_bytes: int) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from greenroom.actors.runtime.planning import size
+from greenroom.actors.runtime.planning import describe_host_tier, size
 from greenroom.messages.config import Options
 from greenroom.messages.control import Claim
 
@@ -211,7 +211,10 @@ class Repertory:
         elif least_bytes <= budget_bytes:
             reason += f", of which models that stay loaded have {size(staying_bytes)}"
             advice = f"give those --lazy-load, {advice}"
-        return f"{reason}: {advice}, or lower --max-model-len or --kv-cache-memory-bytes"
+        advice += ", or lower --max-model-len or --kv-cache-memory-bytes"
+        if host_tier_bytes := booking.claim.host_tier_bytes:
+            advice += f". {describe_host_tier(booking.options, host_tier_bytes)}"
+        return f"{reason}: {advice}"
 
     def _share_bytes(self, booking: Booking, free_bytes: int) -> int:
         """An equal part of what is spare, for each model that might come to be loaded beside this one."""

@@ -214,6 +214,14 @@ def test_default_caches_share_what_one_model_would_have_had():
     assert cache_mib(3) == [900] * 3
 
 
+def test_a_replica_that_prefills_is_told_what_its_host_tier_takes_of_the_budget():
+    repertory = Repertory([Options(memory_budget_bytes=1 << 30).in_role("prefill")])
+    [(booking,)] = repertory.review((), 0.0)
+    repertory.claimed(booking, make_claim(booking.options, toy_plan().model, Hardware(2, 8 << 30)))
+    [stop] = repertory.review((), 0.0)
+    assert "the budget is 1.0 GiB" in stop.problem and "A replica that prefills takes 1.0 GiB" in stop.problem
+
+
 def test_each_gpu_and_the_host_have_a_budget():
     repertory = Repertory([Options(name) for name in "abcd"])
     for (booking,), gpus in zip(repertory.review((), 0.0), [(), (0, 1), (2, 3), (1,)], strict=True):
