@@ -64,8 +64,11 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
     if len(models) > MAX_MODELS:
         raise CommandError(f"a server lists at most {MAX_MODELS} models")
     for options in models:
-        _refuse_what_replicas_cannot_do(options)
-        _refuse_too_many(options, models)
+        try:
+            _refuse_what_replicas_cannot_do(options)
+            _refuse_too_many(options, models)
+        except CommandError as error:
+            raise CommandError(f"{options.name}: " * (len(models) > 1) + str(error)) from None
     _refuse_shared_endpoints(models)
     return models
 
@@ -77,6 +80,11 @@ def _refuse_what_replicas_cannot_do(options: Options) -> None:
         )
     if options.kv_transport and not prefilling:
         raise CommandError("--kv-transport needs --prefill-replicas")
+    if prefilling and options.enable_expert_parallel:
+        raise CommandError(
+            "--prefill-replicas can't go with --enable-expert-parallel: replicas that share experts take each step "
+            "together, so streams would still wait for prompts"
+        )
     if not options.ray_address:
         for field in ("cluster_key_file", "replica_port", "orphan_timeout"):
             if getattr(options, field) != getattr(Options(), field):

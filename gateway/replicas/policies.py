@@ -25,6 +25,13 @@ class Policy(ABC):
     def choose(self, job: Job, replicas: Sequence[Replica]) -> Replica:
         """The job then goes there."""
 
+    def choose_borrower(self, job: Job, replicas: Sequence[Replica]) -> Replica:
+        """For a job that has been prefilled. Until `borrowed`, others can't count on its pages being there."""
+        return self.choose(job, replicas)
+
+    def borrowed(self, job: Job, replica: Replica) -> None:  # noqa: B027
+        """The pages have come."""
+
     def lacks(self, job: Job, replicas: Sequence[Replica]) -> int:
         """How many of the prompt's tokens would have to be computed, as far as it knows, if it chose now."""
         return len(job.prompt_ids)
@@ -62,8 +69,10 @@ class Shadow:
         """How many of these pages it has."""
         return bisect_left(keys, True, key=lambda key: key not in self.pages)
 
-    def take(self, keys: list[int], most_pages: int = MOST_PAGES) -> None:
+    def charge(self, keys: list[int]) -> None:
         self.written += len(keys) - self.match(keys) + 1  # The answer takes a page too.
+
+    def remember(self, keys: list[int], most_pages: int) -> None:
         for key in reversed(keys):  # So that a prompt is forgotten from its end, as it is evicted.
             self.pages[key] = key == keys[-1]
             self.pages.move_to_end(key)
@@ -87,8 +96,18 @@ class CacheAware(LeastLoaded):
         if not _reads_cache(job):
             return super().choose(job, replicas)
         chosen = self._best(keys := page_keys(job), replicas)
-        self.shadows[chosen].take(keys, MOST_PAGES_IN_ALL // len(self.shadows))
+        self.shadows[chosen].charge(keys)
+        self._remember(keys, chosen)
         return chosen
+
+    def choose_borrower(self, job: Job, replicas: Sequence[Replica]) -> Replica:
+        chosen = self._best(keys := page_keys(job), replicas)
+        self.shadows[chosen].charge(keys)
+        return chosen
+
+    def borrowed(self, job: Job, replica: Replica) -> None:
+        if replica in self.shadows:
+            self._remember(page_keys(job), replica)
 
     def lacks(self, job: Job, replicas: Sequence[Replica]) -> int:
         keys = page_keys(job) if _reads_cache(job) else []
@@ -97,6 +116,9 @@ class CacheAware(LeastLoaded):
 
     def forget(self, replica: Replica) -> None:
         self.shadows.pop(replica, None)
+
+    def _remember(self, keys: list[int], replica: Replica) -> None:
+        self.shadows[replica].remember(keys, MOST_PAGES_IN_ALL // len(self.shadows))
 
     def _best(self, keys: list[int], replicas: Sequence[Replica]) -> Replica:
         self._bring_up_to_date(replicas)

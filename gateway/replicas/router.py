@@ -1,6 +1,6 @@
 """Makes the ledgers of replicas that have one fingerprint look like one ledger. It has no socket or clock."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
@@ -8,6 +8,7 @@ import structlog
 
 from greenroom.gateway.replicas.policies import Policy
 from greenroom.gateway.replicas.replica import Fitness, Replica
+from greenroom.gateway.replicas.wing import Wing
 from greenroom.messages.cast import Roster
 from greenroom.messages.handoff import Source
 from greenroom.messages.requests import Cancel, Delta, Encoded, Failed, Handover, Job, Request
@@ -17,7 +18,6 @@ from greenroom.messages.wire import CoreMessage
 log = structlog.get_logger()
 
 SHORT_TOKENS = 128  # A replica that decodes computes so many of a prompt's tokens itself.
-_MOST_HOMES = 4096
 _MOST_LOSSES = 2  # A request that outlives more replicas than this, with no token between, may be their end.
 _TOKENIZERS_COMPARED = 8
 
@@ -45,12 +45,10 @@ class Router:
         self.replicas: list[Replica] = []
         self.trips: dict[str, Trip] = {}
         self.short_tokens = SHORT_TOKENS
-        self._policies = policy, type(policy)()  # The second picks among those that prefill.
         self._deliver = deliver
-        self._homes: OrderedDict[Hashable, Replica] = OrderedDict()
         self._fittest: list[Replica] = []
-        self._decoders: list[Replica] = []  # These two share out the fittest. With no roles, all are the first.
-        self._prefillers: list[Replica] = []
+        self._decoders = Wing(policy)  # With no roles, all are these.
+        self._prefillers = Wing(type(policy)())
         self._next_tokenizer = 0
 
     @property
@@ -72,8 +70,7 @@ class Router:
         """Its ledger has gone."""
         self.replicas.remove(replica)
         self._rank()
-        self._policies[replica.prefills].forget(replica)
-        self._homes = OrderedDict((kin, home) for kin, home in self._homes.items() if home is not replica)
+        (self._prefillers if replica.prefills else self._decoders).forget(replica)
         if not self.replicas:
             return
         for trip in (trips := self._trips_at(replica)):
@@ -86,11 +83,13 @@ class Router:
     def submit(self, *messages: CoreMessage) -> None:
         """Takes Requests, with the choices of a prompt in a row, and Cancels."""
         turns: defaultdict[Replica, list[CoreMessage]] = defaultdict(list)
-        replica, first_choice = self._least_busy_tokenizer(), ""
+        tokenizer, first_choice = self._least_busy_tokenizer(), ""
         for message in messages:
             if isinstance(message, Request):
                 first_choice = first_choice if message.choice else message.id
-                self.trips[message.id] = Trip(message, _recording(message) or first_choice, replica)
+                kin = _recording(message) or first_choice
+                replica = self._decoders.home_of(kin) or tokenizer  # Another node would be sent all the audio.
+                self.trips[message.id] = Trip(message, kin, replica)
                 if len(self._fittest) == 1:
                     replica.running.add(message.id)
                     turns[replica].append(message)
@@ -116,6 +115,8 @@ class Router:
             trip.output_ids.append(message.token)
             trip.text_length += len(message.text)
             trip.rescued, trip.losses = False, 0
+            if trip.lender and trip.job and not trip.request.choice:
+                self._decoders.policy.borrowed(trip.job, replica)
             self._end_loan(trip)
             if message.finish_reason:
                 self._end(trip)
@@ -133,8 +134,8 @@ class Router:
         """After any change of fitness, so that no request has to look through all the replicas."""
         best = min((replica.fitness for replica in self.replicas), default=None)
         self._fittest = [replica for replica in self.replicas if replica.fitness is best]
-        self._decoders = [replica for replica in self._fittest if not replica.prefills]
-        self._prefillers = [replica for replica in self._fittest if replica.prefills]
+        self._decoders.fit = [replica for replica in self._fittest if not replica.prefills]
+        self._prefillers.fit = [replica for replica in self._fittest if replica.prefills]
 
     def _is_fittest(self, replica: Replica) -> bool:
         return replica.fitness is self._fittest[0].fitness
@@ -174,7 +175,7 @@ class Router:
         self._let_go(trip)
         request = trip.request
         if trip.job:
-            trip.replica = self._home(trip, self._candidates(trip))
+            trip.replica = self._wing_for(trip, trip.job).house(trip.kin, trip.job)
             trip.replica.running.add(request.id)
         else:
             trip.replica = self._least_busy_tokenizer()
@@ -183,36 +184,24 @@ class Router:
 
     def _pass_on(self, trip: Trip, source: Source | None) -> None:
         """From a replica that prefills, after any token, once one that decodes is fit."""
-        if self._decoders:
+        if self._decoders.fit and trip.job:
             self._let_go(trip)
             lender, request_id = trip.replica, trip.request.id
-            trip.lender, trip.replica = lender, self._home(trip, self._decoders)
+            trip.lender, trip.replica = lender, self._decoders.house(trip.kin, trip.job, borrows=True)
             lender.lending.add(request_id)
             trip.replica.running.add(request_id)
             lender.submit(Cancel(request_id))
             trip.replica.submit(trip.handover(source))
 
-    def _candidates(self, trip: Trip) -> list[Replica]:
-        """Those of the role that should compute its next token, or else of the other."""
-        assert trip.job
+    def _wing_for(self, trip: Trip, job: Job) -> Wing:
+        """That of the role that should compute its next token, or else of the other."""
         decoders, prefillers = self._decoders, self._prefillers
-        if not (decoders and prefillers):
-            return self._fittest
-        if trip.request.choice and (trip.kin, True) in self._homes:  # Its pages may be at no decoder yet.
+        if not (decoders.fit and prefillers.fit):
+            return decoders if decoders.fit else prefillers
+        if trip.request.choice and prefillers.home_of(trip.kin):  # Its pages may be at no decoder yet.
             return prefillers
-        lacking_tokens = self._policies[False].lacks(trip.job, decoders) + len(trip.output_ids)
+        lacking_tokens = decoders.policy.lacks(job, decoders.fit) + len(trip.output_ids)
         return prefillers if lacking_tokens > self.short_tokens else decoders
-
-    def _home(self, trip: Trip, replicas: list[Replica]) -> Replica:
-        """They are the fittest of one role. Kin have a home in each."""
-        assert trip.job
-        prefills = replicas[0].prefills
-        home = self._homes.pop(kin := (trip.kin, prefills), None)
-        home = home if home and self._is_fittest(home) else self._policies[prefills].choose(trip.job, replicas)
-        self._homes[kin] = home
-        if len(self._homes) > _MOST_HOMES:
-            self._homes.popitem(last=False)
-        return home
 
     def _end(self, trip: Trip) -> None:
         self._let_go(trip)

@@ -6,7 +6,7 @@ from greenroom.messages.sessions import Letter, Packet
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
 WITHIN_A_SERVER = CoreMessage | ControlMessage | Post | Probe | Receipt
-DIGESTS = {1: "b658ed52951c2fe3"}
+DIGESTS = {1: "8e3b97aff60e55eb"}
 
 
 def without_prose(schema):

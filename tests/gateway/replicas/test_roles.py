@@ -2,8 +2,11 @@
 
 from unittest.mock import Mock, call
 
+import pytest
 from msgspec.structs import replace
 
+from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.serve import choose_models
 from greenroom.gateway.replicas.policies import CacheAware
 from greenroom.gateway.replicas.replica import Replica
 from greenroom.gateway.replicas.router import SHORT_TOKENS, Router
@@ -53,8 +56,26 @@ def test_a_prompt_that_is_short_or_mostly_cached_goes_straight_to_a_replica_that
     ask(router, REQUEST)
     router.hear(prefiller, FIRST)
     assert router.trips["a"].replica.number == 2
+    router.hear(router.replicas[2], Delta("a", 1, 1, 6, 2, " you"))
     turns = [replace(JOB, prompt_ids=JOB.prompt_ids + (7,) * more) for more in (SHORT_TOKENS + 1, SHORT_TOKENS)]
     assert [ask(router, Request(str(index), PROMPT, None), job=job) for index, job in enumerate(turns)] == [[0], [2]]
+
+
+def test_a_long_prompt_whose_pages_have_yet_to_reach_a_replica_that_decodes_is_not_computed_there():
+    router, prefiller, _ = router_of("prefill", "decode")
+    ask(router, REQUEST)
+    router.hear(prefiller, FIRST)
+    assert ask(router, Request("during the transfer", PROMPT, None)) == [0]
+    router.submit(Cancel("a"))
+    assert ask(router, Request("after it was called off", PROMPT, None)) == [0]
+
+
+def test_hand_overs_that_come_together_are_spread_out():
+    router, prefiller, *decoders = router_of("prefill", "decode", "decode")
+    for name in "abcdef":
+        ask(router, Request(name, PROMPT, None), job=replace(JOB, cache_salt=name))
+        router.hear(prefiller, replace(FIRST, id=name))
+    assert [decoder.load for decoder in decoders] == [3, 3]
 
 
 def test_the_choices_of_a_prompt_share_one_replica_of_each_role():
@@ -92,3 +113,20 @@ def test_scaling_keeps_the_replicas_that_prefill_while_one_is_left_to_decode():
     assert ["".join(role[0] for role in options.roles(count)) for count in (1, 2, 3, 4)] == ["d", "pd", "ppd", "ppdd"]
     assert [options.in_role(role).role_of() for role in options.roles(3)] == options.roles(3)
     assert Options(data_parallel_size=2).roles(3) == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"data_parallel_size": 1}, "--prefill-replicas 1 leaves no replica to decode"),
+        ({"prefill_replicas": 0, "kv_transport": "tcp"}, "--kv-transport needs --prefill-replicas"),
+        ({"ray_address": "head:1", "kv_transport": "shm"}, "shm can't reach another machine"),
+        ({"enable_expert_parallel": True}, "replicas that share experts take each step together"),
+    ],
+)
+def test_roles_that_cannot_work_are_refused(given, cause):
+    given = {"data_parallel_size": 2, "prefill_replicas": 1} | given
+    with pytest.raises(CommandError, match=cause):
+        choose_models([], None, given)
+    with pytest.raises(CommandError, match=f"^first: .*{cause}"):
+        choose_models(["first", "second"], None, given)

@@ -63,6 +63,14 @@ def test_the_choices_of_a_prompt_stay_together_and_so_do_the_windows_of_a_record
     assert [ask(router, window) for window in windows] == [[0]] * 9
 
 
+def test_a_recording_s_later_windows_are_tokenized_where_its_audio_is():
+    router = router_of(2)
+    windows = [Request(f"w{frame}", Speech(Medium("audio", "digest"), frame=frame), None) for frame in range(2)]
+    assert ask(router, windows[0]) == [0]
+    router.submit(windows[1])
+    router.replicas[1].submit.assert_not_called()
+
+
 def test_the_least_loaded_replica_is_chosen_where_round_robin_takes_turns():
     for policy, expected in (("least_loaded", [1, 2, 1, 2]), ("round_robin", [0, 1, 2, 0])):
         router = router_of(3, policy)
