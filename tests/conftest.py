@@ -18,6 +18,7 @@ from tests.checkpoints import real_checkpoint, tiny_checkpoint  # noqa: E402
 from tests.grouping import group_for_workers  # noqa: E402
 from tests.loras import adapter_flags  # noqa: E402
 from tests.servers import ONE_THREAD, serve  # noqa: E402
+from tests.thorough import hold_back  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -75,6 +76,7 @@ def _clean_afterwards(server):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough(but): see tests/thorough.py")
     # The openai package says this at each use of /v1/completions.
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
 
@@ -96,4 +98,5 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)  # pytest-xdist reads the groups in its own.
 def pytest_collection_modifyitems(items):
+    hold_back(items)
     group_for_workers(items)

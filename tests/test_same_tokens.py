@@ -82,6 +82,7 @@ def expected(tiny_model, tiny_adapters, bodies):
         return alone_and_cold(server, bodies)
 
 
+@pytest.mark.thorough(but=["flags1", "flags2"])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -119,11 +120,11 @@ def test_when_preempted(tiny_model):
     with serve(tiny_model, *CONTEXT, "--kv-cache-memory-bytes", "200K") as server:
         expected = alone_and_cold(server, bodies)
         assert metric(server, "greenroom_preemptions_total") == 0
-    with serve(tiny_model, *CONTEXT, "--kv-cache-memory-bytes", "200K") as server:
         assert together(server, bodies) == expected
         assert metric(server, "greenroom_preemptions_total") > 0
 
 
+@pytest.mark.thorough
 def test_drafts_are_accepted_on_real_weights_and_change_nothing(real_server, real_model):
     text = "The ferry leaves the north pier at nine, calls at both islands, and is back before the market closes."
     ask = {"messages": [{"role": "user", "content": f"Repeat this word for word: {text}"}], "max_tokens": 24}

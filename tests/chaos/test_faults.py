@@ -35,6 +35,7 @@ def faults(_faulty):
     server.wait_until_idle()
 
 
+@pytest.mark.thorough(but=["executor", "*+*"])
 @pytest.mark.parametrize("actors", [*([actor] for actor in FIVE), FIVE], ids="+".join)
 def test_requests_outlive_actors_that_spin_for_ever(server, faults, calm, actors):
     restarts = server.restarts()
@@ -45,6 +46,7 @@ def test_requests_outlive_actors_that_spin_for_ever(server, faults, calm, actors
         load.wait_for_answers()
 
 
+@pytest.mark.thorough(but=["*-segfault", "scheduler-*"])
 @pytest.mark.parametrize(
     ("actor", "harm"),
     [*((actor, segfault) for actor in FIVE), ("scheduler", raise_an_error), ("executor", run_out_of_memory)],
@@ -65,6 +67,7 @@ def test_a_request_that_hangs_an_actor_fails_alone(server, faults, calm):
         assert "keeps crashing the tokenizer" in str(answers(server, {"poison": POISON})["poison"])
 
 
+@pytest.mark.thorough(but=["executor"])
 @pytest.mark.parametrize("actor", ["tokenizer", "scheduler", "executor"])
 def test_many_poison_requests_at_once_are_no_crash_loop(server, faults, calm, actor):
     faults.set(actor, "on_poison", segfault)
@@ -73,6 +76,7 @@ def test_many_poison_requests_at_once_are_no_crash_loop(server, faults, calm, ac
     assert all(f"This request keeps crashing the {actor}." in str(failure) for failure in failures.values())
 
 
+@pytest.mark.thorough(but=["executor-*"])
 @pytest.mark.parametrize(("actor", "when"), [("executor", "always"), ("scheduler", "at_start")])
 def test_a_crash_loop_fails_health_and_open_streams_until_it_is_over(server, faults, calm, actor, when):
     with server.client().completions.create(model=server.model, **ENDLESS) as stream:

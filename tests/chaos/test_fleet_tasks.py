@@ -3,6 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import pytest
+
 from tests import fleets
 from tests.calls import call, metric
 from tests.chaos.test_images import BODIES, body
@@ -21,6 +23,7 @@ def fronted(model):
         yield front, node
 
 
+@pytest.mark.thorough
 def test_a_recording_reaches_its_node_and_is_let_go_of(tmp_path):
     model, sound = tiny_whisper(tmp_path), warble(3.5)
     with fronted(tmp_path) as (front, node):

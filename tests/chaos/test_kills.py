@@ -15,6 +15,7 @@ from tests.chaos.workload import BODIES, ENDLESS, FLAGS, SEATS, answers, ask, ca
 from tests.checkpoints import tiny_checkpoint
 from tests.loras import adapter_flags
 from tests.servers import FIVE, serve, wait_until
+from tests.thorough import THOROUGH
 
 LONG_PROMPT = {"long": {"prompt": list(range(10, 210)), "max_tokens": 1, "temperature": 0, "logprobs": 1}}
 
@@ -26,6 +27,7 @@ def signal_together(server, names, number=SIGKILL):
     wait_until(lambda: not any(psutil.pid_exists(rows[name].pid) for name in names), f"the end of {names}")
 
 
+@pytest.mark.thorough(but=["*-SIGKILL", "scheduler-SIGSTOP", "executor-*", "kv_manager-SIGSEGV"])
 @pytest.mark.parametrize("number", [SIGKILL, SIGSTOP, SIGSEGV, SIGTERM], ids=lambda number: number.name)
 @pytest.mark.parametrize("actor", FIVE)
 def test_open_and_queued_requests_outlive_any_one_actor(server, calm, actor, number):
@@ -38,6 +40,7 @@ def test_open_and_queued_requests_outlive_any_one_actor(server, calm, actor, num
     assert [name for name, pid in server.pids().items() if pid != pids[name]] == [actor]
 
 
+@pytest.mark.thorough(but=["scheduler+kv_manager-*", "*standby*", "*+kv_manager+executor+*-SIGSEGV"])
 @pytest.mark.parametrize(
     ("actors", "number"),
     [
@@ -58,6 +61,7 @@ def test_requests_outlive_several_actors_at_once(server, calm, actors, number):
         load.wait_for_answers()
 
 
+@pytest.mark.thorough(but=["scheduler", "executor"])
 @pytest.mark.parametrize("actor", FIVE)
 def test_requests_outlive_an_actor_that_is_killed_again_as_it_recovers(server, calm, actor):
     with under_load(server, calm) as load:
@@ -69,13 +73,14 @@ def test_requests_outlive_an_actor_that_is_killed_again_as_it_recovers(server, c
 def test_requests_outlive_random_kills_that_overlap(server, calm):
     rng = random.Random(0)
     with under_load(server, calm) as load:
-        for _ in range(20):
+        for _ in range(20 if THOROUGH else 4):
             for actor in rng.choices(FIVE, k=3):
                 with suppress(KeyError, ProcessLookupError):
                     os.kill(server.rows()[actor].pid, rng.choice((SIGKILL, SIGKILL, SIGSEGV)))
             load.wait_for_answers()
 
 
+@pytest.mark.thorough
 def test_requests_outlive_the_actors_and_all_that_stood_ready_to_replace_them(server, calm):
     with under_load(server, calm) as load:
         signal_together(server, [*FIVE, *(f"{actor}_understudy" for actor in FIVE), "executor_standby"])
@@ -152,9 +157,10 @@ def test_a_real_model_gives_the_calm_answers_through_every_kind_of_death(real_vi
 
 
 def test_a_step_that_is_longer_than_the_hang_timeout_is_no_hang(real_model):
+    tokens = 1500 if THOROUGH else 800  # Seconds of work for one thread, either way.
     with serve(real_model, "--hang-timeout", 1, "--threads", 1, "--max-num-batched-tokens", 2048) as server:
-        answer = calm_answers(server, {"": {"prompt": list(range(1000, 2500)), "max_tokens": 1}})[""]
-        assert answer.token_counts == (1500, 1)
+        answer = calm_answers(server, {"": {"prompt": list(range(1000, 1000 + tokens)), "max_tokens": 1}})[""]
+        assert answer.token_counts == (tokens, 1)
         assert server.restarts()["executor"] == 0
 
 
@@ -163,6 +169,7 @@ def arena_file(server, name):
     return next(path for path in descriptors if f"greenroom-{name}" in os.path.realpath(path))
 
 
+@pytest.mark.thorough(but=["grammar"])
 @pytest.mark.parametrize("name", ["grammar", "tool call", "several choices"])
 def test_kills_in_the_middle_of_one_answer_change_nothing(real_victim, name):
     """The model is real, so that the answer takes long enough for each kill to land inside it."""

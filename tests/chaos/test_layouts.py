@@ -95,6 +95,7 @@ def test_the_answers_are_those_of_one_device_whichever_rank_dies(reference, mode
         assert server.restarts()["executor"] == len(deaths)
 
 
+@pytest.mark.thorough
 def test_an_engine_of_several_ranks_gives_the_vectors_of_one(tmp_path):
     tiny_qwen3_embedding(tmp_path)
     with Engine(tmp_path, tensor_parallel_size=2, pipeline_parallel_size=2, kv_cache_memory_bytes="8M") as engine:

@@ -42,6 +42,7 @@ def over_messages(server):
         yield event.type, getattr(event, "delta", None)
 
 
+@pytest.mark.thorough(but=["over_websocket", "over_messages"])
 @pytest.mark.parametrize("protocol", [over_responses, over_websocket, over_messages])
 def test_killing_any_actor_in_mid_answer_changes_nothing(server, protocol):
     calm = list(protocol(server))

@@ -79,6 +79,7 @@ def test_each_choice_resumes_at_its_own_place(server):
         assert by_choice(whole[:cut] + events(post(server, body, whole[cut - 1][0]))) == by_choice(whole)
 
 
+@pytest.mark.thorough
 def test_a_stream_resumes_on_a_new_server_of_any_size(server, tiny_model):
     whole = events(post(server, UNSEEDED))
     with serve(tiny_model, "--threads", 1, "--max-num-batched-tokens", 3) as other:

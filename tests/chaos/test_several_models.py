@@ -199,6 +199,7 @@ def test_the_streams_of_every_model_resume_when_the_gateway_is_killed(server, bu
     assert load.resumes
 
 
+@pytest.mark.thorough
 def test_a_crash_loop_in_one_cast_leaves_the_others_serving(server, expected, folder):
     faults = Faults(folder / "faults")
     server.of("other").swap("scheduler", "tests.chaos.faulty:scheduler")
@@ -212,12 +213,14 @@ def test_a_crash_loop_in_one_cast_leaves_the_others_serving(server, expected, fo
     wait_until(lambda: metric(server, "greenroom_model_healthy", model_name="other") == 1)
 
 
+@pytest.mark.thorough
 def test_a_model_that_can_never_fit_says_so(server):
     status, reason = refusal(server, "/v1/completions", model="huge", prompt="Hi")
     assert (status, "not enough memory" in reason, "models that stay loaded" in reason) == (503, True, True)
     assert server.of("huge").rows().keys() == server.rows().keys()
 
 
+@pytest.mark.thorough
 def test_requests_wait_for_a_load_through_a_swap_of_the_gateway(server, expected):
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(answers, server, for_model("lazy"))

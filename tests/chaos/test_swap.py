@@ -13,6 +13,7 @@ from tests.servers import ONE_THREAD, ROOT, serve, wait_until
 SCHEDULER = "greenroom.actors.scheduler:Scheduler"
 
 
+@pytest.mark.thorough(but=["gateway", "scheduler", "executor"])
 @pytest.mark.parametrize("actor", list(Actor))
 def test_an_actor_is_swapped_with_no_request_failed_or_cut(server, calm, actor):
     before = server.rows()
@@ -89,6 +90,7 @@ def test_a_gateway_that_cannot_serve_is_rolled_back_though_the_old_one_still_can
     assert "before it had served a request" in result.stderr
 
 
+@pytest.mark.thorough
 def test_a_swapped_gateway_stays_for_its_open_streams_even_through_a_recovery(server):
     old = server.pids()["gateway"]
     with server.client().completions.create(model=server.model, **ENDLESS) as stream:

@@ -71,11 +71,13 @@ def test_damaged_pages_and_a_lost_folder_only_cost_time(tiny_model, written):
         assert not any(server.restarts().values())
 
 
+@pytest.mark.thorough
 def test_other_weights_of_the_same_shape_find_nothing(written, tmp_path):
     with on_disk(tiny_checkpoint(tmp_path / "other", seed=1), written[0]) as server:
         assert ask(server).cached_tokens == 0
 
 
+@pytest.mark.thorough
 def test_a_hybrids_state_outlives_the_server(tmp_path):
     model, found = Saved(qwen3_5.CASES[0], tmp_path / "hybrid").folder, []
     for _ in range(2):

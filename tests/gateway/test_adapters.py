@@ -198,6 +198,7 @@ def test_the_metrics_name_the_adapters_that_run_and_wait(server, folder, tiny_mo
             connection.close()
 
 
+@pytest.mark.thorough
 def test_the_engine_and_a_batch_file_give_the_servers_answers(server, tiny_model, folder, tmp_path):
     expected = [cold(server, model, max_tokens=8)["text"] for model in ("a", "tiny")]
     with Engine(tiny_model, lora_modules={"a": folder / "a"}, threads=1, kv_cache_memory_bytes="16M") as engine:
@@ -218,6 +219,7 @@ def test_the_engine_and_a_batch_file_give_the_servers_answers(server, tiny_model
     ] == expected
 
 
+@pytest.mark.thorough(but=["modules1-*", "modules2-*"])
 @pytest.mark.parametrize(
     ("modules", "reason"),
     [

@@ -75,6 +75,7 @@ def test_a_request_that_outlasts_its_timeout_ends_with_an_error(server):
     assert "timed out after 2 s" in call(server, PATH, {**ENDLESS, "timeout": 2}).events[-1]["error"]["message"]
 
 
+@pytest.mark.thorough
 def test_the_operators_timeout_caps_a_clients(tiny_model):
     with serve(tiny_model, "--request-timeout", 0.001) as server:
         assert call(server, PATH, {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "timeout": 99}).status == 504

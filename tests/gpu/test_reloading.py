@@ -21,6 +21,7 @@ def server(folder):
         yield server
 
 
+@pytest.mark.thorough
 def test_a_new_executor_loads_the_weights_again_and_no_stream_is_lost(server):
     calm = calm_answers(server, SOME)
     with under_load(server, calm, SOME) as load:

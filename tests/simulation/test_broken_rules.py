@@ -210,9 +210,22 @@ KINDS |= dict.fromkeys(DRAFT_RULES | TIER_RULES | SPAN_RULES | STAGE_RULES, "ful
 KINDS |= dict.fromkeys(CROSS_RULES, "full cross:30")
 RULES |= CROSS_RULES | WINDOW_RULES | STATE_RULES | ADAPTER_RULES | DRAFT_RULES | TIER_RULES | SPAN_RULES
 RULES |= STAGE_RULES
+RARE = {  # It takes hundreds of seeds to miss these.
+    "the oldest sequence always advances",
+    "a poison request is convicted",
+    "state is put back before a chunk is tried again",
+    "a run that may pause doesn't skip a checkpoint",
+    "a page that is granted in mid-copy voids its copy",
+    "a copy counts only once the executor has outlived it",
+    "a crash voids the copy under way",
+    "a read that stops short restores no more",
+    "a run that is short of pages stops before a whole span",
+    "a text encoder's prompt reads no cache",
+    "streams over a quota run if no others can",
+}
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [pytest.param(rule, marks=[pytest.mark.thorough] * (rule in RARE)) for rule in RULES])
 def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
     method, right, wrong = RULES[rule]
     if rule in KINDS:

@@ -26,6 +26,7 @@ def test_the_kv_survives_the_kill_of_any_one_actor(actor, seed):
     assert {client.outcome for client in clients} == {"finished"}
 
 
+@pytest.mark.thorough(but=["0"])
 @pytest.mark.parametrize("seed", range(3))
 def test_under_overload_less_than_a_tenth_of_the_work_is_recomputation(seed):
     cast = Calm(seed, pages=64, context_tokens=1024, seats=32)

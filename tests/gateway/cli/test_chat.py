@@ -9,6 +9,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 from greenroom.gateway.cli.printable import printable
 from tests.calls import call
@@ -111,6 +112,7 @@ def test_in_a_terminal_ctrl_c_stops_only_the_answer_and_ctrl_d_leaves():
     assert contents(mock.bodies[1]) == ["A story, café", "Once upon", "Go on"]
 
 
+@pytest.mark.thorough
 def test_a_model_of_its_own_answers_piped_lines_as_the_server_would(tiny_model, tiny_server):
     flags = ["--seed", 2, "--max-tokens", 12, "--system", "Be brief.", "--kv-cache-memory-bytes", "64M"]
     ended = greenroom("chat", tiny_model, *flags, input="One\r\n\r\nTwo")

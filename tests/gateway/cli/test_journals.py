@@ -73,6 +73,7 @@ def test_a_journal_stays_within_its_bound(rotated):
     assert SMALL / 2 < sum(path.stat().st_size for path in rotated.iterdir()) <= SMALL
 
 
+@pytest.mark.thorough(but=["scheduler", "kv_manager"])
 @pytest.mark.parametrize("actor", list(Actor))
 def test_each_actor_replays_after_the_journal_has_rotated(rotated, actor):
     assert compared(greenroom("replay", rotated, actor)) > len(BODIES)
@@ -114,6 +115,7 @@ def test_a_replay_with_nothing_to_compare_fails(tmp_path):
     assert "compared 0 messages" in result.stderr
 
 
+@pytest.mark.thorough(but=["executor"])
 @pytest.mark.parametrize("actor", ["tokenizer", "executor", "detokenizer"])
 def test_a_replay_whose_model_has_gone_is_one_line(orphaned, actor):
     result = greenroom("replay", orphaned, actor)

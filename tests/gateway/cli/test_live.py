@@ -108,6 +108,7 @@ def test_tap_keeps_to_one_actor_and_one_request(tiny_server, tmp_path):
         assert next(other).id not in "".join(lines())
 
 
+@pytest.mark.thorough
 def test_tap_follows_a_restart_and_ends_with_the_server(tiny_model):
     with serve(tiny_model) as server:
         arguments = [*GREENROOM, "tap", "executor", "--port", str(server.port)]
@@ -126,6 +127,7 @@ def test_chaos_starts_a_server_kills_its_actors_and_finds_the_answers_unchanged(
     assert "identical to the calm run" in result.stdout
 
 
+@pytest.mark.thorough
 def test_chaos_fails_when_an_answer_changes(tiny_model, tmp_path):
     (tmp_path / "forgetful.py").write_text(
         "from msgspec.structs import replace\n"

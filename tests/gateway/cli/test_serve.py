@@ -44,11 +44,13 @@ def test_an_unknown_model_is_one_line(tmp_path):
     assert "there is no folder ./nothing" in refusal("./nothing")
 
 
+@pytest.mark.thorough
 def test_an_unknown_architecture_is_one_line(tmp_path):
     model = tiny_checkpoint(tmp_path, architectures=["WombatForCausalLM"], model_type="wombat")
     assert "WombatForCausalLM is not supported" in refusal(model)
 
 
+@pytest.mark.thorough(but=["tokenizer*"])
 @pytest.mark.parametrize(("file", "cause"), [("model.safetensors", "is cut off"), ("tokenizer.json", "tokenizer")])
 def test_a_cut_off_file_is_one_line(tmp_path, file, cause):
     path = tiny_checkpoint(tmp_path) / file
@@ -62,6 +64,7 @@ def test_a_port_in_use_is_one_line(tiny_model, tiny_server):
     assert f"port {tiny_server.port} is already in use" in refusal(tiny_model, "--port", tiny_server.port)
 
 
+@pytest.mark.thorough
 def test_a_port_that_is_taken_while_the_model_loads_is_one_line(tiny_model):
     with socket.socket() as rival:
         rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -108,6 +111,7 @@ def test_a_signal_ends_a_download_that_has_stalled(tiny_model, tmp_path, number)
         assert "Traceback" not in server.log
 
 
+@pytest.mark.thorough
 def test_ctrl_c_ends_open_streams_with_an_error_at_once(tiny_model):
     with serve(tiny_model, "--shutdown-timeout", 1000) as server:
         stream = server.client().completions.create(model=server.model, **ENDLESS)
@@ -119,6 +123,7 @@ def test_ctrl_c_ends_open_streams_with_an_error_at_once(tiny_model):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.thorough(but=["to every process"])
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the supervisor", "to every process"])
 def test_sigterm_lets_open_and_queued_requests_finish_and_takes_no_more(tiny_model, send):
     body = {"prompt": "Hi", "n": 4, "max_tokens": 1000, "seed": 0, "ignore_eos": True}
@@ -139,6 +144,7 @@ def test_sigterm_lets_open_and_queued_requests_finish_and_takes_no_more(tiny_mod
         assert server.process.wait(PATIENCE_S) == 0
 
 
+@pytest.mark.thorough(but=["it runs out"])
 @pytest.mark.parametrize(("grace_s", "signals"), [(0.3, 1), (1000, 2)], ids=["it runs out", "a second signal"])
 def test_requests_get_an_error_when_the_grace_period_ends(tiny_model, grace_s, signals):
     with serve(tiny_model, "--shutdown-timeout", grace_s) as server:
@@ -151,6 +157,7 @@ def test_requests_get_an_error_when_the_grace_period_ends(tiny_model, grace_s, s
         assert server.process.wait(PATIENCE_S) == 0
 
 
+@pytest.mark.thorough
 def test_nothing_outlives_a_supervisor_that_is_killed_while_loading(tiny_model):
     with start(tiny_model) as server:
         wait_until(lambda: len(server.processes()) > 6)
@@ -171,6 +178,7 @@ def test_nothing_outlives_a_supervisor_that_is_killed_while_streaming_and_the_po
         assert successor.health() == 200
 
 
+@pytest.mark.thorough
 def test_a_server_goes_on_after_ctrl_z_and_fg(tiny_model):
     with serve(tiny_model, "--hang-timeout", 2) as server:
         pids = server.pids()
@@ -181,6 +189,7 @@ def test_a_server_goes_on_after_ctrl_z_and_fg(tiny_model):
         assert server.pids() == pids
 
 
+@pytest.mark.thorough
 def test_a_log_that_nobody_reads_any_more_costs_no_request(tiny_model):
     command = [*GREENROOM, "serve", tiny_model, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -183,6 +183,7 @@ async def test_a_closed_stream_and_a_cancelled_task_give_up_their_places(engine)
     assert len((await engine.agenerate("Hi", SHORT))[0].outputs[0].token_ids) == 6
 
 
+@pytest.mark.thorough(but=["gateway", "executor", "swap"])
 @pytest.mark.parametrize("victim", [*Actor, "swap"])
 def test_killing_an_actor_changes_no_answer(engine, victim):
     prompts, params = ["One", "Two", "Three"], SamplingParams(n=8, max_tokens=120, seed=9, ignore_eos=True, logprobs=1)

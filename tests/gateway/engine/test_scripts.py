@@ -80,6 +80,7 @@ def test_a_script_outlives_ctrl_c_and_a_fork_and_leaves_nothing_when_it_crashes(
     assert stderr.count("Traceback") == 1 and stderr.endswith("the script's own fault\n")
 
 
+@pytest.mark.thorough
 def test_a_killed_script_leaves_nothing_though_its_fork_lives_on(tiny_model):
     code = """
         engine = Engine(sys.argv[1])
@@ -108,6 +109,7 @@ def test_a_script_that_ends_while_the_model_loads_leaves_nothing(tiny_model, num
         assert process.wait(PATIENCE_S) == -number
 
 
+@pytest.mark.thorough
 def test_calls_fail_and_do_not_hang_when_the_supervisor_is_killed(tiny_model):
     code = """
         import psutil

@@ -119,6 +119,7 @@ def test_tls_is_served_and_outlives_a_gateway_and_its_files(tiny_model, tmp_path
         assert server.client(http_client=trusting).completions.create(model=server.model, **HI).usage.total_tokens == 3
 
 
+@pytest.mark.thorough(but=["flags0-*", "flags2-*"])
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -228,6 +228,7 @@ def test_a_batch_file_may_have_images(server, tmp_path):
     assert choice["message"]["content"] == chat(server, body["messages"])[0]
 
 
+@pytest.mark.thorough
 def test_an_engine_takes_the_same_parts_and_pillow_images_and_bytes(server, folder, host, monkeypatch):
     monkeypatch.setattr("greenroom.gateway.engine.escorts.MAX_MEDIA", 2)
     params = SamplingParams(max_tokens=24, n=2, **SAMPLED)
@@ -246,6 +247,7 @@ def test_an_engine_takes_the_same_parts_and_pillow_images_and_bytes(server, fold
         wait_until(lambda: not engine._courier._escorts._unfinished, "the engine to let go of its media")
 
 
+@pytest.mark.thorough
 def test_without_pillow_an_image_names_the_extra_and_text_works(folder, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['PIL'] = None")
     with serve(folder, *ONE_THREAD, "--served-model-name", "tiny", env={"PYTHONPATH": str(tmp_path)}) as server:

@@ -76,6 +76,7 @@ def test_a_misspelt_option_is_a_type_error(engine):
         engine.embed("Hi", dimension=3)
 
 
+@pytest.mark.thorough
 async def test_a_classifier_names_the_likeliest_label(tmp_path):
     tiny_pooler(tmp_path, "BertForSequenceClassification", id2label=dict(enumerate("abc")))
     with Engine(tmp_path, **SMALL) as engine, Rig(tmp_path) as rig:

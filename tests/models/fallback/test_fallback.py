@@ -156,6 +156,7 @@ def test_a_family_never_imports_transformers(tiny_model):
     assert subprocess.check_output([sys.executable, "-P", "-c", script, tiny_model], text=True) == "False\n"
 
 
+@pytest.mark.thorough
 def test_a_server_says_that_it_falls_back_and_loses_no_stream_to_a_kill(wombat):
     common = {"max_tokens": 200, "ignore_eos": True, "logprobs": 1, "temperature": 1}
     bodies = {seed: {"prompt": random_tokens(30 * seed), "seed": seed, **common} for seed in (1, 2, 3)}

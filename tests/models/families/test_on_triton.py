@@ -26,6 +26,7 @@ def picks_on(device, folder):
         return [runner.run([Chunk(PROMPT[a:b], a, tables.for_chunk(a, b), GREEDY, regime=regime)])[0] for a, b in spans]
 
 
+@pytest.mark.thorough(but=["gpt2", "gptq-*", "ct-*"])
 @pytest.mark.parametrize("case", [case for case in first_cases() if THOROUGH or case.id in IN_CI] + QUANTIZED)
 def test_triton_agrees_with_the_cpu(saved):
     for ours, expected in zip(picks_on("cuda", saved.folder), picks_on("cpu", saved.folder), strict=True):

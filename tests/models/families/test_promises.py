@@ -123,6 +123,7 @@ def check_a_real_kill(folder):
         assert server.restarts()["executor"] == 1
 
 
+@pytest.mark.thorough(but=["sliding"])
 @pytest.mark.parametrize("kind", ["sliding", "chunked", "latent", "recurrent"])  # tests/chaos/ has "full".
 def test_when_a_real_executor_is_killed(load, save, kind):
     cases = (tiny.CASES[0] for name, tiny in families().items() if name != "fallback")
@@ -132,6 +133,7 @@ def test_when_a_real_executor_is_killed(load, save, kind):
     check_a_real_kill(save(case).folder)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", named("gptq-v2-mixed", "gptq-moe-act-order"))
 def test_when_a_quantized_checkpoints_real_executor_is_killed(saved):
     check_a_real_kill(saved.folder)

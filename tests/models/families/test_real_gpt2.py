@@ -15,6 +15,7 @@ def folder():
     return real_checkpoint("openai-community/gpt2")
 
 
+@pytest.mark.thorough
 def test_it_is_served_with_the_tokens_and_logprobs_of_transformers(folder):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -11,6 +11,7 @@ from tests.models.families.tiny.mistral import CASES
 from tests.servers import serve
 
 
+@pytest.mark.thorough
 def test_a_server_with_pages_for_one_window_answers_and_replays_at_ten_times_its_length(save, tmp_path):
     saved, pages = save(CASES[0]), pages_for(WINDOW) + 2
     cache_bytes = pages * Checkpoint(saved.folder, "auto").info.page_bytes

@@ -140,6 +140,7 @@ def test_a_row_that_was_made_for_another_sequence_changes_drafts_and_no_answer(h
         assert_like_the_reference(headed, tokens, draft)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["eagle", "deepseek"] if THOROUGH else ["eagle"])
 def test_a_server_accepts_drafts_and_loses_nothing_to_a_kill(headed, name):
     headed, common = headed(name), {"max_tokens": 100, "ignore_eos": True, "logprobs": 1, "temperature": 10}

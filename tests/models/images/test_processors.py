@@ -53,6 +53,7 @@ def test_smolvlm_enlarges_to_4096_pixels_at_most(tmp_path):
     assert check(tiny_smolvlm(tmp_path, size={"longest_edge": 5000}), tmp_path, [(300, 3)]) == 2 * 128 + 1
 
 
+@pytest.mark.thorough
 def test_real_smolvlm_at_its_own_size(tmp_path):
     assert check(real_checkpoint(SMOLVLM), tmp_path, [(640, 481), (90, 400)]) == 17 + 5
 

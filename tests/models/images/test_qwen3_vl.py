@@ -133,6 +133,7 @@ def test_dummy_weights_read_media(tiny, prompt, settings):
     assert min(pick.token for pick in picks) >= 0
 
 
+@pytest.mark.thorough
 def test_triton_agrees_with_the_cpu(tiny, prompt, settings):
     def picks_on(device):
         with Arena(tiny.folder, "float32", pages=8, device=device) as arena:

@@ -35,6 +35,7 @@ def cached_tokens(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.thorough
 def test_squares_of_two_colours_share_only_the_text_before_them(server, folder):
     red, blue, red_again = (ask(server, *parts) for parts in (RED, BLUE, RED))
     assert "red" in red.choices[0].message.content.lower()

@@ -27,6 +27,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.thorough
 def test_e5_takes_512_tokens_and_agrees_even_with_only_a_vocab_txt(tmp_path):
     from sentence_transformers import SentenceTransformer
 
