@@ -118,6 +118,10 @@ class Server:
     def health(self):
         return self.request("/health")[0]
 
+    def probes(self):
+        """The statuses of liveness and of readiness."""
+        return self.request("/livez")[0], self.request("/readyz")[0]
+
     def request(self, path, body=None, headers=None):
         """A GET, or a POST of `body` as JSON. Returns the status and the text."""
         with closing(http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE_S)) as connection:

@@ -3,7 +3,6 @@
 import hmac
 import os
 import re
-import ssl
 from functools import cache
 from hashlib import sha256
 from http import HTTPStatus
@@ -12,6 +11,7 @@ from pathlib import Path
 from aiohttp import hdrs, web
 
 from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.tls import tls_context
 from greenroom.gateway.errors import ApiError
 from greenroom.messages.config import KEY_VARIABLES, Options
 
@@ -20,7 +20,7 @@ TENANT = web.RequestKey("tenant", str)
 
 class Access:
     def __init__(self, options: Options) -> None:
-        self.tls = _tls_context(options)
+        self.tls = tls_context(options)
         self._digests = [_digest(key) for key in dict.fromkeys(_keys(options))]
         self._origins = {origin.rstrip("/") for origin in options.allowed_origins}
 
@@ -107,17 +107,3 @@ def _keys_in(name: str) -> list[str]:
     if not keys:
         raise StartError(f"--api-key-file {name} holds no key")
     return keys
-
-
-def _tls_context(options: Options) -> ssl.SSLContext | None:
-    if options.ssl_certfile is None:
-        if options.ssl_keyfile is not None:
-            raise StartError("--ssl-keyfile needs --ssl-certfile")
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")  # Or OpenSSL would prompt.
-    except OSError as error:
-        cause = "they aren't a matching, unencrypted PEM pair" if isinstance(error, ssl.SSLError) else error.strerror
-        raise StartError(f"can't load --ssl-certfile and --ssl-keyfile: {cause}") from error
-    return context

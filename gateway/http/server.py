@@ -36,6 +36,7 @@ class HttpServer:
         self._access = access
         self.routes: list[Route] = []
         self._error_shapes: dict[str, ErrorShape] = {}
+        self._keyless: set[str] = set()  # These paths are also answered under any load.
         self._handlers = 0
         self._draining = asyncio.Event()
         self._deadline_s: float | None = None  # Set when the whole server is going, and not just this gateway.
@@ -46,6 +47,7 @@ class HttpServer:
     def add(self, routes: Sequence[Route], error_shape: ErrorShape = error_document) -> None:
         self.routes += routes
         self._app.add_routes(routes)
+        self._keyless |= {route.path for route in routes if route.keyless}
         self._error_shapes |= {route.path: error_shape for route in routes}
 
     async def closing(self) -> WSCloseCode:
@@ -116,7 +118,7 @@ class HttpServer:
         try:
             if self._access.is_preflight(request):
                 return web.Response(status=HTTPStatus.NO_CONTENT)
-            if request.path != "/health":
+            if request.path not in self._keyless:
                 if _is_one_too_many(request):
                     reason = "The server is overloaded: it has too many open connections."
                     raise ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")

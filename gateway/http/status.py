@@ -1,4 +1,4 @@
-"""`/health` and `/metrics`."""
+"""The probes and `/metrics`."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Literal, TypedDict
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from greenroom.actors.runtime.supervisor.usher import ALIVE, LIVENESS_PATH
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response
 from greenroom.gateway.http.booth import Booth
@@ -21,6 +22,10 @@ class Health(TypedDict):
     status: Literal["ok", "degraded"]
 
 
+class Liveness(TypedDict):
+    status: Literal["alive"]
+
+
 class StatusRoutes:
     def __init__(self, reception: Reception, meters: Mapping[str, Meter], booths: Sequence[Booth]) -> None:
         self._reception = reception
@@ -30,11 +35,20 @@ class StatusRoutes:
     def routes(self) -> list[Route]:
         return [
             Route("GET", "/health", self._health, "Whether requests can be served", reply=Health, keyless=True),
+            Route("GET", "/readyz", self._health, "Readiness: the same as /health", reply=Health, keyless=True),
+            Route("GET", LIVENESS_PATH, self._liveness, "Whether to leave it running", reply=Liveness, keyless=True),
             Route("GET", "/metrics", self._metrics, "Prometheus metrics", media_types=["text/plain"]),
         ]
 
+    async def _liveness(self, request: web.Request) -> web.Response:
+        """Whatever ails an actor, the supervisor is already replacing it. A restart would only cut the streams."""
+        return json_response(ALIVE)
+
     async def _health(self, request: web.Request) -> web.Response:
-        """It needs no key, so it names no model, and doesn't say why a load failed."""
+        """It needs no key, so it names no model, and doesn't say why a load failed.
+
+        A full queue doesn't count: a busy server that left its load balancer would overload the next.
+        """
         listings = list(self._reception.directory.listings.values())
         unwell = [listing for listing in listings if listing.problem]
         problem = self._reception.refusal

@@ -87,7 +87,7 @@ def test_a_crash_loop_fails_health_and_open_streams_until_it_is_over(server, fau
         with pytest.raises(Exception, match=f"The {actor} keeps crashing"):
             for _ in stream:
                 pass
-    assert server.health() == 503
+    assert (server.health(), server.probes()) == (503, (200, 503))
     assert all("HTTP 503" in str(answer) or "keeps crashing" in str(answer) for answer in answers(server).values())
     faults.clear()
     wait_until(lambda: server.health() == 200, "health")

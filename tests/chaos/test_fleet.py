@@ -179,4 +179,5 @@ def test_a_node_that_is_told_to_stop_finishes_its_streams(mid_stream, front, nod
         proxies[number].reset()  # So it must also stay to send the rest again.
     assert nodes[0].process.wait(PATIENCE_S) == 0
     wait_until(lambda: "No replica can be reached" in call(front, "/health").text)
+    assert front.probes() == (200, 503)
     assert call(front, "/v1/completions", {"prompt": "Hi", "timeout": 0.1}).status == 504

@@ -1,7 +1,6 @@
 """The supervisor of a server that has no cast. Its gateway routes to replicas that a placer keeps on other machines."""
 
 import os
-import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -16,7 +15,7 @@ from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child,
 from greenroom.actors.runtime.supervisor.control import Refusal, swap_in
 from greenroom.actors.runtime.supervisor.doors import Doors
 from greenroom.actors.runtime.supervisor.house import Announcer
-from greenroom.actors.runtime.supervisor.listener import start_listening, url_of
+from greenroom.actors.runtime.supervisor.listener import Listener, url_of
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.base import Message
 from greenroom.messages.cast import STARTING, Actor
@@ -68,7 +67,7 @@ class Front:
         self,
         tasks: TaskGroup,
         models: Sequence[Options],
-        listener: socket.socket,
+        listener: Listener,
         run_folder: Path,
         announcer: Announcer,
         placer: Placer,
@@ -104,7 +103,7 @@ class Front:
         while self._placed is None or any(one.state == "starting" for one in self._placed):
             await self._stage.news.wait()
         self._require_a_replica()
-        start_listening(self._listener)
+        self._listener.hand_over()
         await self._doors.role.open()
         self._tasks.start_soon(self._doors.role.run)
         await self._reach()

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +24,7 @@ from greenroom.actors.runtime.supervisor.company import IMPLEMENTATIONS, Company
 from greenroom.actors.runtime.supervisor.crowding import Crowd
 from greenroom.actors.runtime.supervisor.doors import Doors
 from greenroom.actors.runtime.supervisor.ensemble import Ensemble
-from greenroom.actors.runtime.supervisor.listener import start_listening, url_of
+from greenroom.actors.runtime.supervisor.listener import Listener, url_of
 from greenroom.actors.runtime.supervisor.repertory import Allow, Booking, Phase, Repertory, Start, Stop
 from greenroom.actors.runtime.supervisor.role import TRY_OUT_S
 from greenroom.actors.runtime.supervisor.stage import Stage
@@ -102,7 +101,7 @@ class House:
         self,
         tasks: TaskGroup,
         models: Sequence[tuple[Options, Path]],
-        listener: socket.socket,
+        listener: Listener,
         run_folder: Path,
         announcer: Announcer,
         gateway: str | None = None,
@@ -143,7 +142,7 @@ class House:
         while any(show.company not in self.doors.companies for show in self._opening(Phase.MEASURING, Phase.LOADING)):
             await self.stage.news.wait()
         await self._require_a_model()
-        start_listening(self._listener)
+        self._listener.hand_over()
         await self.doors.role.open()
         self._tasks.start_soon(self.doors.role.run)
         while self._opening(Phase.MEASURING, Phase.WAITING, Phase.LOADING) or not self.doors.open:

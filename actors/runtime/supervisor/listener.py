@@ -2,30 +2,52 @@
 
 import errno
 import socket
+import ssl
 
 from greenroom.actors.runtime.core import StartError
+from greenroom.actors.runtime.supervisor.usher import Usher
 
 BACKLOG = 4096
 
 
-def bind(host: str, port: int) -> socket.socket:
+class Listener(socket.socket):
+    _usher: Usher | None = None
+
+    def post_usher(self, tls: ssl.SSLContext | None) -> None:
+        self._listen()
+        self._usher = Usher(self, tls)
+
+    def hand_over(self) -> None:
+        """From now on, connections wait for a gateway."""
+        self._dismiss_usher()
+        self._listen()
+
+    def close(self) -> None:
+        self._dismiss_usher()
+        super().close()
+
+    def _dismiss_usher(self) -> None:
+        if usher := self._usher:
+            self._usher = None
+            usher.shutdown()
+
+    def _listen(self) -> None:
+        try:
+            self.listen(BACKLOG)
+        except OSError as error:
+            raise _explain(error, *self.getsockname()[:2]) from error
+
+
+def bind(host: str, port: int) -> Listener:
     try:
         addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, kind, protocol, _, address = min(addresses, key=lambda found: found[0])  # IPv4 if there is a choice.
-        listener = socket.socket(family, kind, protocol)
+        listener = Listener(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise _explain(error, host, port) from error
     return listener
-
-
-def start_listening(listener: socket.socket) -> None:
-    """Put off until the model is loaded, so that an early client is refused and doesn't hang."""
-    try:
-        listener.listen(BACKLOG)
-    except OSError as error:
-        raise _explain(error, *listener.getsockname()[:2]) from error
 
 
 def url_of(listener: socket.socket, scheme: str) -> str:

@@ -30,9 +30,10 @@ from greenroom.actors.runtime.supervisor.control import Obey, obey_in, serve_con
 from greenroom.actors.runtime.supervisor.front import Front, Placer
 from greenroom.actors.runtime.supervisor.house import Announcer, House
 from greenroom.actors.runtime.supervisor.keeper import Keeper
-from greenroom.actors.runtime.supervisor.listener import bind
+from greenroom.actors.runtime.supervisor.listener import Listener, bind
 from greenroom.actors.runtime.supervisor.node import NODE_GATEWAY, NodeAnnouncer, as_replica, obey_on_node
 from greenroom.actors.runtime.supervisor.stocking import find_adapters, stock, with_real_lora_folder
+from greenroom.actors.runtime.tls import tls_context
 from greenroom.messages.base import Message
 from greenroom.messages.config import Options
 from greenroom.models.generation import read_chat_template
@@ -64,7 +65,7 @@ def supervise(models: Sequence[Options], announcer: Announcer, private_gateway: 
     server = models[0]
     _take_over(server)
     cluster.join(cluster.new_key())
-    with socket.socket(socket.AF_UNIX) if private_gateway else bind(server.host, server.port) as listener:
+    with Listener(socket.AF_UNIX) if private_gateway else _open_port(server) as listener:
         models = [with_real_lora_folder(_with_own_folders(options, alone=len(models) == 1)) for options in models]
         _keep_house(models, listener, announcer, private_gateway, obey_in)
 
@@ -81,7 +82,7 @@ def supervise_front(models: Sequence[Options], announcer: Announcer, placer: Pla
     """Likewise, for a gateway whose replicas are the placer's."""
     server = models[0]
     _take_over(server)
-    with bind(server.host, server.port) as listener:
+    with _open_port(server) as listener:
         models = [with_real_lora_folder(options) for options in models]
         with _premises(models, [find_adapters(options) for options in models], listener) as premises:
 
@@ -103,9 +104,15 @@ def _take_over(server: Options) -> None:
     _on_stop_signals(lambda *_: os._exit(0))  # There is nothing to tidy yet, and an exception would await downloads.
 
 
+def _open_port(server: Options) -> Listener:
+    listener = bind(server.host, server.port)
+    listener.post_usher(tls_context(server))
+    return listener
+
+
 def _keep_house(
     models: Sequence[Options],
-    listener: socket.socket,
+    listener: Listener,
     announcer: Announcer,
     gateway: str | None,
     obey: Callable[[House, Message, Link], Awaitable[None]],

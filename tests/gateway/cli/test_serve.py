@@ -64,16 +64,19 @@ def test_a_port_in_use_is_one_line(tiny_model, tiny_server):
     assert f"port {tiny_server.port} is already in use" in refusal(tiny_model, "--port", tiny_server.port)
 
 
-@pytest.mark.thorough
-def test_a_port_that_is_taken_while_the_model_loads_is_one_line(tiny_model):
-    with socket.socket() as rival:
+def test_while_it_downloads_it_holds_its_port_and_is_alive_but_not_ready(tiny_model, tmp_path):
+    hub_with_a_stall = mock_hub({"some/model": tiny_model}, tmp_path, stalled="model.safetensors")
+    with hub_with_a_stall as hub, socket.socket() as rival:
         rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         rival.bind(("127.0.0.1", 0))
-        with start(tiny_model, "--port", rival.getsockname()[1]) as server:
-            wait_until(lambda: len(server.processes()) > 1)
-            rival.listen()
-            assert server.process.wait(PATIENCE_S) == 1
-            assert "is already in use" in server.log.splitlines()[-1]
+        with start("some/model", "--port", port := rival.getsockname()[1], env=hub.environment) as server:
+            server.url = f"http://127.0.0.1:{port}"
+            wait_until(lambda: "model.safetensors" in hub.downloads)
+            assert (server.probes(), server.health()) == ((200, 503), 503)
+            with pytest.raises(openai.InternalServerError, match="The model is starting"):
+                server.client().completions.create(model="some/model", prompt="Hi" * 1_000_000)
+            with pytest.raises(OSError, match="in use"):
+                rival.listen()
 
 
 def test_too_little_memory_is_one_line(tiny_model):
@@ -137,6 +140,7 @@ def test_sigterm_lets_open_and_queued_requests_finish_and_takes_no_more(tiny_mod
             wait_until(lambda: server.rows()["gateway"].queue_depth > ENDLESS["n"])
             send(server.pid, SIGTERM)
             wait_until(lambda: server.health() == 503)
+            assert server.probes() == (200, 503)
             assert server.request("/v1/completions", body)[0] == 503
             assert "shutting down" in server.cli("swap", "scheduler").stderr
             next(keeps_it_draining)

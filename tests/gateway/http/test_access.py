@@ -62,13 +62,13 @@ def test_a_key_from_any_source_is_taken_in_either_header(server, key):
 @pytest.mark.parametrize(
     "headers", [{}, bearer(""), bearer("sk-flag"), bearer("# The team"), bearer("ké"), {"Authorization": KEYS[0]}]
 )
-def test_every_route_but_health_needs_a_key(server, headers):
+def test_every_route_but_the_probes_needs_a_key(server, headers):
     posts = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"]
     replies = [call(server, path, HI, headers) for path in posts]
     replies += [call(server, path, headers=headers) for path in ("/v1/models", "/metrics", "/nothing", "/health/")]
     replies += [call(server, "/v1/responses", headers=headers | SOCKET)]
     assert {reply.status for reply in replies} == {401}
-    assert call(server, "/health", headers=headers).status == 200
+    assert [call(server, path, headers=headers).status for path in ("/health", "/livez", "/readyz")] == [200] * 3
 
 
 def test_a_key_over_its_rate_is_told_when_to_retry_and_others_go_on(server):
