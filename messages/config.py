@@ -48,6 +48,8 @@ SERVER_WIDE = (
     "orphan_timeout",
     "record",
     "log_level",
+    "log_format",
+    "otlp_traces_endpoint",
 )
 
 
@@ -247,6 +249,12 @@ class Options(Value, frozen=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="debug follows each request through the actors.")
     ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], Meta(description="json makes all that the server prints lines of JSON, on stderr.")
+    ] = "text"
+    otlp_traces_endpoint: Annotated[
+        str | None, Meta(description="An OpenTelemetry collector that gets a trace of each request. Default: none.")
+    ] = None
 
     @property
     def name(self) -> str:

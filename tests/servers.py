@@ -30,6 +30,7 @@ ONE_THREAD = ("--threads", 1)  # A tiny model gives a second too little work, an
 PATIENCE_S = 120.0  # Only a failing test waits this long.
 EVERY_LAYOUT = bool(os.getenv("GREENROOM_TEST_EVERY_LAYOUT"))
 needs_every_layout = pytest.mark.skipif(not EVERY_LAYOUT, reason="set GREENROOM_TEST_EVERY_LAYOUT=1")
+_READY = re.compile(r'(?:^Ready .* |"event": "ready".*"url": ")(\w+://\S*:(\d+))[."]', re.MULTILINE)
 _RUN_FOLDER = re.compile(r"/greenroom-\d+-\w{8}$")
 
 
@@ -152,7 +153,7 @@ class Server:
     def wait_until_ready(self):
         def announcement():
             assert self.process.poll() is None, f"the server did not start:\n{self.log}"
-            return re.search(r"^Ready .* (\w+://\S*:(\d+))\.", self.log, re.MULTILINE)
+            return _READY.search(self.log)
 
         found = wait_until(announcement, "the server to be ready")
         self.url, self.port = found[1], int(found[2])

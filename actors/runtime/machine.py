@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may really use, inside a container or not."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,6 +31,12 @@ def available_bytes(root: Path = _ROOT) -> int:
             reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
             available = min(available, max(0, limit[0] - used[0] + reclaimable))
     return available
+
+
+def most_descriptors() -> int:
+    """What a server raises its soft limit on open files to."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(soft, min(hard, 1 << 16))
 
 
 def proportional_bytes(pid: int) -> int:

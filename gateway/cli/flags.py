@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -59,6 +59,13 @@ def signature() -> inspect.Signature:
             inspect.Parameter(flag.field, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation)
         )
     return inspect.Signature(parameters)
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Has typer pass every flag but MODEL to a command's last parameter, which is `**values`."""
+    own, added = [*inspect.signature(command).parameters.values()][:-1], [*signature().parameters.values()][1:]
+    command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    return command
 
 
 def to_options(values: Mapping[str, Any]) -> Options:

@@ -1,6 +1,5 @@
 """`greenroom serve`."""
 
-import inspect
 import re
 import sys
 from collections import Counter
@@ -9,12 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
+from greenroom.actors.runtime.logs import switch_to_json
 from greenroom.actors.runtime.placing.charters import most_replicas
 from greenroom.actors.runtime.placing.placer import RayPlacer
 from greenroom.actors.runtime.supervisor.main import supervise, supervise_front
 from greenroom.gateway.cli.config_file import read_config
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.flags import flag_name, flags, for_one_model, from_words, read_options, signature
+from greenroom.gateway.cli.flags import flag_name, flags, for_one_model, from_words, read_options, with_flags
+from greenroom.gateway.cli.logbook import Logbook
 from greenroom.gateway.cli.terminal import Terminal
 from greenroom.messages.config import DEFAULT_MODEL, MAX_REPLICAS, Options
 
@@ -28,22 +29,27 @@ Models = Annotated[
 Config = Annotated[Path | None, typer.Option(help="A TOML file that lists the models, with settings for each.")]
 
 
+@with_flags
 def serve(context: typer.Context, names: Models = None, config: Config = None, **values: Any) -> None:
     """Serve one model or several behind the OpenAI API."""
+    if values["log_format"] == "json":  # Already, since the other flags may be refused.
+        switch_to_json(values["log_level"])
+    models = read_models(context, names, config, values)
+    announcer = Logbook if models[0].log_format == "json" else Terminal
+    if address := models[0].ray_address:
+        placer = RayPlacer(address, models)
+        supervise_front(models, announcer(models), placer)
+    else:
+        supervise(models, announcer(models))
+
+
+def read_models(
+    context: typer.Context, names: list[str] | None, config: Path | None, values: dict[str, Any]
+) -> list[Options]:
     given = {name: value for name, value in values.items() if _was_given(context, name)}
     if names and len(names) > 1:
         _refuse_loose_values(sys.argv, names)
-    models = choose_models(names or [], config, from_words(given))
-    if address := models[0].ray_address:
-        placer = RayPlacer(address, models)
-        supervise_front(models, Terminal(models), placer)
-    else:
-        supervise(models, Terminal(models))
-
-
-serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [*inspect.signature(serve).parameters.values()][:-1] + [*signature().parameters.values()][1:]
-)
+    return choose_models(names or [], config, from_words(given))
 
 
 def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) -> list[Options]:

@@ -43,6 +43,7 @@ def test_a_full_queue_answers_503_and_those_that_hang_up_never_run(server):
         queued = [enqueue(server, {"prompt": [9] * 2000, "stream": bool(number % 2)}) for number in range(10)]
         refused = call(server, PATH, {"prompt": P})
         assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+        assert server.probes() == (200, 200)
         for connection in queued:
             connection.close()
         wait_until(lambda: metric(server, "vllm:num_requests_waiting") == 0, "the queue to empty")

@@ -17,8 +17,9 @@ DRAINING_S = 600.0  # Streams that outlast this can move only to a replica with 
 
 _DEFAULTS = Options()
 _FOR_NODES_TOO = ("memory_budget_bytes", "hang_timeout", "orphan_timeout", "record")
-_GATEWAYS_OWN = ({*SERVER_WIDE} - {*_FOR_NODES_TOO, "log_level", "cluster_key_file"}) | {"routing_policy"}
-_MAY_DIFFER = {*_GATEWAYS_OWN, "log_level", "cluster_key_file", "data_parallel_size", "lora_folder"}
+_AS_THE_FIRST_GATEWAYS = ("log_level", "log_format", "otlp_traces_endpoint", "cluster_key_file")
+_GATEWAYS_OWN = ({*SERVER_WIDE} - {*_FOR_NODES_TOO, *_AS_THE_FIRST_GATEWAYS}) | {"routing_policy"}
+_MAY_DIFFER = {*_GATEWAYS_OWN, *_AS_THE_FIRST_GATEWAYS, "data_parallel_size", "lora_folder"}
 _LONGEST_KEY_CHARACTERS = 4096
 _LIST_BYTES = 190_000  # The list of every model's replicas is one packet.
 _ENTRY_BYTES = 130  # Without its model's name.

@@ -1,12 +1,12 @@
 """Where a replica's supervisor begins, as the child of its host."""
 
 import os
-import sys
 from contextlib import suppress
 
 from greenroom.actors.runtime import cluster
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.link import Link
+from greenroom.actors.runtime.logs import exit_with
 from greenroom.actors.runtime.placing.charters import key_for, operators_key
 from greenroom.actors.runtime.placing.spawning import link_to_parent
 from greenroom.actors.runtime.supervisor.main import supervise_node
@@ -39,7 +39,7 @@ def serve_as_appointed(link: Link) -> None:
         supervise_node(appoint.options, appoint.replica, ToHost(link))
     except (StartError, ModelError) as error:
         link.send(Refused(str(error)))
-        sys.exit(f"error: {error}")
+        exit_with(error)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from greenroom.actors.runtime import cluster, disk_folder
 from greenroom.actors.runtime.adapters import Module
 from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.actors.runtime.link import Link
-from greenroom.actors.runtime.logs import configure_logs
+from greenroom.actors.runtime.logs import configure_logs, switch_to_json
+from greenroom.actors.runtime.machine import most_descriptors
 from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.prctl import adopt_orphans
 from greenroom.actors.runtime.rendezvous import run_folder
@@ -99,6 +100,8 @@ def supervise_front(models: Sequence[Options], announcer: Announcer, placer: Pla
 
 
 def _take_over(server: Options) -> None:
+    if server.log_format == "json":
+        switch_to_json(server.log_level)
     configure_logs(server.log_level, "supervisor")
     _raise_descriptor_limit()
     _on_stop_signals(lambda *_: os._exit(0))  # There is nothing to tidy yet, and an exception would await downloads.
@@ -223,5 +226,4 @@ def _journal_folder(name: str) -> Path:
 
 def _raise_descriptor_limit() -> None:
     """Each open stream is a descriptor, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
