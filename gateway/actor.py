@@ -12,7 +12,6 @@ from greenroom.gateway.anthropic.errors import error_event
 from greenroom.gateway.anthropic.routes import AnthropicRoutes
 from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.directory import Directory
-from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import load_access
 from greenroom.gateway.http.booth import Booth
 from greenroom.gateway.http.desk import Desk
@@ -35,6 +34,7 @@ from greenroom.gateway.responses.responder import Responder
 from greenroom.gateway.responses.routes import ResponsesRoutes
 from greenroom.gateway.responses.store import Store
 from greenroom.gateway.speech.routes import SpeechRoutes
+from greenroom.gateway.tracing.switch import choose_parts
 from greenroom.messages.cast import Drain
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.control import Bill, Demand, Setup
@@ -45,6 +45,7 @@ class Gateway(Ledger):
     @classmethod
     def preload(cls, setup: Setup) -> None:
         load_access(setup.options)
+        choose_parts(setup.options)
         if any(listing.takes_adapters for listing in setup.bill.listings):
             import_module("greenroom.models.adapters.peft")
 
@@ -62,6 +63,8 @@ class HttpFront:
         directory = Directory(setup.bill, self.contents)
         self._reception = reception = Reception(directory, self._admission, setup.options, tell)
         self._server = server = HttpServer(setup.listener_fd, reception, access)
+        self._parts = choose_parts(setup.options)()
+        server.wrap(self._parts.middlewares)
         self._teams = Teams(reception)
         self._booths: list[Booth] = []
         server.add(StatusRoutes(reception, self._meters, self._booths).routes())
@@ -78,6 +81,7 @@ class HttpFront:
 
     async def run(self) -> None:
         await self._server.run()
+        self._parts.close()
 
     def hear(self, news: Bill | Drain | Nodes) -> None:
         if isinstance(news, Bill):
@@ -90,10 +94,10 @@ class HttpFront:
 
     def booth(self, replica: Replica, options: Options, label: str) -> Booth:
         make_desk = partial(self._desk, replica.plan, options, label)
-        return Booth(replica, partial(self._teams.join, replica, make_desk), self._booths)
+        return self._parts.booth(replica, partial(self._teams.join, replica, make_desk), self._booths)
 
     def _desk(self, plan: Plan, options: Options, label: str) -> Desk:
         policy = POLICIES[options.routing_policy]()
-        exchange = Exchange(plan, policy, self._admission, self._meters[plan.served_name], label)
+        exchange = self._parts.exchange(plan, policy, self._admission, self._meters[plan.served_name], label)
         catalog, intake = Catalog(plan, options, self.contents), Intake(plan, options, self.contents)
         return Desk(plan, catalog, intake, exchange, options.request_timeout)

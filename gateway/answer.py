@@ -26,6 +26,11 @@ class Answer:
         self._prompt_logprobs = self._unread_logprobs = 0
         self._changed = asyncio.Event()
 
+    @property
+    def outcome(self) -> str:
+        """Were it to end now."""
+        return self.failure.kind if self.failure else "cancelled" if self.unfinished else "finished"
+
     def take(self, choice: int, message: Encoded | Delta | Failed) -> None:
         """Nothing may follow a failure."""
         match self._within_limits(message):

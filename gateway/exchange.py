@@ -133,10 +133,9 @@ class Exchange:
             self._submit(*(Cancel(request.id) for request in requests))  # Its reader may be stalled.
 
     def _account_for(self, request_id: str, answer: Answer, seconds: float) -> None:
-        outcome = answer.failure.kind if answer.failure else "cancelled" if answer.unfinished else "finished"
-        self._meter.ended(outcome, seconds if answer.output_tokens else None)
+        self._meter.ended(answer.outcome, seconds if answer.output_tokens else None)
         self._log.info(
-            outcome,
+            answer.outcome,
             request_id=request_id,
             prompt_tokens=self._prompt_tokens(answer.jobs[0]) if 0 in answer.jobs else None,
             output_tokens=answer.output_tokens,

@@ -11,6 +11,7 @@ from greenroom.messages.cast import Drain, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Handover, Load, Request
+from greenroom.messages.sightings import Sighting
 from greenroom.messages.tiers import Tallies
 
 
@@ -105,7 +106,7 @@ class Supplied(Message, frozen=True):
 
 
 ToNode = Request | Handover | Cancel | Census | Portion | Supplied
-ToFront = Offer | Roster | Drain | Audience | Encoded | Delta | Failed | Load | Tallies | Lack
+ToFront = Offer | Roster | Drain | Audience | Encoded | Delta | Failed | Load | Tallies | Lack | Sighting
 
 
 class Letter(Struct, frozen=True, array_like=True):

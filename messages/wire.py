@@ -13,6 +13,7 @@ from greenroom.messages import (
     placements,
     requests,
     sessions,
+    sightings,
     steps,
     tiers,
 )
@@ -77,6 +78,7 @@ CoreMessage = (
     | backstage.Landed
     | backstage.Slow
     | backstage.Timed
+    | sightings.Sighting
 )
 ControlMessage = (
     control.Hello

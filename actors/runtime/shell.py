@@ -13,10 +13,12 @@ from greenroom.actors.runtime.journal import Recorder
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.transport import Transport
+from greenroom.actors.runtime.witness import Witness
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Cue, Drain, Member, Roster
 from greenroom.messages.control import Inspect, Setup, Tapped, Taps
 from greenroom.messages.requests import Delta
+from greenroom.messages.sightings import Sighting
 from greenroom.messages.wire import CoreMessage, Envelope, decode_envelope, encode
 
 log = structlog.get_logger()
@@ -36,6 +38,7 @@ class Shell:
         self._mailroom = Mailroom(core.actor, self._transmit)
         self._front = front(self._turn)
         self._recorder = Recorder(core, setup) if setup.options.record else None
+        self._witness = Witness(core.actor) if setup.options.otlp_traces_endpoint else None
         self._taps: Sequence[str] = ()
         self._posted = anyio.Event()
 
@@ -89,7 +92,10 @@ class Shell:
                 self._transport.reply(message.address, encode(self._core.snapshot()))
 
     def _open(self, envelope: Envelope) -> None:
-        if messages := self._mailroom.open(envelope):
+        messages = self._mailroom.open(envelope)
+        if self._witness and messages and isinstance(messages[0], Sighting):  # They have posts of their own.
+            self._dispatch(self._witness.pass_on(messages, self._core.roster))
+        elif messages:
             self._turn(*messages)
 
     def _turn(self, *messages: CoreMessage) -> None:
@@ -100,14 +106,19 @@ class Shell:
         sends = self._core.handle(*messages)
         if self._recorder:
             self._recorder.sent(sends)
+        if self._witness:
+            self._dispatch(self._witness.watch(messages, sends, self._core.roster, time.time_ns()))
+        self._dispatch(sends)
+        if self._taps:
+            self._copy_to_taps(sends)
+
+    def _dispatch(self, sends: list[Send]) -> None:
         self._mailroom.post(sends)
         for to, message, _ in sends:
             if to is Outside.SUPERVISOR:
                 self._link.send(message)
             elif isinstance(to, Outside) and self._front:
                 self._front.deliver(message)
-        if self._taps:
-            self._copy_to_taps(sends)
 
     def _transmit(self, peer: Member, envelope: Envelope) -> None:
         self._transport.send(peer.address, encode(envelope))

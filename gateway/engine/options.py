@@ -36,6 +36,7 @@ _FOR_A_PUBLIC_SERVER = (
     "load_timeout",
     "request_timeout",
     "shutdown_timeout",
+    "otlp_traces_endpoint",
 )
 PRIVATE_OPTIONS = tuple(
     name for name in Options.__struct_fields__ if name != "model" and not name.startswith(_FOR_A_PUBLIC_SERVER)

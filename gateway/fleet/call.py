@@ -14,6 +14,7 @@ from greenroom.gateway.replicas.replica import Replica
 from greenroom.messages.cast import Drain, Roster
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Handover, Load, Request
 from greenroom.messages.sessions import Accept, Audience, Dial, Frame, Hangup, Lack, Letter, Node, Offer, Packet, Rebuff
+from greenroom.messages.sightings import Sighting
 from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import MESSAGE_VERSION, CoreMessage
 
@@ -129,6 +130,8 @@ class Call:
             case Delta() | Encoded() | Failed() if stay := self._stays.get(letter.stay):
                 if is_last(message, encode_only=stay.encode_only):
                     self._end_stay(letter.cast, stay.id)
+                self.remotes[letter.cast].stall.deliver(replace(message, id=stay.id))
+            case Sighting() if stay := self._stays.get(letter.stay):
                 self.remotes[letter.cast].stall.deliver(replace(message, id=stay.id))
             case Roster() | Load() | Tallies():
                 self.remotes[letter.cast].stall.deliver(message)

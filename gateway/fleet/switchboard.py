@@ -30,6 +30,7 @@ from greenroom.messages.sessions import (
     Rebuff,
     Supplied,
 )
+from greenroom.messages.sightings import Sighting
 from greenroom.messages.tiers import Tallies
 from greenroom.messages.wire import MESSAGE_VERSION, CoreMessage
 
@@ -127,6 +128,8 @@ class Switchboard:
         if isinstance(message, Delta | Encoded | Failed):
             if stay := self.stays.get(message.id):
                 self._pass_on(stay, message)
+        elif isinstance(message, Sighting) and (stay := self.stays.get(message.id)):
+            self._tell(stay.session, Letter(replace(message, id=""), stay.cast, stay.number))
         elif isinstance(message, Roster):
             known, cast.roster = cast.roster, replace(message, crashes=())  # Those name other fronts' requests.
             for session in self.sessions.values():

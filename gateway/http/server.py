@@ -10,7 +10,7 @@ from http import HTTPStatus
 
 import structlog
 from aiohttp import WSCloseCode, web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from greenroom.actors.runtime.logs import describe
 from greenroom.actors.runtime.supervisor.listener import BACKLOG
@@ -49,6 +49,10 @@ class HttpServer:
         self._app.add_routes(routes)
         self._keyless |= {route.path for route in routes if route.keyless}
         self._error_shapes |= {route.path: error_shape for route in routes}
+
+    def wrap(self, middlewares: Sequence[Middleware]) -> None:
+        """They see every request and its answer, refusals included."""
+        self._app.middlewares[:0] = middlewares
 
     async def closing(self) -> WSCloseCode:
         """Returns when WebSockets should wind up, with the code that tells their clients why."""

@@ -22,6 +22,7 @@ from greenroom.messages.prompts import Settings, TokenIds
 from greenroom.messages.requests import Cancel, Encoded, Handover, Job, Request, Stopping
 from greenroom.messages.sampling import Sampling
 from greenroom.messages.sessions import Dial, Frame, Letter, Node, Portion, Reach, Supplied
+from greenroom.messages.sightings import Sighting
 from greenroom.messages.speech import Speech
 from greenroom.messages.wire import MESSAGE_VERSION, decode_letters, encode
 from tests import toys
@@ -63,6 +64,18 @@ def test_a_reconnect_keeps_the_session_and_moves_nothing(cluster):
     cluster.calm_down()
     assert cluster.events["packets lost in a reconnect"] > 10
     assert (client.outcome, front.fleet.calls, cluster.events["moved in mid-stream"]) == ("finished", calls, 0)
+
+
+def test_a_sighting_reaches_the_front_under_the_id_that_it_knows(cluster):
+    front, client = start_a_stream(cluster)
+    switchboard, [call], heard = cluster.machines["0"].switchboard, front.fleet.calls.values(), []
+    stall = call.remotes[0].stall
+    deliver = stall.deliver
+    stall.deliver = lambda news: heard.append(news) if isinstance(news, Sighting) else deliver(news)
+    for request_id in (*switchboard.stays, "a canary"):
+        switchboard.hear(0, Sighting(request_id, "decode", 7))
+    cluster.calm_down()
+    assert heard == [Sighting(client.request.id, "decode", 7)]
 
 
 def test_a_node_with_another_message_version_says_so(cluster, monkeypatch):
