@@ -29,7 +29,7 @@ _INDEX = "model.safetensors.index.json"
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]_*/config.json")
 _SMALL_FILES = ["config.json", *_QUANTIZATION_FILES, *_POOLING_FILES, *_TOKENIZER_FILES]
-_WEIGHT_FILES = ["model*.safetensors", "gptq_model-*g.safetensors", "[0-9]_*/model.safetensors", _INDEX]
+WEIGHT_FILES = ["model*.safetensors", "gptq_model-*g.safetensors", "[0-9]_*/model.safetensors", _INDEX]
 _CODE_FILES = "*.py"
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
@@ -43,7 +43,7 @@ def find_model(model: str, revision: str | None = None, *, weights: bool = True,
         raise ModelError(f"{model} is a file: give the folder that holds config.json and the weights")
     if model.startswith(("/", ".", "~")):
         raise ModelError(f"there is no folder {model}")
-    files = _SMALL_FILES + _WEIGHT_FILES * weights + [_CODE_FILES] * code
+    files = _SMALL_FILES + WEIGHT_FILES * weights + [_CODE_FILES] * code
     return _whole_snapshot(model, revision or "main", files) or _download(model, revision, files)
 
 

@@ -15,7 +15,7 @@ GATED = "gated/model"
 
 @contextmanager
 def mock_hub(models, cache_folder, stalled=None):
-    """`models` maps names to folders. The download of the file named `stalled` never begins."""
+    """`models` maps names to folders. The download of the file named `stalled` never begins. A range is no download."""
     downloads, over = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -37,6 +37,9 @@ def mock_hub(models, cache_folder, stalled=None):
         do_HEAD = do_GET
 
         def send_file(self, path):
+            if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                self.answer(206, path.read_bytes()[int(asked[1]) : int(asked[2]) + 1], {})
+                return
             if self.command == "GET":
                 downloads.append(path.name)
                 if path.name == stalled:

@@ -71,8 +71,8 @@ def load(
         checkpoint = open_checkpoint(options, folder, device, setup.rank)
         peers = meet(setup, device)
         own, info = checkpoint.info, _whole(checkpoint, peers)
-        allowed_bytes = claim(make_claim(options, info, _survey(setup, device, peers)))
-        hardware = _survey(setup, device, peers)._replace(allowed_bytes=allowed_bytes)
+        allowed_bytes = claim(make_claim(options, info, _survey_all(setup, device, peers)))
+        hardware = _survey_all(setup, device, peers)._replace(allowed_bytes=allowed_bytes)
         tokenizer, lasting = tokenizer_digest(folder, code=options.trust_remote_code), hardware.lasting_arena
         plan = make_plan(options, folder, info, tokenizer, hardware)  # What can't fit is refused before the wait.
         linears = _check_adapters(setup, checkpoint, report) if plan.adapter_slots and not setup.rank.number else ()
@@ -112,14 +112,18 @@ def _whole(checkpoint: Checkpoint, peers: Peers) -> ModelInfo:
     return add_up(gather(peers, checkpoint.info, ModelInfo, peers.rank.layout.all_ranks), peers.rank)
 
 
-def _survey(setup: Setup, device: Device, peers: Peers) -> Hardware:
+def _survey_all(setup: Setup, device: Device, peers: Peers) -> Hardware:
+    return least_of(gather(peers, survey(setup, device), Hardware))
+
+
+def survey(setup: Setup, device: Device) -> Hardware:
     lasting = device.store.lasting and os.environ.get(PRIVATE_VARIABLE) != "1"
     hardware = Hardware(usable_cores(), available_bytes(), device.name, lasting)
     if gauge := device.store.gauge():
         context_bytes = min(gauge.total_bytes - gauge.free_bytes, _CONTEXT_BYTES)
         budget = GpuBudget(gauge.total_bytes, gauge.free_bytes + context_bytes, context_bytes, gpus_of(setup))
         hardware = hardware._replace(gpu=budget)
-    return least_of(gather(peers, hardware, Hardware))
+    return hardware
 
 
 def _check_adapters(setup: Setup, checkpoint: Checkpoint, report: Callable[[Loading], None]) -> tuple[LinearLayer, ...]:

@@ -15,6 +15,7 @@ from greenroom.models.errors import ModelError
 # Each command's module. Only the one that is asked for is imported, so `serve` doesn't wait for an HTTP client.
 _MODULES = {
     "serve": "serve",
+    "doctor": "doctor",
     "chat": "chat",
     "batch": "batch",
     "bench": "bench",
@@ -33,11 +34,12 @@ _MODULES = {
 def main() -> None:
     import_structlog_alone()
     from greenroom.actors.runtime.journal import JournalError
+    from greenroom.actors.runtime.logs import exit_with
 
     try:
         commands(*sys.argv[1:2])(in_our_words(sys.argv[1:]), prog_name="greenroom")
     except (CommandError, EngineError, JournalError, ModelError, StartError) as error:
-        sys.exit(f"error: {error}")
+        exit_with(error)
 
 
 def commands(wanted: str = "") -> typer.Typer:

@@ -7,7 +7,7 @@ from tests.servers import PATIENCE_S
 
 def test_help_lists_every_command_and_a_slip_is_pointed_out():
     listed = [line.split()[0] for line in command("--help").stdout.partition("Commands:\n")[2].splitlines()]
-    assert " ".join(listed) == "serve chat batch bench ps swap scale roll tap inspect replay trace chaos"
+    assert " ".join(listed) == "serve doctor chat batch bench ps swap scale roll tap inspect replay trace chaos"
     assert "No such command 'sevre'" in command("sevre").stderr
 
 
