@@ -92,7 +92,7 @@ def test_replicas_and_models_share_one_budget_unless_they_take_turns(tiny_model,
         (["--tensor-parallel-size", 5], "tensor-parallel-size"),
         (["--max-model-len", 4096], "past the model's context of 2048"),
         (["--dtype", "float16"], "doesn't run on"),
-        (["--kv-offloading-size", 1 << 20], "--kv-offloading-size asks for"),
+        (["--kv-offloading-size", 1 << 20], "--kv-offloading-size takes"),
         (["--speculative-config", '{"method": "draft_model", "model": "./no"}'], "there is no folder ./no"),
         (["--otlp-traces-endpoint", "nowhere"], "must be like"),
     ],
@@ -103,7 +103,7 @@ def test_what_would_stop_the_server_is_an_error_below_the_machines_report(tiny_m
     assert cause in report(ended)["error"]
 
 
-def test_it_knows_every_extra():
+def test_it_knows_every_extra_that_users_have():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     packages = {name: tuple(re.match(r"[\w-]+", one)[0] for one in listed) for name, listed in extras.items()}
-    assert {**checkup.EXTRAS, "test": packages["test"]} == packages
+    assert {name: packages[name] for name in packages.keys() - {"test", "fuzz"}} == checkup.EXTRAS
