@@ -42,9 +42,9 @@ class Follower:
         self._peers = peers
         self._board = board
         self._overlaps = overlaps
-        rank = peers.rank
-        self._leader = rank.layout.ranks_of(rank.replica)[0]
-        self._reports_picks = (rank.stage, rank.slice) == (rank.layout.pipeline - 1, 0)
+        layout = peers.rank.layout
+        ranks = layout.ranks_of(peers.rank.replica)
+        self._leader, self._last_stage = ranks[0], ranks[-layout.tensor :]
         self._waits: deque[Callable[[], Picks]] = deque()
         self._awaited = 0
         self._packed: dict[int, PackedAdapter] = {}
@@ -68,7 +68,7 @@ class Follower:
                 self._waits.append(self._runner.launch(order.chunks))
             case Launch():
                 picks = self._runner.run(order.chunks)
-                if self._reports_picks:
+                if self._peers.rank in order.reporters(self._last_stage):
                     self._peers.send(self._leader, encode(picks), Channel.STEPS)
             case Await():
                 while self._awaited < order.passes:

@@ -43,6 +43,14 @@ class Packed:
     own: PackedAdapter
 
 
+@dataclass
+class _Report:
+    """A pass's picks, which are still to come from these ranks. All have the same."""
+
+    senders: Sequence[Rank]
+    picks: Picks | None = None
+
+
 class Leader:
     """All that can fail for one request's sake is tried before a pass is sent, so the ranks never fall out of step."""
 
@@ -55,9 +63,9 @@ class Leader:
         layout = peers.rank.layout
         _, *self._followers = ranks = layout.ranks_of(peers.rank.replica)
         self._first_stage = ranks[1 : layout.tensor]
-        self._picker = ranks[-layout.tensor]  # The first of the last stage.
+        self._last_stage = ranks[-layout.tensor :]
         self._passes = itertools.count(1)
-        self._unpicked: deque[list[Picks]] = deque()  # An empty box for each pass whose picks are still to come.
+        self._reports: deque[_Report] = deque()
         self._tickets = itertools.count()
         self._packed: WeakValueDictionary[int, Packed] = WeakValueDictionary()
         self._ordering, self._picking, self._reading = threading.RLock(), threading.Lock(), threading.Lock()
@@ -67,18 +75,19 @@ class Leader:
             self._runner.check(chunks)
             if media := [chunk for chunk in chunks if any(span.digest for span in chunk.own_spans)]:
                 self._do_with(self._first_stage, Encode(media), partial(self._runner.encode, media))
-            self._tell(self._followers, Launch(chunks))
+            self._tell(self._followers, order := Launch(chunks))
             try:
                 wait = self._runner.launch(chunks)
             except DeviceError:
                 raise
             except Exception as error:
                 raise DeviceError(f"a pass that the other ranks had begun failed with {describe(error)}") from error
-            if self._picker == self._peers.rank:
-                return partial(self._wait_together, next(self._passes), wait) if self._overlaps else wait
-            box: list[Picks] = []
-            self._unpicked.append(box)
-            return partial(self._wait_for_picks, box, wait)
+            if self._overlaps:  # A GPU's slices end every pass with a gather, whatever its rows.
+                return partial(self._wait_together, next(self._passes), wait)
+            if senders := [rank for rank in order.reporters(self._last_stage) if rank.number]:
+                self._reports.append(report := _Report(senders))
+                return partial(self._wait_for_report, report, wait)
+            return wait
 
     def read(self, folder: Path) -> Packed:
         with self._reading:
@@ -103,14 +112,14 @@ class Leader:
         self._tell(self._followers, Await(passes))
         return wait()
 
-    def _wait_for_picks(self, box: list[Picks], wait: Callable[[], Picks]) -> Picks:
+    def _wait_for_report(self, report: _Report, wait: Callable[[], Picks]) -> Picks:
         wait()
-        while not box:
+        while report.picks is None:
             with self._picking:
-                if not box:
-                    picks = decode_picks(self._peers.receive(self._picker, Channel.STEPS))
-                    self._unpicked.popleft().append(picks)
-        return box[0]
+                if report.picks is None:
+                    first, *_ = [self._peers.receive(rank, Channel.STEPS) for rank in self._reports[0].senders]
+                    self._reports.popleft().picks = decode_picks(first)
+        return report.picks
 
     def _do_with(
         self, others: Sequence[Rank], order: Order, own: Callable[[], Result], beside: Channel | None = None

@@ -8,6 +8,7 @@ import msgspec
 from greenroom.kernels.device import Picks
 from greenroom.kernels.step import Chunk
 from greenroom.messages.base import Message
+from greenroom.messages.layout import Rank
 from greenroom.messages.tiers import Copy
 
 
@@ -23,6 +24,13 @@ class Launch(Message, frozen=True):
     """Run this pass, which rank 0 has checked."""
 
     chunks: Sequence[Chunk]
+
+    def reporters(self, last_stage: Sequence[Rank]) -> Sequence[Rank]:
+        """Whose picks show that all the pass's KV is written, as it must be before the scheduler counts on it.
+
+        The slices gather a chunk's sampled rows after writing its KV. If it has none, one may finish before another.
+        """
+        return last_stage[:1] if all(chunk.sampled_rows for chunk in self.chunks) else last_stage
 
 
 class Await(Message, frozen=True):
