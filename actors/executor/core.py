@@ -5,6 +5,7 @@ reach the next step on the device. With stages they come back from the last one,
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -82,7 +83,7 @@ class Executor(Core[ExecutorState]):
         self.backstage = Backstage()
         self.mover: Copier | None = None  # A replay has none, since it computes every page that it reads.
         self._model = model
-        self._lockstep: Lockstep | None = None
+        self._turn: Callable[[bool], AbstractContextManager[object]] = nullcontext
         self._make_guide = make_guide
         self._fetch = fetch
         self._drafter = drafter
@@ -204,7 +205,7 @@ class Executor(Core[ExecutorState]):
 
     def _keep_in_step(self, peers: Peers, hang_timeout_s: float) -> None:
         lockstep = Lockstep(self._model, peers, self.board, self.backstage.between_turns, hang_timeout_s)
-        self._model = self._lockstep = lockstep
+        self._model, self._turn = lockstep, lockstep.turn
 
     def _new_ticket(self) -> int:
         self.state.tickets += 1
@@ -260,20 +261,19 @@ class Executor(Core[ExecutorState]):
             if len(chunk.tokens) < run.count:
                 pauses.append(Sample(run.id, paused=True))
         self._speculator.add_drafts(step.number, chunks, device_idle=not self.state.flights)
-        forward = self._launch(chunks)
-        flight, wait = Flight(step, self._new_ticket()), forward.wait
-        if self.plan.layout.pipeline > 1:
-            wait = self.backstage.watch(wait, Landed(flight.ticket))
-        self._flights.add(flight, lambda: errors + pauses + wait())
-        if self._speculator.follows and not forward.failed:
-            self._speculator.follow(chunks, self._flights.wait_for(flight))
+        with self._turn(step.solo):
+            forward = self._launch(chunks)
+            flight, wait = Flight(step, self._new_ticket()), forward.wait
+            if self.plan.layout.pipeline > 1:
+                wait = self.backstage.watch(wait, Landed(flight.ticket))
+            self._flights.add(flight, lambda: errors + pauses + wait())
+            if self._speculator.follows and not forward.failed:
+                self._speculator.follow(chunks, self._flights.wait_for(flight))
         # No step may be launched in ignorance of an error, or beside a suspect.
         must_land = errors or forward.failed or step.solo or self._speculator.follows
         self._collect(keep=0 if must_land else self._most_flights)
 
     def _make_way_for(self, step: Step) -> None:
-        if self._lockstep:
-            self._lockstep.solo = step.solo
         if step.solo:
             self._collect()
             self.board.work_on(self._masks.suspects())

@@ -8,8 +8,8 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from functools import partial
 
@@ -87,7 +87,6 @@ class Lockstep:
         between_turns: Callable[[Callable[[], None]], None],
         patience_s: float,
     ) -> None:
-        self.solo = False  # Whether the step that is being launched is a suspect's.
         self._model = model
         self._peers = peers
         self._board = board
@@ -99,8 +98,9 @@ class Lockstep:
         self._turns = Turns()
         self._landings: deque[Landing] = deque()
         self._changed = threading.Condition()
-        self._has_step = self._stands_in = False
-        self._lingers_until_s = 0.0
+        self._bid = Bid.NOTHING  # The core's. It is another only during its turn.
+        self._stands_in = False
+        self._linger_s = self._lingers_until_s = 0.0
         self._knocked_s: float | None = None
         for work in (self._stand_in, *(partial(self._listen, replica) for replica in others)):
             threading.Thread(target=_run_or_exit, args=(work,), name="lockstep", daemon=True).start()
@@ -109,25 +109,32 @@ class Lockstep:
     def adapters(self) -> Rack:
         return self._model.adapters
 
+    @contextmanager
+    def turn(self, solo: bool) -> Iterator[None]:
+        """The core launches only within this. The stand-in begins no pass meanwhile, so a head can read the core's."""
+        with self._changed:
+            self._bid, self._linger_s = Bid.SOLO if solo else Bid.STEP, 0.0
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._bid, self._knocked_s = Bid.NOTHING, None
+                self._lingers_until_s = time.monotonic() + self._linger_s
+                self._changed.notify_all()
+
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Picks]:
         """While the step waits for other replicas, its requests are off the board: no crash can be their doing."""
-        suspects, started_s = self._board.suspects, time.monotonic()
-        with self._changed:
-            self._has_step = True
-        try:
-            self._wait_as_core(lambda: not self._stands_in)
-            while self._rank.replica not in self._agree(Bid.SOLO if self.solo else Bid.STEP, self._wait_as_core):
-                self._leave_the_board()
-                self._take_part([])
-            self._board.work_on(suspects)
-            started_s = time.monotonic()
-            return self._take_part(chunks)
-        finally:
-            now_s, (least_s, most_s) = time.monotonic(), _LINGER_S
-            with self._changed:
-                self._has_step, self._knocked_s = False, None
-                self._lingers_until_s = now_s + min(max(now_s - started_s, least_s), most_s)
-                self._changed.notify_all()
+        assert self._bid is not Bid.NOTHING
+        suspects = self._board.suspects
+        self._wait_as_core(lambda: not self._stands_in)
+        while self._rank.replica not in self._agree(self._bid, self._wait_as_core):
+            self._leave_the_board()
+            self._take_part([])
+        self._board.work_on(suspects)
+        started_s, (least_s, most_s) = time.monotonic(), _LINGER_S
+        landing = self._take_part(chunks)
+        self._linger_s = min(max(time.monotonic() - started_s, least_s), most_s)
+        return landing
 
     def _agree(self, own: Bid, wait: Callable[[Callable[[], bool]], object]) -> list[int]:
         for replica in self._bids:
@@ -197,7 +204,7 @@ class Lockstep:
 
     def _must_stand_in(self) -> bool:
         core_is_stuck = self._knocked_s is not None and time.monotonic() - self._knocked_s > self._patience_s
-        return any(self._bids.values()) and not (self._has_step or core_is_stuck)
+        return any(self._bids.values()) and self._bid is Bid.NOTHING and not core_is_stuck
 
     def _hear_from_core(self) -> None:
         with self._changed:

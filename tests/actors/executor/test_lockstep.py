@@ -45,8 +45,8 @@ class Replica:
     def step(self, request_id, *, solo=False):
         """Returns its wait, and leaves it on the board."""
         self.board.work_on([Suspect(request_id)])
-        self.lockstep.solo = solo
-        return self.lockstep.launch([request_id])
+        with self.lockstep.turn(solo):
+            return self.lockstep.launch([request_id])
 
     def _knock(self, answer):
         if self.knocks is None:
@@ -106,6 +106,17 @@ def test_two_busy_replicas_share_their_passes(make_group, cores, monkeypatch):
     waiting.result(STUCK_S)
     list(cores.map(lambda replica: [replica.step("more")() for _ in range(20)], group.replicas, timeout=STUCK_S))
     assert [entrants for entrants, _, _ in group.sights] == [["alone"], ["a", "b"], *[["more", "more"]] * 20]
+
+
+def test_no_pass_writes_over_the_states_that_a_head_is_reading(make_group, cores, monkeypatch):
+    monkeypatch.setattr(lockstep, "_LINGER_S", (0, 0))
+    first, second = make_group(2).replicas
+    with first.lockstep.turn(solo=False):
+        first.lockstep.launch(["a"])()
+        waiting = cores.submit(second.step, "b")
+        with pytest.raises(TimeoutError):
+            waiting.result(0.05)
+    assert waiting.result(STUCK_S)() == ["b"]
 
 
 def test_a_replica_whose_chunks_are_refused_still_takes_part(make_group):

@@ -1,5 +1,6 @@
 """Tiny random heads in each published layout, with the models that they draft for."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from greenroom.messages.speculation import Speculation
 from tests.models.families.cases import SIZES, VOCAB_SIZE, Case
 from tests.models.families.saved import randomize
-from tests.models.families.tiny import deepseek_v3
+from tests.models.families.tiny import deepseek_v3, qwen3_moe
 
 LLAMA = Case("eight-layers", "LlamaForCausalLM", SIZES | {"num_hidden_layers": 8})
 WINDOWED = Case("windowed", "Gemma2ForCausalLM", SIZES | {"num_hidden_layers": 4, "sliding_window": 20})
@@ -33,6 +34,13 @@ EAGLE3 = {
         | {"own_embedding": True, "target_hidden_size": SIZES["hidden_size"], **EVERY_NORM},
     ),
 }
+ON_EXPERTS = {
+    "experts": (
+        replace(qwen3_moe.CASES[0], options=qwen3_moe.MIXTURE | {"num_hidden_layers": 4}),
+        "specforge",
+        {"layer": LAYER, "token_ids": torch.arange(VOCAB_SIZE), "taps": [1, 2, 3]},
+    )
+}
 
 
 class Headed(NamedTuple):
@@ -45,7 +53,7 @@ class Headed(NamedTuple):
 def write_head(name, save, folder):
     from tests.models.heads.reference import Eagle3, MultiToken
 
-    case, layout, arguments = EAGLE3.get(name, (DEEPSEEK, None, None))
+    case, layout, arguments = (EAGLE3 | ON_EXPERTS).get(name, (DEEPSEEK, None, None))
     saved = save(case)
     head = Eagle3(saved.model, **arguments) if layout else MultiToken(saved.model)
     torch.manual_seed(1)

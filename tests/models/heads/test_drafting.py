@@ -24,7 +24,7 @@ from tests.models.families.cases import THOROUGH
 from tests.models.families.cast import Cast
 from tests.models.families.scoring import random_tokens
 from tests.models.heads.cases import EAGLE3
-from tests.servers import ONE_THREAD, serve
+from tests.servers import ONE_THREAD, needs_every_layout, serve
 
 HEADS = [*EAGLE3, "deepseek"]
 HOT = 3.0  # Noise then decides most picks, so that even a random head, which shares it, is often right.
@@ -153,4 +153,22 @@ def test_a_server_accepts_drafts_and_loses_nothing_to_a_kill(headed, name):
             server.kill("executor")
             load.wait_for_answers()
         assert metric(server, "greenroom_accepted_tokens_total") > 0
+        assert "the drafter failed" not in server.log
+
+
+@needs_every_layout
+@pytest.mark.parametrize(("name", "slices"), [("deepseek", 1), ("deepseek", 2), ("experts", 1)])
+def test_heads_draft_for_replicas_that_share_experts(headed, name, slices):
+    headed, common = headed(name), {"max_tokens": 100, "ignore_eos": True, "logprobs": 1, "temperature": 10}
+    bodies = {seed: {"prompt": PREFIX[: 13 * seed], "seed": seed, **common} for seed in (1, 2, 3)}
+    with serve(headed.folder, *ONE_THREAD) as server:
+        calm = calm_answers(server, bodies)
+    config = json.dumps({"method": headed.speculation.method, "model": headed.speculation.model})
+    layout = "--data-parallel-size", 2, "--enable-expert-parallel", "--tensor-parallel-size", slices
+    with serve(headed.folder, "--speculative-config", config, *layout, "--routing-policy", "round_robin") as server:
+        assert calm_answers(server, bodies) == calm
+        with under_load(server.replica(0), calm, bodies) as load:
+            server.replica(1).kill("executor")
+            load.wait_for_answers()
+        assert all(metric(server, "greenroom_accepted_tokens_total", engine=engine) for engine in "01")
         assert "the drafter failed" not in server.log
