@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from greenroom.actors.executor.arena import advising_on_memory
 from greenroom.actors.executor.checkpoints import open_checkpoint
-from greenroom.actors.executor.ranks import gather, gpus_of, meet, take_device
+from greenroom.actors.executor.ranks import gather, gpus_of, meet, take_device, with_common_steps
 from greenroom.actors.runtime.adapters import table_of
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.board import Board
@@ -82,7 +82,7 @@ def load(
         )
         checkpoint.load(weights, plan.threads, lambda share: report(Loading(share)))
     plan_for = partial(make_plan, options, folder, _whole(checkpoint, peers), tokenizer)
-    plan = plan_for(hardware)  # Only now is the weights' digest known.
+    plan = with_common_steps(peers, plan_for(hardware))  # Only now is the weights' digest known.
 
     if info.fallback:
         report(Loading(1.0, f"{info.architecture} has no family here, so the fallback runs it, on {info.fallback}"))
@@ -97,7 +97,8 @@ def load(
             log.warning("the same-tokens check failed, so answers may depend on the load", kernel_path=device.path)
         if hardware.gpu:
             executor_bytes = hardware.gpu.executor_bytes + max(gather(peers, used_bytes, int))
-            plan = plan_for(hardware._replace(gpu=hardware.gpu._replace(executor_bytes=executor_bytes)))
+            hardware = hardware._replace(gpu=hardware.gpu._replace(executor_bytes=executor_bytes))
+            plan = with_common_steps(peers, plan_for(hardware))
     plan = replace(plan, linears=linears if options.lora_folder else (), software_digest=software_digest())
     if not lasting:
         return plan, None
@@ -165,7 +166,6 @@ def _try_out(
         peers=peers,
     )
     runner.warm_up()
-    sequences = min(gather(peers, plan.step_sequences, int, plan.layout.all_ranks))  # Replicas run as many passes.
-    passed = None if plan.model.source_tokens else same_bits.gives_same_bits(runner, sequences)
+    passed = None if plan.model.source_tokens else same_bits.gives_same_bits(runner, plan.step_sequences)
     after = device.store.gauge()
     return passed, max(0, before.free_bytes - after.free_bytes) if before and after else 0

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import msgspec
 import structlog
 import torch
+from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.kernels.device import Device
 from greenroom.kernels.devices import Choice
 from greenroom.kernels.peers import PeerLost, Peers
+from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.layout import Rank
 from greenroom.models.registry import find_device
@@ -68,6 +70,11 @@ def gather(peers: Peers, value: Shared, kind: Any, among: Sequence[Rank] = ()) -
     for other in others:
         peers.send(other, msgspec.msgpack.encode(values))
     return values
+
+
+def with_common_steps(peers: Peers, plan: Plan) -> Plan:
+    """Replicas that share experts may have unequal memory, but must try and capture the same sizes of step."""
+    return replace(plan, step_sequences=min(gather(peers, plan.step_sequences, int, plan.layout.all_ranks)))
 
 
 @contextmanager

@@ -11,11 +11,13 @@ from greenroom.actors.executor import ranks
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.planning import GpuBudget, Hardware, add_up, least_of, make_claim, make_plan
 from greenroom.kernels.triton.chips import INTERPRETED
+from greenroom.kernels.triton.sizes import ladder
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import Options
 from greenroom.messages.control import Setup
 from tests.chaos.workload import calm_answers
 from tests.checkpoints import tiny_checkpoint
+from tests.ranks import on_ranks
 from tests.servers import needs_every_layout, serve, wait_until
 from tests.toys import toy_plan
 
@@ -67,6 +69,16 @@ def test_the_host_holds_all_the_shares_and_a_gpu_only_its_own():
     assert make_claim(STAGES, whole, gpus).gpus == (0, 1)
     with pytest.raises(StartError, match=r"the weights need 800\.0 MiB, the KV cache 30\.0 MiB"):
         make_plan(STAGES, Path(), whole, "", Hardware(16, 1200 * MIB))
+
+
+def test_replicas_that_share_experts_capture_the_same_sizes_though_their_memory_seats_unequal_numbers():
+    options, hybrid = Options(data_parallel_size=2, enable_expert_parallel=True), replace(SHARES[1], slot_bytes=8 * MIB)
+    gpus = [Hardware(16, 1 << 40, "cuda", True, GpuBudget(9000 * MIB, free * MIB, 0)) for free in (6000, 5000)]
+    alone = [make_plan(options, Path(), hybrid, "", gpu) for gpu in gpus]
+    agreed = on_ranks(options.layout, lambda peers: ranks.with_common_steps(peers, alone[peers.rank.replica]))
+    roomy, tight = (ladder(plan.most_step_tokens, plan.seats) for plan in alone)
+    assert roomy != tight
+    assert [ladder(plan.most_step_tokens, plan.seats) for plan in agreed] == [tight, tight]
 
 
 def test_ranks_on_unlike_chips_are_refused():
