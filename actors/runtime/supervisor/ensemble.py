@@ -52,6 +52,8 @@ class Ensemble:
         self._loaded = anyio.Event()
         self._problem: str | None = None
         self._disbanded = anyio.Event()
+        self._finishers = 0
+        self._finished = anyio.Event()
 
     @property
     def has_room(self) -> bool:
@@ -72,9 +74,17 @@ class Ensemble:
         self._disbanded.set()
 
     async def hold_together(self) -> None:
-        """Raises StartError once a cast has left."""
+        """Raises StartError if a cast leaves before all have finished."""
         await self._disbanded.wait()
-        raise StartError(self._problem)
+        if not self._finished.is_set():
+            raise StartError(self._problem)
+
+    async def finish(self) -> None:
+        """For a cast that has served its last request. The others need its experts until they have too."""
+        self._finishers += 1
+        if self._finishers == self._layout.replicas:
+            self._finished.set()
+        await self._finished.wait()
 
     async def load(self) -> None:
         """Fills every rank's arena. A loader is a fork too, since a process that has used a GPU can have none."""
