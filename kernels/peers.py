@@ -29,7 +29,7 @@ class Peers:
         self.stages = Circle([replace(rank, stage=n) for n in range(layout.pipeline)], rank)
         self.replicas = Circle([replace(rank, replica=n) for n in range(layout.replicas)], rank)
         self._replica_hosts = Circle(self.replicas.members, rank)
-        self._hosts = Circle([each for replica in range(layout.replicas) for each in layout.ranks_of(replica)], rank)
+        self._hosts = Circle(layout.all_ranks, rank)
         self._sending = threading.Lock()
 
     def connect(self, rendezvous: Path, place: torch.device = HOST) -> None:

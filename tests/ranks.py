@@ -9,16 +9,12 @@ from greenroom.kernels.peers import PeerLost, Peers
 _PATIENCE_S = 300
 
 
-def all_ranks(layout):
-    return [rank for replica in range(layout.replicas) for rank in layout.ranks_of(replica)]
-
-
 def on_ranks(layout, work):
     """Each rank's `work(peers)`, by replica, stage and slice. It raises for the first that was at fault.
 
     The threads share torch's generator, so make anything random beforehand.
     """
-    ranks = all_ranks(layout)
+    ranks = layout.all_ranks
     results, errors, finished = {}, [], threading.Barrier(len(ranks))
 
     def act(rank, meeting):

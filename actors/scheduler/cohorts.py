@@ -7,9 +7,8 @@ from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Track
 from greenroom.messages.config import Plan
 
-Cohort = tuple[
-    list[Track], int
-]  # Those that may share a step, in the order of their line-up, and its budget of tokens.
+# Those that may share a step, in the order of their line-up, and its budget of tokens.
+Cohort = tuple[list[Track], int]
 
 
 def cohorts_for(plan: Plan, state: SchedulerState) -> Callable[[list[Track]], Iterable[Cohort]]:

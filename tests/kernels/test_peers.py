@@ -13,7 +13,7 @@ import torch.distributed as dist
 from greenroom.kernels.device import DeviceError
 from greenroom.kernels.peers import PeerLost, Peers
 from greenroom.messages.layout import Layout
-from tests.ranks import all_ranks, on_ranks
+from tests.ranks import on_ranks
 
 PAIR = Layout(2)
 FIRST, SECOND = PAIR.ranks_of()
@@ -21,7 +21,7 @@ FIRST, SECOND = PAIR.ranks_of()
 
 def test_messages_of_any_size_keep_their_order_on_each_channel_and_none_waits_to_be_taken():
     layout, sent = Layout(1, 2, 2), threading.Event()
-    first, *_, last = all_ranks(layout)
+    first, *_, last = layout.all_ranks
     messages = {channel: [os.urandom(size) for size in (0, 1, 4088, 4089, 3_000_000, 7)] for channel in range(3)}
 
     def work(peers):

@@ -29,7 +29,7 @@ from tests.kernels.test_adapters import random_patch
 from tests.kernels.triton import programs as triton
 from tests.kernels.triton.programs import same_bits
 from tests.kernels.triton.test_codes import CODINGS, random_matrix
-from tests.ranks import all_ranks, on_ranks
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's. Threads undo each other's filters.
 
@@ -305,7 +305,7 @@ def assert_replicas_mix_as_if_alone(mixture, layout, lengths):
     expected = [mixture.outputs(Peers(), own) for own in steps]
     assert torch.cat(expected).isfinite().all(1).float().mean() >= 0.5
     found = on_ranks(layout, lambda peers: mixture.outputs(peers, steps[peers.rank.replica]))
-    assert all(same_bits(rows, expected[rank.replica]) for rank, rows in zip(all_ranks(layout), found, strict=True))
+    assert all(same_bits(rows, expected[rank.replica]) for rank, rows in zip(layout.all_ranks, found, strict=True))
 
 
 @pytest.mark.parametrize("sampled", [False, True], ids=["tokens", "samples"])
@@ -353,7 +353,7 @@ def test_gpus_capture_the_same_exchanges_and_make_each_once_before(interpreter, 
     monkeypatch.setattr(Launch, "run", lambda launch: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
     monkeypatch.setattr(torch.cuda, "graph", capture)
-    for rank in all_ranks(Layout(2, 1, 2, True)):
+    for rank in Layout(2, 1, 2, True).all_ranks:
         ops, _ = mixture.program(Peers(rank))
         ops.capture_graphs()
     assert graphs == graphs[: len(ops.recorder.sizes)] * 4

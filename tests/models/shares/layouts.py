@@ -50,8 +50,8 @@ def on_arenas(layout, folder, work, dtype="float32", **settings):
 def result_of(layout, folder, work, *arguments, **settings):
     """What the last stage gives, in which all its slices and all the replicas must agree."""
     results = on_arenas(layout, folder, work, *arguments, **settings)
-    ranks = [rank for replica in range(layout.replicas) for rank in layout.ranks_of(replica)]
-    first, *others = (result for rank, result in zip(ranks, results, strict=True) if rank.stage == layout.pipeline - 1)
+    stages = [rank.stage for rank in layout.all_ranks]
+    first, *others = (result for stage, result in zip(stages, results, strict=True) if stage == layout.pipeline - 1)
     assert all(other == first for other in others)
     assert "Pick(token=-" not in repr(first), "picks that failed would be equal too"
     return first

@@ -21,7 +21,6 @@ from tests.models.heads.cases import write_head
 from tests.models.quantized.cases import named
 from tests.models.shares.layouts import ONE, name_of
 from tests.pooling import tiny_pooler
-from tests.ranks import all_ranks
 
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
@@ -91,7 +90,7 @@ def test_each_rank_reads_and_holds_half_and_together_they_read_all(saved, layout
         return read.copy(), checkpoint.info
 
     monkeypatch.setattr(Entry, "read_into", counting)
-    (all_read, whole), *shares = map(load, [Rank(), *all_ranks(layout)])
+    (all_read, whole), *shares = map(load, [Rank(), *layout.all_ranks])
     for own_read, own in shares:
         assert own_read.total() < 0.53 * all_read.total()
         assert own.weight_bytes < 0.6 * whole.weight_bytes

@@ -9,7 +9,6 @@ from tests.models.families.cases import THOROUGH
 from tests.models.shares.layouts import ONE, PROMPTS, SMALL, on_arenas, result_of
 from tests.models.shares.test_families import MIXTURES, named
 from tests.models.tables import Tables
-from tests.ranks import all_ranks
 
 LAYOUT = Layout(1, 2, 2, whole_experts=True)
 # How far each replica has got with its prompt after each pass. The last pass has nobody's tokens.
@@ -28,5 +27,5 @@ def read_on(arena, replica):
 def test_replicas_that_share_experts_each_have_the_bits_of_one_device(saved):
     alone = result_of(ONE, saved.folder, lambda arena: [read_on(arena, replica) for replica in range(2)])
     together = on_arenas(LAYOUT, saved.folder, lambda arena: read_on(arena, arena.peers.rank.replica))
-    for rank, picks in zip(all_ranks(LAYOUT), together, strict=True):
+    for rank, picks in zip(LAYOUT.all_ranks, together, strict=True):
         assert picks == [pick if rank.stage else None for pick in alone[rank.replica]]
