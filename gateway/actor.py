@@ -62,7 +62,7 @@ class HttpFront:
         self._meters = {listing.name: Meter() for listing in setup.bill.listings}
         directory = Directory(setup.bill, self.contents)
         self._reception = reception = Reception(directory, self._admission, setup.options, tell)
-        self._server = server = HttpServer(setup.listener_fd, reception, access)
+        self._server = server = HttpServer(setup.listener_fd, reception, access, self._admission, setup.options)
         self._parts = choose_parts(setup.options)()
         server.wrap(self._parts.middlewares)
         self._teams = Teams(reception)

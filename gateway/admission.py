@@ -1,13 +1,14 @@
-"""Who is let in: a bound on the queue, and each tenant's rate."""
+"""Who is let in: bounds on the queue and on its bytes, and each tenant's rate."""
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.quota import Quota
 from greenroom.messages.config import Options
 
 
@@ -40,8 +41,9 @@ class Admission:
         self.requests = Allowance("requests", options.rate_limit_requests, clock)
         self.tokens = Allowance("tokens", options.rate_limit_tokens, clock)
         self.most = options.max_num_queued_reqs
-        self._share = self.most // max(1, tenants)
-        self._held: Counter[str | None] = Counter()  # None has those that wait for a model.
+        self.bodies = Quota(options.max_buffered_bytes, "bytes of requests", tenants)
+        self.replies = Quota(options.max_buffered_bytes, "bytes of replies that clients have yet to read", tenants)
+        self._sequences = Quota(self.most, "sequences", tenants)
 
     def enter(self, tenant: str, sequences: int, *, counted: bool = True) -> None:
         """Unless this raises, `leave` must follow."""
@@ -50,29 +52,19 @@ class Admission:
         if counted:
             self.requests.check(tenant)
         self.tokens.check(tenant)
-        # A tenant within its share gets in regardless, or one that filled the queue would lock the others out.
-        if self._held.total() + sequences > self.most and not self._is_within_share(tenant, sequences):
-            raise self._overloaded()
+        self._sequences.check(tenant, sequences)
         self.requests.spend(tenant, counted)
-        self._held[tenant] += sequences
+        self._sequences.add(tenant, sequences)
 
     def leave(self, tenant: str, sequences: int) -> None:
-        self._held[tenant] -= sequences
+        self._sequences.add(tenant, -sequences)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """A request that waits for its model to load counts as one sequence. Together they have a tenant's share."""
-        if self._held.total() >= self.most and not self._is_within_share(None, 1):
-            raise self._overloaded()
-        self._held[None] += 1
+        self._sequences.check(None, 1)
+        self._sequences.add(None, 1)
         try:
             yield
         finally:
-            self._held[None] -= 1
-
-    def _is_within_share(self, tenant: str | None, sequences: int) -> bool:
-        return self._share < self.most and self._held[tenant] + sequences <= self._share
-
-    def _overloaded(self) -> ApiError:
-        reason = f"The server is overloaded: it holds at most {self.most} sequences."
-        return ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")
+            self._sequences.add(None, -1)

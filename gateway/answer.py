@@ -1,6 +1,7 @@
 """What comes back for one client's requests."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 
 from greenroom.gateway.errors import ApiError
@@ -8,6 +9,9 @@ from greenroom.messages.requests import Delta, Encoded, Failed, Job, Spelling
 
 # Of the prompts, and again of the output not yet read. They take memory, and time in which no other stream is served.
 MAX_LOGPROBS = 1_000_000
+MAX_UNREAD_TOKENS = 1 << 16  # Of a stream.
+
+_MOST_AT_ONCE = 256  # A backlog is several times its size as events, and spelling it all would hold up other streams.
 
 
 class Answer:
@@ -22,7 +26,8 @@ class Answer:
         self.unfinished = choices
         self.failure: Failed | None = None
         self._unaccepted = choices
-        self._unread: list[tuple[int, Delta]] = []  # No more than max_tokens for each choice, however slow the reader.
+        self._unread: list[tuple[int, Delta]] = []
+        self._most_unread = math.inf  # Only once it is the reader that they wait for.
         self._prompt_logprobs = self._unread_logprobs = 0
         self._changed = asyncio.Event()
 
@@ -54,18 +59,24 @@ class Answer:
         """Raises ApiError for what the model can't run, so that no stream is opened for it."""
         while self._unaccepted:
             await self._change()
+        self._most_unread = len(self._unread) + MAX_UNREAD_TOKENS
 
     async def deltas(self) -> AsyncIterator[list[tuple[int, Delta]]]:
-        """All that has come since the last read, each with its choice."""
+        """What has come since the last read, each with its choice."""
         while self._unread or self.unfinished:
             if self._unread:
-                unread, self._unread, self._unread_logprobs = self._unread, [], 0
-                yield unread
+                due, self._unread = self._unread[:_MOST_AT_ONCE], self._unread[_MOST_AT_ONCE:]
+                if self._unread_logprobs:
+                    self._unread_logprobs -= sum(1 + len(delta.scoring.top) for _, delta in due if delta.scoring)
+                yield due
+                if len(due) == _MOST_AT_ONCE:
+                    await asyncio.sleep(0)
             else:
                 await self._change()
 
     async def whole(self) -> list[list[Delta]]:
         """Each choice's deltas, once all have ended."""
+        self._most_unread = math.inf
         while self.unfinished:
             await self._change()
         deltas: list[list[Delta]] = [[] for _ in range(self.choices)]
@@ -75,6 +86,8 @@ class Answer:
 
     def _within_limits(self, message: Encoded | Delta | Failed) -> Encoded | Delta | Failed:
         """The message, or the failure that takes its place."""
+        if isinstance(message, Delta) and len(self._unread) >= self._most_unread:
+            return Failed(message.id, "timeout", f"The client has fallen {MAX_UNREAD_TOKENS} tokens behind in reading.")
         if isinstance(message, Delta) and message.scoring:
             self._unread_logprobs += 1 + len(message.scoring.top)
             if self._unread_logprobs > MAX_LOGPROBS:

@@ -30,7 +30,8 @@ class _Slot:
     answer: Answer
     choice: int
     request: Request
-    unsent: deque[Request]  # Of the same answer.
+    requests: Sequence[Request]  # Of the same answer.
+    unsent: deque[Request]
     opened_s: float
     last_token_s: float = 0.0
 
@@ -68,7 +69,7 @@ class Exchange:
         answer, loop = Answer(len(requests)), asyncio.get_running_loop()
         sent = requests[: self._at_once]
         unsent = deque(requests[len(sent) :])
-        self._slots |= {x.id: _Slot(answer, choice, x, unsent, opened_s) for choice, x in enumerate(requests)}
+        self._slots |= {x.id: _Slot(answer, choice, x, requests, unsent, opened_s) for choice, x in enumerate(requests)}
         spent_s += time.monotonic() - opened_s
         timer = loop.call_later(timeout_s - spent_s, self._time_out, requests, timeout_s) if timeout_s else None
         try:
@@ -80,13 +81,15 @@ class Exchange:
             for request in requests:
                 del self._slots[request.id]
             if answer.unfinished:
-                self._submit(*(Cancel(request.id) for request in requests))
+                self._cancel(requests)
             self._account_for(requests[0].id, answer, time.monotonic() - opened_s)
 
     def deliver(self, message: Encoded | Delta | Failed) -> None:
         if (slot := self._slots.get(message.id)) and not slot.answer.failure:
             slot.answer.take(slot.choice, message)
-            if isinstance(message, Delta):
+            if slot.answer.failure:  # Its handler may be waiting for a stalled reader.
+                asyncio.get_running_loop().call_soon(self._cancel, slot.requests)
+            elif isinstance(message, Delta):
                 self._count(slot, message)
                 self._top_up(slot)
             elif isinstance(message, Encoded) and message.job and not slot.request.choice:
@@ -104,6 +107,9 @@ class Exchange:
     def _check_open(self) -> None:
         if self._refusal:
             raise ApiError(self._refusal, status=HTTPStatus.SERVICE_UNAVAILABLE)
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        self._submit(*(Cancel(request.id) for request in requests))
 
     def _top_up(self, slot: _Slot) -> None:
         """More join the back of the queue once half of those before them are answered."""
@@ -130,7 +136,6 @@ class Exchange:
     def _time_out(self, requests: Sequence[Request], timeout_s: float) -> None:
         if self._slots[requests[0].id].answer.unfinished:
             self.deliver(Failed(requests[0].id, "timeout", f"The request timed out after {timeout_s:g} s."))
-            self._submit(*(Cancel(request.id) for request in requests))  # Its reader may be stalled.
 
     def _account_for(self, request_id: str, answer: Answer, seconds: float) -> None:
         self._meter.ended(answer.outcome, seconds if answer.output_tokens else None)

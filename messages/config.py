@@ -37,7 +37,9 @@ SERVER_WIDE = (
     "rate_limit_requests",
     "rate_limit_tokens",
     "max_num_queued_reqs",
+    "max_buffered_bytes",
     "request_timeout",
+    "client_timeout",
     "allowed_origins",
     "ssl_certfile",
     "ssl_keyfile",
@@ -226,9 +228,16 @@ class Options(Value, frozen=True):
     max_num_queued_reqs: Annotated[
         int, Meta(ge=1, le=1 << 20, description="Sequences that wait or run, past which the answer is 503.")
     ] = 4096
+    max_buffered_bytes: Annotated[
+        int,
+        Meta(ge=1 << 20, le=1 << 60, description="Size of open requests, or of unread replies, past which it is 503."),
+    ] = 1 << 30
     request_timeout: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None, Meta(description="Seconds after which a request ends with a 504.")
     ] = None
+    client_timeout: Annotated[
+        float, Meta(gt=0, le=1e6, description="Seconds that a client may idle, or stall in sending or in reading.")
+    ] = 75.0
     allowed_origins: Annotated[
         tuple[str, ...], Meta(description="An origin whose pages may call the API, or *. Repeat it for more.")
     ] = ()

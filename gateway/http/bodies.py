@@ -1,6 +1,7 @@
 """JSON in and out. What `read_body` returns is safe to send to any actor."""
 
 import asyncio
+import io
 import json
 import re
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.upload import UPLOAD
 
 Body = TypeVar("Body")
 ErrorShape = Callable[[ApiError], dict[str, Any]]
@@ -24,6 +26,7 @@ _ERROR_TYPES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
     HTTPStatus.FORBIDDEN: "permission_error",
     HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.REQUEST_TIMEOUT: "timeout_error",
     HTTPStatus.GATEWAY_TIMEOUT: "timeout_error",
     HTTPStatus.NOT_FOUND: "not_found_error",
     HTTPStatus.INTERNAL_SERVER_ERROR: "server_error",
@@ -36,13 +39,11 @@ _QUICK_BYTES = 1 << 20
 
 
 async def read_json(request: web.Request) -> dict[str, Any]:
-    try:
-        data = await request.read()
-    except web.HTTPRequestEntityTooLarge as error:
-        raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=error.status) from error
-    except web.RequestPayloadError as error:
-        raise ApiError("The body's transfer or content encoding is broken.") from error
-    # Each pass over the body holds the interpreter's lock, but from a thread the streams get it in between.
+    return await parse_json_aside(await _read(request))
+
+
+async def parse_json_aside(data: bytes) -> dict[str, Any]:
+    """Each pass over a body holds the interpreter's lock, but from a thread the streams get it in between."""
     return parse_json(data) if len(data) < _QUICK_BYTES else await asyncio.to_thread(parse_json, data)
 
 
@@ -94,6 +95,26 @@ def error_response(error: ApiError, shape: ErrorShape) -> web.Response:
     elif error.status == HTTPStatus.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+async def _read(request: web.Request) -> bytes:
+    upload, body = request[UPLOAD], io.BytesIO()
+    _check_size(request.content_length or 0)
+    upload.hold.check(request.content_length or 0)
+    try:
+        with upload.arriving():
+            async for piece in request.content.iter_any():
+                _check_size(body.tell() + len(piece))
+                upload.add(body.write(piece))
+    except web.RequestPayloadError as error:
+        raise ApiError("The body's transfer or content encoding is broken.") from error
+    return body.getvalue()
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        reason = f"The body is over the limit of {MAX_BODY_BYTES} bytes."
+        raise ApiError(reason, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def _without_files(data: bytes) -> bytes:

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import resource
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 
 import structlog
@@ -14,11 +14,16 @@ from aiohttp.typedefs import Handler, Middleware
 
 from greenroom.actors.runtime.logs import describe
 from greenroom.actors.runtime.supervisor.listener import BACKLOG
+from greenroom.gateway.admission import Admission
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.access import TENANT, Access
-from greenroom.gateway.http.bodies import MAX_BODY_BYTES, ErrorShape, error_document, error_response
+from greenroom.gateway.http.bodies import ErrorShape, error_document, error_response
+from greenroom.gateway.http.client import Client
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.route import Route
+from greenroom.gateway.http.upload import UPLOAD, Upload
+from greenroom.gateway.quota import Hold
+from greenroom.messages.config import Options
 
 log = structlog.get_logger()
 
@@ -26,21 +31,24 @@ _SHUTTING_DOWN = "The server is shutting down."
 _LINGER_S = 2.0  # A client may be about to reuse an idle connection. It gets its answer, and is told to reconnect.
 _LAST_WORDS_S = 0.5
 _POLL_S = 0.02
-_SPARE_DESCRIPTORS = 256  # For refusing clients, and for reaching an actor's replacement.
 
 
 class HttpServer:
-    def __init__(self, listener_fd: int, reception: Reception, access: Access) -> None:
+    def __init__(
+        self, listener_fd: int, reception: Reception, access: Access, admission: Admission, options: Options
+    ) -> None:
         self._listener_fd = listener_fd
         self._reception = reception
         self._access = access
         self.routes: list[Route] = []
+        self._admission = admission
+        self._patience_s = options.client_timeout
         self._error_shapes: dict[str, ErrorShape] = {}
         self._keyless: set[str] = set()  # These paths are also answered under any load.
         self._handlers = 0
         self._draining = asyncio.Event()
         self._deadline_s: float | None = None  # Set when the whole server is going, and not just this gateway.
-        self._app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        self._app = web.Application(middlewares=[self._guard])
         self._app.on_response_prepare.append(self._close_if_unwelcome)
         self._app.on_response_prepare.append(access.add_cors_headers)
 
@@ -67,19 +75,23 @@ class HttpServer:
 
     async def run(self) -> None:
         logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # It would quote the bytes of a malformed request.
-        runner = web.AppRunner(self._app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_S)
+        runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=_LAST_WORDS_S)
         await runner.setup()
-        site = web.SockSite(
-            runner, socket.socket(fileno=self._listener_fd), ssl_context=self._access.tls, backlog=BACKLOG
+        assert runner.server
+        listener = await asyncio.get_running_loop().create_server(
+            partial(Client, runner.server, self._patience_s),
+            sock=socket.socket(fileno=self._listener_fd),
+            ssl=self._access.tls,
+            backlog=BACKLOG,
         )
-        await site.start()
         await self._draining.wait()
         if self._deadline_s is None:  # New connections are for the next gateway.
-            await site.stop()
+            listener.close()
         await self._finish_open_requests()
         self._reception.cut_short(_SHUTTING_DOWN)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._flush(runner), _LAST_WORDS_S)
+        listener.close()
         await runner.cleanup()
 
     async def _finish_open_requests(self) -> None:
@@ -100,7 +112,8 @@ class HttpServer:
             await asyncio.sleep(_POLL_S)
 
     async def _close_if_unwelcome(self, request: web.Request, response: web.StreamResponse) -> None:
-        if (self._draining.is_set() or _is_one_too_many(request)) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+        is_unwelcome = self._draining.is_set() or Client.of(request).is_one_too_many
+        if (is_unwelcome or response.status == HTTPStatus.REQUEST_TIMEOUT) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
             response.force_close()
             response.headers["Connection"] = "close"
 
@@ -109,7 +122,8 @@ class HttpServer:
         self._handlers += 1
         try:
             response = await self._respond(request, handler)
-            with suppress(ConnectionError):  # Written here, so that a drain waits for a slow reader.
+            unread = Hold(self._admission.replies, request.get(TENANT), response.content_length or 0)
+            with unread, suppress(ConnectionError):  # Written here, so that a drain waits for a slow reader.
                 await response.prepare(request)
                 await response.write_eof()
             return response
@@ -123,11 +137,14 @@ class HttpServer:
             if self._access.is_preflight(request):
                 return web.Response(status=HTTPStatus.NO_CONTENT)
             if request.path not in self._keyless:
-                if _is_one_too_many(request):
+                if Client.of(request).is_one_too_many:
                     reason = "The server is overloaded: it has too many open connections."
                     raise ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")
                 request[TENANT] = self._access.tenant(request)
-            return await handler(request)
+                self._admission.replies.check(request[TENANT], 0)
+            with Hold(self._admission.bodies, request.get(TENANT)) as hold:
+                request[UPLOAD] = Upload(hold, self._patience_s)
+                return await handler(request)
         except ApiError as error:
             return error_response(error, shape)
         except web.HTTPException as error:
@@ -139,10 +156,3 @@ class HttpServer:
         except Exception as error:
             log.error("a handler failed", error=describe(error))
             return error_response(ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR), shape)
-
-
-def _is_one_too_many(request: web.Request) -> bool:
-    """A connection gets the lowest free descriptor, so its number tells how many were in use."""
-    connection = request.get_extra_info("socket")
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
-    return connection is not None and connection.fileno() >= most

@@ -17,9 +17,11 @@ from msgspec import Meta
 
 from greenroom.actors.runtime.logs import describe
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.http.bodies import MAX_BODY_BYTES, error_document, parse_json, validate
+from greenroom.gateway.http.bodies import MAX_BODY_BYTES, error_document, parse_json_aside, validate
+from greenroom.gateway.http.upload import UPLOAD
 from greenroom.gateway.responses.body import CreateResponse
 from greenroom.gateway.responses.draft import Draft
+from greenroom.gateway.responses.inbox import Inbox
 from greenroom.gateway.responses.reply import Reply
 from greenroom.gateway.responses.responder import Responder
 from greenroom.gateway.responses.unstored import Unstored
@@ -52,26 +54,29 @@ class _Turn:
 
 
 class Connection:
-    def __init__(self, responder: Responder) -> None:
+    def __init__(self, responder: Responder, request: web.Request) -> None:
+        self._request = request
         self._responder = responder
         self._socket = web.WebSocketResponse(
             timeout=_CLOSE_PATIENCE_S, compress=False, max_msg_size=MAX_BODY_BYTES, decode_text=False
         )
         self._unstored = Unstored()
         self._turns: list[_Turn] = []
+        self._hold = request[UPLOAD].hold.another()  # For the turns.
         self._draining = False
+        self._close_code = WSCloseCode.OK
 
-    async def serve(self, request: web.Request, closing: Closing) -> web.StreamResponse:
-        if not self._socket.can_prepare(request):
+    async def serve(self, closing: Closing) -> web.StreamResponse:
+        if not self._socket.can_prepare(self._request):
             raise ApiError("GET /v1/responses opens a WebSocket. To create a response over HTTP, use POST.")
-        await self._socket.prepare(request)
-        code = WSCloseCode.OK
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._listen, tasks)
-            code = await closing()
-            await self._drain()
-            tasks.cancel_scope.cancel()
-        await self._socket.close(code=code)
+        await self._socket.prepare(self._request)
+        with self._hold:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._listen, Inbox(self._socket, self._request), tasks)
+                self._close_code = await closing()
+                await self._drain()
+                tasks.cancel_scope.cancel()
+        await self._socket.close(code=self._close_code)
         return self._socket
 
     async def _drain(self) -> None:
@@ -82,20 +87,27 @@ class Connection:
         while self._turns:
             await self._turns[0].ended.wait()
 
-    async def _listen(self, tasks: TaskGroup) -> None:
-        async for message in self._socket:
-            if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
-                break
-            lane = None
-            try:
-                event = parse_json(message.data)
-                envelope = validate(event, _Envelope)
-                lane = envelope.stream_id
-                self._handle(tasks, event, envelope, len(message.data))
-            except ApiError as error:
-                await self._send(lane, _error_event(error))
-            await anyio.lowlevel.checkpoint()  # Messages that are already buffered come with no pause.
-        tasks.cancel_scope.cancel()  # The client has gone, and its work goes with it.
+    async def _listen(self, inbox: Inbox, tasks: TaskGroup) -> None:
+        try:
+            while (data := await inbox.next()) is not None:
+                await self._take(tasks, data)
+                await anyio.lowlevel.checkpoint()  # Messages that are already buffered come with no pause.
+        except ApiError as error:
+            self._close_code = WSCloseCode.TRY_AGAIN_LATER if error.status in _PASSING else WSCloseCode.POLICY_VIOLATION
+            await self._send(None, _error_event(error))
+            await self._drain()
+        tasks.cancel_scope.cancel()  # If the client has gone, its work goes with it.
+
+    async def _take(self, tasks: TaskGroup, data: bytes) -> None:
+        lane = None
+        try:
+            event = await parse_json_aside(data)
+            envelope = validate(event, _Envelope)
+            lane = envelope.stream_id
+            self._handle(tasks, event, envelope, len(data))
+            self._hold.resize(self._held_bytes())
+        except ApiError as error:
+            await self._send(lane, _error_event(error))
 
     def _handle(self, tasks: TaskGroup, event: dict[str, Any], envelope: _Envelope, size_bytes: int) -> None:
         lane = envelope.stream_id
@@ -132,9 +144,13 @@ class Connection:
         self._check_bytes(size_bytes)
 
     def _check_bytes(self, size_bytes: int) -> None:
-        if size_bytes + sum(turn.size_bytes for turn in self._turns) > MAX_HELD_BYTES:
+        if size_bytes + self._held_bytes() > MAX_HELD_BYTES:
             reason = f"A connection's unfinished requests may come to {MAX_HELD_BYTES} bytes."
             raise ApiError(reason, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        self._hold.check(size_bytes + self._held_bytes())
+
+    def _held_bytes(self) -> int:
+        return sum(turn.size_bytes for turn in self._turns)
 
     def _composing(self, lane: str | None) -> tuple[_Turn, Draft] | None:
         for turn in self._turns:
@@ -171,6 +187,7 @@ class Connection:
             await self._fail(turn, ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR))
         finally:
             self._turns.remove(turn)
+            self._hold.resize(self._held_bytes())
             turn.ended.set()
 
     async def _respond(self, turn: _Turn, body: CreateResponse) -> None:

@@ -14,6 +14,7 @@ from greenroom.gateway.http.access import TENANT, Access
 from greenroom.gateway.http.desk import Desk
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.resume import Ticket
+from greenroom.gateway.http.upload import UPLOAD
 from greenroom.gateway.responses.body import CreateResponse
 from greenroom.gateway.responses.items import Item, Reference, completed
 from greenroom.gateway.responses.reply import Reply
@@ -61,26 +62,27 @@ class Responder:
         counted: bool = True,
     ) -> None:
         """Cancelling `scope` ends the response early. The last events are left for the caller to send."""
-        context = await self._context(reply.body, unstored)
-        with scope or nullcontext():
-            await self._generate(desk, reply, context, flush, counted)
-        await self._conclude(reply, context, unstored)
+        async with self._context(reply.body, unstored) as context:
+            with scope or nullcontext():
+                await self._generate(desk, reply, context, flush, counted)
+            await self._conclude(reply, context, unstored)
 
     async def abandon(self, body: CreateResponse, unstored: Unstored) -> Reply:
         """A response that was cancelled while it waited for its model, which has no fingerprint yet."""
         reply = Reply(body, Ticket.issue(b"", body.seed, ""), body.model)
-        await self._conclude(reply, await self._context(body, unstored), unstored)
+        async with self._context(body, unstored) as context:
+            await self._conclude(reply, context, unstored)
         return reply
 
     async def warm(self, body: CreateResponse, unstored: Unstored, *, counted: bool) -> Reply:
         """Leaves the prompt's KV in the prefix cache, and no record."""
-        async with self.replying(msgspec.structs.replace(body, generate=False)) as (desk, reply):
-            await self._generate(desk, reply, await self._context(body, unstored), anyio.lowlevel.checkpoint, counted)
+        quiet = msgspec.structs.replace(body, generate=False)
+        async with self.replying(quiet) as (desk, reply), self._context(body, unstored) as context:
+            await self._generate(desk, reply, context, anyio.lowlevel.checkpoint, counted)
         return reply
 
     async def count_tokens(self, body: CreateResponse) -> int:
-        async with self._reception.desk(body.model, "generate") as desk:
-            history, inputs = await self._context(body, None)
+        async with self._reception.desk(body.model, "generate") as desk, self._context(body, None) as (history, inputs):
             return len((await desk.spell(self._http, body.chat(history + inputs))).ids)
 
     async def retrieve(self, response_id: str) -> bytes:
@@ -128,13 +130,17 @@ class Responder:
             unstored.put(reply.id, body.previous_response_id, [*history, *inputs, *outputs])
         reply.announce()
 
-    async def _context(self, body: CreateResponse, unstored: Unstored | None) -> _Context:
+    @asynccontextmanager
+    async def _context(self, body: CreateResponse, unstored: Unstored | None) -> AsyncIterator[_Context]:
+        """A short body may call up a long conversation, which counts as if it had been sent."""
         history = await self._history(body.previous_response_id, unstored) if body.previous_response_id else []
         references = [item.id for item in body.input if isinstance(item, Reference)]
         found = iter(await self._store.items(self._owner, references) if references else ())
         context = _Context(history, [next(found) if isinstance(item, Reference) else item for item in body.input])
-        check_conversation_size(len(msgspec.json.encode(context)))
-        return context
+        check_conversation_size(size_bytes := len(msgspec.json.encode(context)))
+        with self._http[UPLOAD].hold.another() as hold:
+            hold.resize(size_bytes if history or references else 0)
+            yield context
 
     async def _history(self, response_id: str, unstored: Unstored | None) -> list[Item]:
         if unstored and (items := unstored.get(response_id)) is not None:

@@ -56,7 +56,7 @@ class ResponsesRoutes:
             return json_response(reply.document())
 
     async def _connect(self, request: web.Request) -> web.StreamResponse:
-        return await Connection(self._responder(request)).serve(request, self._closing)
+        return await Connection(self._responder(request), request).serve(self._closing)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         count = await self._responder(request).count_tokens(CreateResponse.read(await read_json(request)))

@@ -68,17 +68,17 @@ class Listener:
     @asynccontextmanager
     async def _ask(self, speech: Speech) -> AsyncIterator[Answer]:
         """A recording that was let in waits out a full queue or its key's limit, rather than lose what it has done."""
-        is_first, self._asked = not self._asked, self._asked + 1
+        self._asked += 1
         order = self._http, self._ticket, f"speech-{self._ticket.nonce}-{self._asked}", [speech], self._form.settings()
         async with AsyncExitStack() as stack:
             for waits in count():
                 try:
                     spent_s = time.monotonic() - self._begun_s
-                    asking = self._desk.answer(*order, timeout_s=self._form.timeout, counted=is_first, spent_s=spent_s)
+                    asking = self._desk.answer(*order, timeout_s=self._form.timeout, counted=False, spent_s=spent_s)
                     answer = await stack.enter_async_context(asking)
                     break
                 except ApiError as error:
-                    if is_first or error.code not in _PASSING_REFUSALS or waits == _MOST_WAITS:
+                    if error.code not in _PASSING_REFUSALS or waits == _MOST_WAITS:
                         raise
                     await asyncio.sleep(error.retry_after_s)
             yield answer

@@ -1,11 +1,12 @@
 """`/v1/audio/transcriptions` and `/v1/audio/translations`."""
 
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 
 from aiohttp import web
 from msgspec.structs import replace
 
+from greenroom.gateway.http.access import TENANT
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.route import Route
 from greenroom.gateway.speech.form import FIELDS, Form
@@ -32,10 +33,9 @@ class SpeechRoutes:
     async def _write_down(self, task: SpeechTask, request: web.Request) -> web.StreamResponse:
         file, fields = await read_upload(request)
         form = Form.read(fields, task)
-        async with (
-            self._reception.desk(form.model, "transcribe") as desk,
-            desk.intake.stored(Medium("audio", data=file)) as audio,
-        ):
+        async with self._reception.desk(form.model, "transcribe") as desk, AsyncExitStack() as stack:
+            with desk.exchange.admit(request[TENANT], 1, counted=True):  # Its first window takes the place over.
+                audio = await stack.enter_async_context(desk.intake.stored(Medium("audio", data=file)))
             del file  # The store has it, for what may be minutes.
             ticket = desk.ticket(request, replace(form, file=audio.digest))
             listener, reply = Listener(desk, request, ticket, form), Reply(form, ticket)

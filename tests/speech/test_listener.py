@@ -43,9 +43,9 @@ async def test_a_model_that_hardly_moves_on_gets_four_windows_for_each_windows_l
     assert len(desk.frames) <= 4 * (1 + 500 / 60) + 1
 
 
-async def test_only_the_first_window_counts_as_a_request_and_can_be_turned_away():
+async def test_a_window_counts_as_no_request_and_waits_out_only_so_many_refusals():
     desk = Desk([FIRST, 5, END], refuses=[2, 3])
     await desk.listen()
-    assert (desk.frames, desk.counted) == ([0, 60, 60, *range(60, 500, 60)], 1)
+    assert (desk.frames, desk.counted) == ([0, 60, 60, *range(60, 500, 60)], 0)
     with pytest.raises(ApiError, match="Later"):
-        await Desk([FIRST, 5, END], refuses=[1]).listen()
+        await Desk([FIRST, 5, END], refuses=range(122)).listen()
