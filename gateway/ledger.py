@@ -82,7 +82,7 @@ class Ledger(Core[LedgerState]):
                 case Failed() if message.attempt in (0, entry.attempt):
                     self._fail(entry, message)
                 case Cancel():
-                    self._close(entry)
+                    self._close(entry, cancelled=True)
 
     def recast(self, before: Roster) -> None:
         state, roster = self.state, self.roster
@@ -163,12 +163,12 @@ class Ledger(Core[LedgerState]):
         self._tell_client(entry, failed)
         self._close(entry, failed.reason)
 
-    def _close(self, entry: Entry, error: str | None = None) -> None:
+    def _close(self, entry: Entry, error: str | None = None, *, cancelled: bool = False) -> None:
         del self.state.entries[entry.request.id]
         self.state.spent_attempts = max(self.state.spent_attempts, entry.attempt)
         if entry.job:  # The scheduler knows nothing of stop strings or of clients.
             self.send(Actor.SCHEDULER, Cancel(entry.request.id))
-        elif media_of(entry.request.prompt):
+        elif cancelled or media_of(entry.request.prompt):
             self.send(Actor.TOKENIZER, Cancel(entry.request.id))
         if entry.canary_roster is not None:
             self._hear_canary(Verdict(entry.canary_roster, error))

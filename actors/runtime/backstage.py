@@ -8,6 +8,7 @@ import asyncio
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 _THREADS = 8
 _NICENESS = 5  # The kernels' threads go first.
 _SLOW_S = 0.005
+_LINE_PATIENCE_S = 60.0
 
 
 class Backstage:
@@ -31,6 +33,9 @@ class Backstage:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._news: asyncio.Queue[Landed | Prepared | Slow | Timed] = asyncio.Queue()
         self._threads = ThreadPoolExecutor(_THREADS, "backstage", initializer=_step_back)
+        self._lines: defaultdict[str, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(1, "line", initializer=_step_back)
+        )
         self._watcher = ThreadPoolExecutor(1, "watcher")
         self._started: dict[int, tuple[str, Future[Any]]] = {}
 
@@ -62,6 +67,29 @@ class Backstage:
                 loop.call_soon_threadsafe(self._news.put_nowait, news)
 
         self._started[ticket] = request_id, self._threads.submit(work_and_tell)
+
+    def line_up(self, line: str, request_id: str, ticket: int, work: Callable[[], object]) -> None:
+        """Like `start`, but the line has one thread of its own, and its work goes in order.
+
+        Work that takes far too long has its Prepared early. The core then waits in `finish`, where a hang is noticed
+        and blamed on the right request. The news comes again if the work ends after all.
+        """
+        if self._submit is None:
+            return
+        loop = asyncio.get_running_loop()
+
+        def tell() -> None:
+            if ticket in self._started:
+                self._news.put_nowait(Prepared(request_id, ticket))
+
+        def work_and_tell() -> object:
+            loop.call_soon_threadsafe(loop.call_later, _LINE_PATIENCE_S, tell)
+            try:
+                return work()
+            finally:
+                loop.call_soon_threadsafe(tell)
+
+        self._started[ticket] = request_id, self._lines[line].submit(work_and_tell)
 
     def finish(self, ticket: int, work: Callable[[], Result]) -> Result:
         """Returns or raises what the work did."""

@@ -20,10 +20,11 @@ from greenroom.actors.tokenizer.apart import Thwarted
 from greenroom.actors.tokenizer.decoding import AlbumDecoder, Decoder, open_decoder, preload_decoders
 from greenroom.actors.tokenizer.foyer import MAX_DECODED_BYTES, Foyer, Party
 from greenroom.actors.tokenizer.jobs import Encoder, Unrunnable
+from greenroom.actors.tokenizer.lengths import line_of
 from greenroom.actors.tokenizer.makers import Maker, find_maker
 from greenroom.actors.tokenizer.vetting import vet
 from greenroom.messages import backstage
-from greenroom.messages.cast import Actor
+from greenroom.messages.cast import Actor, Suspect
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.media import Medium
@@ -47,7 +48,15 @@ class Vetting(msgspec.Struct):
     waiting: list[tuple[Encoded, int]] = []  # Each with its gateway.
 
 
+class LinedUp(msgspec.Struct):
+    """A long request, which is tokenized backstage."""
+
+    request: Request
+    ticket: int
+
+
 class TokenizerState(msgspec.Struct):
+    lines: dict[str, dict[str, LinedUp]] = {}  # Each by request id, in order.
     vettings: dict[int, Vetting] = {}
     foyer: Foyer = msgspec.field(default_factory=Foyer)
     tickets: int = 0
@@ -100,10 +109,13 @@ class Tokenizer(Core[TokenizerState]):
                 self._encode(message)
             case Cancel():
                 self.state.foyer.leave(message.id)
+                self._leave_line(message.id)
             case backstage.Prepared() if medium := self.state.foyer.decoding.pop(message.ticket, None):
                 self._take_decoded(message, medium)
+            case backstage.Prepared() if vetting := self.state.vettings.pop(message.ticket, None):
+                self._conclude(message.ticket, vetting)
             case backstage.Prepared():
-                self._conclude(message.ticket, self.state.vettings.pop(message.ticket))
+                self._take_encoded(message)
 
     def settle(self) -> None:
         while self._decoder and (due := self.state.foyer.next_to_decode()):
@@ -111,10 +123,12 @@ class Tokenizer(Core[TokenizerState]):
             self.state.tickets += 1
             self.state.foyer.decoding[self.state.tickets] = medium
             self.backstage.start(request_id, self.state.tickets, partial(self._decoder.decode, medium, request_id))
+        self.board.work_on([Suspect(next(iter(line))) for line in self.state.lines.values() if line])
 
     def queue_depth(self) -> int:
         in_foyer = sum(len(party.requests) for party in self.state.foyer.parties)
-        return in_foyer + sum(len(vetting.waiting) for vetting in self.state.vettings.values())
+        in_lines = sum(map(len, self.state.lines.values()))
+        return in_foyer + in_lines + sum(len(vetting.waiting) for vetting in self.state.vettings.values())
 
     def _admit(self, request: Request, media: Sequence[Medium]) -> None:
         if reason := media_refusal(media, self.plan.model.senses if self._decoder else None):
@@ -160,8 +174,35 @@ class Tokenizer(Core[TokenizerState]):
             self._encode(request, media)
 
     def _encode(self, request: Request, media: Sequence[Prepared] = ()) -> None:
+        work = partial(self._jobs.encode, request, media)
+        if line := line_of(request):
+            self._leave_line(request.id)
+            self.state.tickets += 1
+            self.state.lines.setdefault(line, {})[request.id] = LinedUp(request, self.state.tickets)
+            self.backstage.line_up(line, request.id, self.state.tickets, work)
+        else:
+            self._pass_on(request, work)
+
+    def _leave_line(self, request_id: str) -> None:
+        for line in self.state.lines.values():
+            if lined_up := line.pop(request_id, None):
+                self.backstage.drop(lined_up.ticket)
+
+    def _take_encoded(self, news: backstage.Prepared) -> None:
+        for line in self.state.lines.values():
+            if news.id in line and line[news.id].ticket == news.ticket:
+                request = line.pop(news.id).request
+                self._pass_on(request, partial(self.backstage.finish, news.ticket, partial(self._replay, request)))
+
+    def _replay(self, request: Request) -> Encoded:
+        media = [self._decoder.fetch(medium) for medium in media_of(request.prompt)] if self._decoder else []
+        return self._jobs.encode(request, media)
+
+    def _pass_on(self, request: Request, encode: Callable[[], Encoded]) -> None:
         try:
-            encoded = self._jobs.encode(request, media)
+            encoded = encode()
+        except JournalError:
+            raise
         except Exception as error:
             self._refuse(request, error)
             return

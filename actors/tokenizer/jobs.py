@@ -1,7 +1,9 @@
 """From a Request to a Job: the prompt's ids, every default filled in, and a refusal of what the model can't run."""
 
+import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -9,6 +11,7 @@ from typing import Protocol, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from greenroom.actors.tokenizer.lengths import is_far_over
 from greenroom.actors.tokenizer.marks import flagged_offsets, longest_mark, marks_within
 from greenroom.actors.tokenizer.placing import Placing, keep_last
 from greenroom.messages.config import Plan
@@ -29,7 +32,6 @@ from greenroom.models.vocabulary import Vocabulary
 
 Number = TypeVar("Number", int, float)
 
-# Tokenizing takes about a second a megabyte. It and the template must stay well short of looking like a hang.
 MAX_PROMPT_BYTES = 2_000_000
 MAX_TURNS = 20_000
 
@@ -51,6 +53,13 @@ class Unrunnable(Exception):
         self.reason, self.param = reason, param
 
 
+class _Last(threading.local):
+    """What a thread was last asked, and what came of it."""
+
+    asked = b""
+    made: Encoded | Exception
+
+
 class JobMaker:
     def __init__(self, plan: Plan, encoder: Encoder, vocabulary: Vocabulary, defaults: GenerationDefaults) -> None:
         self._context_tokens = plan.context_tokens
@@ -64,17 +73,18 @@ class JobMaker:
         self._eos_ids = tuple(sorted(token for token in eos_ids if 0 <= token < self._vocab_size))
         # Clients look for these words to tell that they should shorten their history.
         self._context_limit = f"This model's maximum context length is {plan.context_tokens} tokens"
-        self._last: tuple[bytes, Encoded | Exception] | None = None
+        self._last = _Last()
 
     def encode(self, request: Request, media: Sequence[Prepared] = ()) -> Encoded:
         """The choices of one prompt come in a row, and the first does the work for all."""
         asked = msgspec.msgpack.encode((request.prompt, request.settings, request.created_s))  # == ignores key order.
-        if self._last is None or self._last[0] != asked:
+        if self._last.asked != asked:
             try:
-                self._last = asked, self._encode(request, self._placing(request, media))
+                self._last.made = self._encode(request, self._placing(request, media))
             except (Unrunnable, ChatError, GrammarError, MediaError) as refusal:
-                self._last = asked, refusal
-        made = self._last[1]
+                self._last.made = refusal
+            self._last.asked = asked
+        made = self._last.made
         if isinstance(made, Exception):
             raise made.with_traceback(None)
         job = made.job and replace(
@@ -134,6 +144,8 @@ class JobMaker:
         if request.settings and request.settings.truncate_prompt_tokens is None:
             most = self._context_tokens * self._encoder.longest_token_characters
             self._check_length(len(text), "characters", most, param)
+            if is_far_over(self._context_tokens, text, partial(self._encoder.encode, add_special_tokens=False)):
+                raise Unrunnable(f"{self._context_limit}, and the prompt is too long: it has far more.", param)
         ids = [*self._encoder.encode(parts[0], add_special_tokens=prompt.add_special_tokens)] if text else []
         for part in parts[1:]:
             ids += self._encoder.encode(part, add_special_tokens=False)

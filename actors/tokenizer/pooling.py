@@ -1,11 +1,13 @@
 """From a passage to a Job, with the ids that sentence-transformers would give it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tokenizers import normalizers
 
 from greenroom.actors.tokenizer.jobs import MAX_PROMPT_BYTES, JobMaker, Unrunnable
+from greenroom.actors.tokenizer.lengths import is_far_over
 from greenroom.messages.config import Plan
 from greenroom.messages.media import Span
 from greenroom.messages.pooling import Brief, Passage, param_of
@@ -58,7 +60,7 @@ class PoolingJobMaker:
             raise Unrunnable("`dimensions` is for a model that makes embeddings.", "dimensions")
         if (passage.dimensions or 0) > pooler.dimensions:
             raise Unrunnable(f"This model's vectors have {pooler.dimensions} dimensions, and no more.", "dimensions")
-        tokens = self._tokenize(passage, prompt)
+        tokens = self._tokenize(passage, prompt, may_cut=bool(settings.truncate_prompt_tokens))
         self._truncate(tokens, passage, settings.truncate_prompt_tokens)
         self._check(ids := tokens.ids, passage)
         while len(ids) > 1 and ids[-1] == pooler.pad_id:
@@ -93,12 +95,16 @@ class PoolingJobMaker:
             raise Unrunnable("`prompt_name` needs texts, not token ids.", "prompt_name")
         return prompts[name]
 
-    def _tokenize(self, passage: Passage, prompt: str) -> _Tokens:
+    def _tokenize(self, passage: Passage, prompt: str, *, may_cut: bool) -> _Tokens:
         if not isinstance(passage.text, str):
             return self._given(passage.text, passage)
         text, pair = prompt + passage.text, passage.pair
         if (size_bytes := len(text.encode()) + len((pair or "").encode())) > MAX_PROMPT_BYTES:
             raise _refusal(passage, f"is too long: it has {size_bytes} bytes, and the most is {MAX_PROMPT_BYTES}")
+        if not (may_cut or passage.most_document_tokens):
+            encode = partial(self._encoder.encode, add_special_tokens=False)
+            if is_far_over(self._plan.context_tokens, text + (pair or ""), encode):
+                raise self._too_long(passage, "far more")
         inputs = [text if pair is None else (text, pair)]
         [encoding] = self._encoder.backend.encode_batch_fast(inputs, add_special_tokens=passage.add_special_tokens)
         return _Tokens(encoding.ids, encoding.sequence_ids, encoding.type_ids)
@@ -131,12 +137,16 @@ class PoolingJobMaker:
         if not ids:
             raise _refusal(passage, "is empty")
         if len(ids) > context_tokens:
-            limit = f"This model's maximum context length is {context_tokens} tokens"  # Clients look for these words.
-            reason = f"{limit}, and `{passage.field}` has {len(ids)}. `truncate_prompt_tokens: -1` cuts it to fit."
-            raise Unrunnable(reason, param_of(passage.field))
+            raise self._too_long(passage, len(ids))
         for token in (min(ids), max(ids)):
             if not 0 <= token < vocab_size:
                 raise _refusal(passage, f"has the token id {token}, outside the vocabulary, 0 to {vocab_size - 1}")
+
+    def _too_long(self, passage: Passage, tokens: int | str) -> Unrunnable:
+        """Clients look for its first words."""
+        limit = f"This model's maximum context length is {self._plan.context_tokens} tokens"
+        reason = f"{limit}, and `{passage.field}` has {tokens}. `truncate_prompt_tokens: -1` cuts it to fit."
+        return Unrunnable(reason, param_of(passage.field))
 
     def _count(self, prompt: str, passage: Passage) -> int:
         """The tokens that a prompt takes, with those that are added before it."""
