@@ -26,6 +26,7 @@ _MOST_BAD_PACKETS = 16
 
 def read_samples(path: Path, rate_hz: int) -> Iterator[Samples]:
     """A piece at a time, so that hours take little memory. Channels are averaged."""
+    _refuse_if_plainly_long(path)
     with open_stream(path, "audio") as (container, stream):
         from av import AudioResampler
 
@@ -38,6 +39,18 @@ def read_samples(path: Path, rate_hz: int) -> Iterator[Samples]:
                 if not np.isfinite(channels).all():
                     raise MediaError("The audio has samples that are not finite numbers.")
                 yield channels.mean(axis=1, dtype=np.float64)
+
+
+def _refuse_if_plainly_long(path: Path) -> None:
+    """Decoding hours takes far longer than counting packets, which is needed because a header may overstate."""
+    with open_stream(path, "audio") as (container, stream):
+        if stream.time_base and (container.duration or 0) > MAX_DURATION_S * 10**6:
+            _check_duration(float(sum(packet.duration or 0 for packet in container.demux(stream)) * stream.time_base))
+
+
+def _check_duration(duration_s: float) -> None:
+    if duration_s > MAX_DURATION_S + 1:  # Codecs pad the end.
+        raise MediaError(f"The audio is longer than the limit of {MAX_DURATION_S} seconds.")
 
 
 def _decode(packets: Iterable["Packet[Any]"]) -> Iterator["AudioFrame"]:
@@ -61,8 +74,7 @@ def _within_limits(frames: Iterable["AudioFrame"]) -> Iterator["AudioFrame"]:
             raise MediaError(f"The audio's sample rate of {frame.sample_rate} Hz is outside {rates[0]} to {rates[-1]}.")
         duration_s += frame.samples / frame.sample_rate
         samples += frame.samples * frame.layout.nb_channels
-        if duration_s > MAX_DURATION_S + 1:  # Codecs pad the end.
-            raise MediaError(f"The audio is longer than the limit of {MAX_DURATION_S} seconds.")
+        _check_duration(duration_s)
         if samples > MAX_SAMPLES:
             raise MediaError(f"The audio has more than the limit of {MAX_SAMPLES} samples over all its channels.")
         frame.pts = None  # Gaps and jumps in a container's clock mean nothing here.

@@ -5,6 +5,7 @@ The clips were spoken by eSpeak NG 1.51 (`espeak-ng -v en-us -s 150`, and `-v es
 """
 
 import io
+import wave
 from functools import cache
 from pathlib import Path
 
@@ -35,6 +36,14 @@ def clip(language):
 
 def silence(seconds):
     return np.zeros(int(seconds * RATE_HZ))
+
+
+def slow_wav(seconds):
+    """Silence at 1 kHz, so that hours are a small file."""
+    with wave.open(file := io.BytesIO(), "wb") as output:
+        output.setparams((1, 1, 1000, 0, "NONE", ""))
+        output.writeframes(b"\x80" * (1000 * seconds))
+    return file.getvalue()
 
 
 def warble(seconds, seed=0):

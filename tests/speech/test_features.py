@@ -90,8 +90,18 @@ def test_broken_audio_is_refused(prepare, data, reason):
 def test_the_length_is_counted_as_it_is_decoded(prepare, monkeypatch, limit, value):
     monkeypatch.setattr(audio, limit, value)
     prepare(encode(silence(2), "flac", "flac", layout="stereo"))
-    with pytest.raises(MediaError, match=f"limit of {value} "):
-        prepare(encode(silence(4), "flac", "flac", layout="stereo"))
+    long = encode(silence(4), "flac", "flac", layout="stereo")
+    for data in long, said_to_have(1000, long):
+        with pytest.raises(MediaError, match=f"limit of {value} "):
+            prepare(data)
+
+
+def test_a_header_that_overstates_the_length_is_no_cause_for_refusal(prepare):
+    prepare(said_to_have(2**32 - 1, encode(silence(2), "flac", "flac")))
+
+
+def said_to_have(samples, flac):
+    return flac[:22] + samples.to_bytes(4) + flac[26:]  # The low bits of STREAMINFO's count.
 
 
 def test_a_missing_extra_is_named(prepare, monkeypatch):

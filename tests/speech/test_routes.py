@@ -11,9 +11,10 @@ from transformers import AutoTokenizer, WhisperForConditionalGeneration
 from greenroom.gateway.media.intake import MAX_FILE_BYTES
 from tests.calls import call, metric
 from tests.checkpoints import real_checkpoint
+from tests.costs import cheaply
 from tests.servers import serve
 from tests.speech.reference import as_compared, logprobs_after, segments_of
-from tests.speech.sounds import CONTAINERS, SPANISH, clip, encode, silence
+from tests.speech.sounds import CONTAINERS, SPANISH, clip, encode, silence, slow_wav
 
 NAME, PATH = "openai/whisper-tiny", "/v1/audio/transcriptions"
 START, SPANISH_ID, TRANSCRIBE, NO_SPEECH, NO_TIMESTAMPS = 50258, 50262, 50359, 50362, 50363
@@ -182,6 +183,7 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, spanish, subtests)
         (form(("file", b"no audio")), "damaged"),
         (form(("file", b"no audio"), ("stream", b"true"), ("language", b"en")), "damaged"),
         (form(("file", bytes(MAX_FILE_BYTES + 1))), f"{MAX_FILE_BYTES} bytes"),
+        (form(("file", slow_wav(2 * 3600 + 2))), "7200 seconds"),
         (form(("prompt", b"\xff"), ("file", spanish)), "UTF-8"),
         (form(*[("x", b"y")] * 257), "256 parts"),
         (with_audio(prompt="x" * 40_000), "`prompt` is over"),
@@ -198,7 +200,7 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, spanish, subtests)
         (with_audio(use_beam_search="true"), "use_beam_search"),
         (with_audio(stop="x"), "`stop`"),
     ]:
-        with subtests.test(word=word):
+        with subtests.test(word=word), cheaply(bystander):
             reply = call(bystander, PATH, body, MULTIPART)
             assert reply.status == 400 and word in reply.json["error"]["message"], reply.text
     assert "multipart/form-data" in call(bystander, PATH, {"file": "a.wav"}).json["error"]["message"]
