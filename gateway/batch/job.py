@@ -20,7 +20,12 @@ from greenroom.gateway.http.bodies import parse_unbounded_json
 
 Outcome = tuple[Response | None, Problem | None]
 
-_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
+_BUSY = (
+    HTTPStatus.REQUEST_TIMEOUT,
+    HTTPStatus.TOO_MANY_REQUESTS,
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+)
 _BUSY_PATIENCE_S = 600.0
 _MOST_BROKEN_CONNECTIONS = 10
 _LONGEST_WAIT_S = 60.0

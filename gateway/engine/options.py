@@ -34,7 +34,9 @@ _FOR_A_PUBLIC_SERVER = (
     "lazy_load",
     "idle_timeout",
     "load_timeout",
+    "max_buffered_bytes",
     "request_timeout",
+    "client_timeout",
     "shutdown_timeout",
     "otlp_traces_endpoint",
 )

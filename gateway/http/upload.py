@@ -1,5 +1,6 @@
 """A body or a message on its way in, which must keep coming and must fit beside all the others."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -32,7 +33,7 @@ class Upload:
         """Bytes earn time, but a quick start saves up none for a stall."""
         self.hold.resize(self.hold.size_bytes + size_bytes)
         earned_s = self._scope.deadline + size_bytes / MIN_BYTES_A_SECOND
-        self._scope.deadline = min(earned_s, anyio.current_time() + self._patience_s)
+        self._scope.deadline = min(earned_s, asyncio.get_running_loop().time() + self._patience_s)
 
 
 UPLOAD = web.RequestKey("upload", Upload)

@@ -1,5 +1,6 @@
 """A WebSocket's messages, under the limits of a body. aiohttp shows none of one until it has it all."""
 
+import math
 from http import HTTPStatus
 from typing import Literal
 
@@ -27,7 +28,8 @@ class Inbox:
         """None once the client has gone. After an ApiError no more can be read."""
         if self._refusal:
             raise self._refusal
-        with self._upload.arriving(first_wait_s=float("inf")), anyio.move_on_after(MAX_SILENCE_S) as self._waiting:
+        first_wait_s = None if self._upload.hold.size_bytes else math.inf  # The clock runs once a message has begun.
+        with self._upload.arriving(first_wait_s), anyio.move_on_after(MAX_SILENCE_S) as self._waiting:
             message = await self._socket.receive()
             self._arrived_bytes = 0
             self._upload.hold.resize(0)

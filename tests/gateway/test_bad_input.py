@@ -1,13 +1,21 @@
-"""The bystander: while each bad request is refused, a stream goes on as it would alone, and no actor restarts."""
+"""The bystander: while each bad request is refused, a stream goes on as it would alone, and no actor restarts.
 
+Each refusal is also cheap, in CPU time and in memory.
+"""
+
+import gzip
 import resource
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from threading import Event
 
+import psutil
 import pytest
 
 from tests.calls import begin, call, complete
+from tests.costs import cheaply
+from tests.servers import wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -59,6 +67,7 @@ BAD = [
             ("max_tokens", 2048, "maximum context length"),
             ("min_tokens", 17, None),
             ("n", 0, "$.n"),
+            ("n", 1 << 40, "128"),
             ("temperature", -1, None),
             ("temperature", "hot", None),
             ("top_p", 0, None),
@@ -75,7 +84,13 @@ BAD = [
             ("allowed_token_ids", [-1], "vocabulary"),
             ("stop_token_ids", [509], "vocabulary"),
             ("bad_words", [" "], None),
+            ("bad_words", ["x"] * 1025, None),
+            ("bad_words", ["x" * 257], None),
             ("stop", ["x"] * 65, None),
+            ("stop", "x" * 1025, None),
+            ("stop_token_ids", [5] * 1025, None),
+            ("logit_bias", dict.fromkeys(range(262_145), 1), "262144"),
+            ("allowed_token_ids", [5] * 262_145, "262144"),
             ("truncate_prompt_tokens", 0, None),
             ("timeout", 0, None),
             ("use_beam_search", True, None),
@@ -86,6 +101,10 @@ BAD = [
             ("structured_outputs", {"structural_tag": "{"}, "tag"),
             ("guided_regex", "(ab", "regex"),
             ("guided_regex", ".?" * 5000, "constraint"),
+            ("guided_regex", "a" * 10_001, "10000"),
+            ("guided_grammar", "a" * 100_001, "100000"),
+            ("guided_json", {"const": "a" * 1_000_000}, "1000000"),
+            ("guided_json", {"properties": {str(number): {} for number in range(5001)}}, "5000"),
             ("guided_choice", [], "choice"),
             ("guided_grammar", "start: gone", "gone"),
             ("guided_json", "{", "JSON"),
@@ -105,6 +124,7 @@ BAD = [
     (CHAT, {**HI, "tool_choice": "required"}, "no tools"),
     (CHAT, {**HI, "tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "gone"}}}, "gone"),
     (CHAT, {**HI, "tools": [TOOL, TOOL]}, "more than one"),
+    (CHAT, {**HI, "tools": [TOOL] * 1025}, "1024"),
     (CHAT, {**HI, "tools": [{"type": "function", "function": {"name": 'a"\nb'}}]}, "name"),
     (CHAT, {**HI, "response_format": {"type": "json_schema"}}, "schema"),
     (CHAT, {**schema({}), "guided_regex": "a"}, "only one"),
@@ -134,7 +154,7 @@ def bystander(tiny_server):
 
 def test_bad_input_gets_a_400_that_names_the_cause(bystander, subtests):
     for number, (path, body, word) in enumerate(BAD):
-        with subtests.test(case=number, word=word):
+        with subtests.test(case=number, word=word), cheaply(bystander):
             reply = call(bystander, path, body)
             assert reply.status == 400, reply.text
             assert reply.json["error"].keys() == {"message", "type", "param", "code"}
@@ -142,14 +162,25 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, subtests):
 
 
 def test_other_refusals_have_their_own_status(bystander):
-    replies = [
-        call(bystander, CHAT, {**HI, "model": "other"}),
-        call(bystander, "/v1/nothing", {}),
-        call(bystander, CHAT),
-        call(bystander, CHAT, b" " * (17 << 20)),
-    ]
-    assert [reply.status for reply in replies] == [404, 404, 405, 413]
+    with cheaply(bystander):
+        replies = [
+            call(bystander, CHAT, {**HI, "model": "other"}),
+            call(bystander, "/v1/nothing", {}),
+            call(bystander, CHAT),
+            call(bystander, CHAT, b" " * (17 << 20)),
+            call(bystander, CHAT, b"", {"Content-Length": str(1 << 40)}),
+            call(bystander, CHAT, gzip.compress(bytes(1 << 20)) * 100, {"Content-Encoding": "gzip"}),
+        ]
+    assert [reply.status for reply in replies] == [404, 404, 405, 413, 413, 413]
     assert all(reply.json["error"]["message"] for reply in replies)
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_to_be_tokenized(tiny_server):
+    long = {"prompt": "word " * 399_000, "truncate_prompt_tokens": 9, "max_tokens": 1, "n": 2}
+    with closing(begin(tiny_server, COMPLETIONS, long)), closing(begin(tiny_server, COMPLETIONS, long | {"stop": "x"})):
+        wait_until(lambda: tiny_server.rows()["tokenizer"].queue_depth > 2, "both to be with the tokenizer")
+        assert complete(tiny_server, prompt="Hi", max_tokens=1)["finish_reason"]
+        assert tiny_server.rows()["tokenizer"].queue_depth
 
 
 def test_unknown_fields_and_nulls_are_ignored(tiny_server):
@@ -167,3 +198,6 @@ def test_connections_are_refused_before_descriptors_run_out(tiny_server):
         assert (replies[0].status, replies[-1].status) == (200, 503)
         assert b"too many open connections" in replies[-1].read()
         assert tiny_server.health() == 200
+        silent = [stack.enter_context(socket.create_connection(("127.0.0.1", tiny_server.port))) for _ in range(300)]
+        assert silent[-1].recv(1) == b""
+        assert psutil.Process(gateway).num_fds() < 380

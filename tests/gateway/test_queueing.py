@@ -1,10 +1,13 @@
 """A server with one seat, kept busy."""
 
+import asyncio
 from contextlib import closing, contextmanager
 
 import pytest
 
 from tests.calls import CAT, P, begin, call, complete, end, force, metric
+from tests.costs import cheaply
+from tests.crowds import OVERLOAD, Crowd, Habit
 from tests.servers import serve, wait_until
 
 PATH = "/v1/completions"
@@ -49,6 +52,16 @@ def test_a_full_queue_answers_503_and_those_that_hang_up_never_run(server):
         wait_until(lambda: metric(server, "vllm:num_requests_waiting") == 0, "the queue to empty")
     assert complete(server, max_tokens=1)["text"]
     assert metric(server, "greenroom_prompt_tokens_total") == answered + len(P)
+
+
+def test_under_ten_times_the_load_those_let_in_finish_and_the_rest_get_503(server):
+    """`scripts/overload` does this with 2,000 streams."""
+    body = {"prompt": P, "max_tokens": 3, "seed": 1, "logprobs": 20}
+    habits = [Habit("quick", body), Habit("slow", body, pause_s=0.02), Habit("stalled", body, stall_s=0.2)]
+    crowd = Crowd(server.port, habits)
+    with cheaply(server):
+        asyncio.run(crowd.press(11 * OVERLOAD, lambda: crowd.outcomes.total() < 200))
+    assert crowd.outcomes.keys() == {"quick", "slow", "stalled", "refused"}
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -9,6 +9,7 @@ from greenroom import Engine, InvalidRequestError, SamplingParams
 from greenroom.gateway.media.intake import MAX_MEDIA
 from tests.calls import begin, call, end
 from tests.commands import command
+from tests.costs import cheaply
 from tests.media_hosts import media_host, write_certificate
 from tests.protocols import bystander, claude, receive_until, responses, text_of, turn
 from tests.servers import ONE_THREAD, serve, wait_until
@@ -211,7 +212,7 @@ def test_bad_media_get_a_400_that_says_why_and_harm_nobody(server, host, subtest
     }
     with bystander(server):
         for cause, messages in cases.items():
-            with subtests.test(cause):
+            with subtests.test(cause), cheaply(server):
                 reply = call(server, CHAT, {"messages": messages, "stream": True, "n": 2})
                 assert (reply.status, reply.json["error"]["param"]) == (400, "messages")
                 assert cause in reply.json["error"]["message"]

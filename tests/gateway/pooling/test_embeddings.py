@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.commands import command
+from tests.costs import cheaply
 from tests.pooling import LONG_TEXT, MINI_LM, TEXTS, VECTOR_TOLERANCE
 from tests.servers import ONE_THREAD, serve
 
@@ -25,6 +26,7 @@ BAD = [
     ({"input": ["Hi"] * 2049}, "input", "from 1 to 2048"),
     ({"input": "a" * 2_000_001, "truncate_prompt_tokens": -1}, "input", "2000001 bytes"),
     ({"input": ["Hi", LONG_TEXT]}, "input", "maximum context length is 256 tokens, and `input[1]` has 402"),
+    ({"input": "word " * 399_999}, "input", "256 tokens, and `input` has far more"),
     ({}, "input", "missing"),
     ({"input": "Hi", "dimensions": 385}, "dimensions", "384 dimensions"),
     ({"input": "Hi", "dimensions": 0}, "dimensions", ">= 1"),
@@ -99,7 +101,8 @@ def test_bad_input_is_refused_beside_requests_that_keep_their_bits(server, post,
     with ThreadPoolExecutor(1) as pool:
         for number, (body, param, complaint) in enumerate(BAD):
             bystander = pool.submit(embed, TEXTS[number % 5 :: 2])
-            error = post("/v1/embeddings", 400, **body)
+            with cheaply(server):
+                error = post("/v1/embeddings", 400, **body)
             assert (error["param"], complaint in error["message"]) == (param, True), error
             assert bystander.result() == alone[number % 5 :: 2]
 
