@@ -112,8 +112,9 @@ class HttpServer:
             await asyncio.sleep(_POLL_S)
 
     async def _close_if_unwelcome(self, request: web.Request, response: web.StreamResponse) -> None:
-        is_unwelcome = self._draining.is_set() or Client.of(request).is_one_too_many
-        if (is_unwelcome or response.status == HTTPStatus.REQUEST_TIMEOUT) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+        was_too_slow = response.status == HTTPStatus.REQUEST_TIMEOUT
+        is_unwelcome = self._draining.is_set() or Client.of(request).is_one_too_many or was_too_slow
+        if is_unwelcome and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
             response.force_close()
             response.headers["Connection"] = "close"
 

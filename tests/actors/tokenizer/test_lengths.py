@@ -14,7 +14,7 @@ from greenroom.messages.cast import Suspect
 from greenroom.messages.prompts import Text
 from greenroom.messages.requests import Cancel, Encoded, Request
 from greenroom.models.tokenizer import TextEncoder
-from tests.servers import PATIENCE_S, ROOT
+from tests.servers import PATIENCE_S, ROOT, wait_until
 from tests.toys import toy_plan
 
 SIZES = {"short": 10, "long": 100_000, "huge": 1_000_000}
@@ -72,8 +72,7 @@ async def test_a_request_waits_only_for_those_of_its_own_size_and_a_cancelled_on
     assert [stage.ask(name) for name in ("huge 1", "huge 2", "huge 3", "long", "short")] == [[], [], [], [], ["short"]]
     stage.tell(Cancel("huge 2"))
     assert stage.core.board.suspects == (Suspect("huge 1"), Suspect("long"))
-    while len(stage.begun) < 3:
-        await asyncio.sleep(0.001)
+    wait_until(lambda: len(stage.begun) == 3, "each line to begin")
     stage.go.set()
     answered = [name for _ in range(3) for name in stage.tell(await stage.news.get())]
     assert sorted([*answered, "short"]) == sorted(stage.begun) == ["huge 1", "huge 3", "long", "short"]

@@ -27,7 +27,7 @@ from tests.servers import PATIENCE_S
 from tests.toys import toy_plan
 
 MIB = 1 << 20
-IMPATIENT = {"client_timeout": 0.2}
+IMPATIENT = {"client_timeout": 0.5}
 MULTIPART = "Content-Type: multipart/form-data; boundary=b\r\n"
 FORM_START = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n'
 
@@ -194,7 +194,7 @@ async def test_a_request_that_is_abandoned_gives_its_bytes_back():
             await site.holding.acquire()
             writer.close()
             while await site.status(head("/json", MIB) + b"[]".ljust(MIB)) == 503:
-                await asyncio.sleep(0.01)
+                pass
         assert await site.status(post(MIB)) == 200
 
 
