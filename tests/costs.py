@@ -33,11 +33,11 @@ def costs(pids):
 
 
 @contextmanager
-def cheaply(server):
+def cheaply(server, most_s=MOST_REFUSAL_S):
     """For a refusal, which only these two have a part in."""
     with costs({actor: pid for actor, pid in server.pids().items() if actor in ("gateway", "tokenizer")}) as spent:
         yield
-    assert sum(spent.seconds.values()) < MOST_REFUSAL_S and sum(spent.mib.values()) < MOST_REFUSAL_MIB, spent
+    assert sum(spent.seconds.values()) < most_s and sum(spent.mib.values()) < MOST_REFUSAL_MIB, spent
 
 
 def cpu_seconds(pid):

@@ -13,8 +13,9 @@ from threading import Event
 import psutil
 import pytest
 
+from greenroom.actors.tokenizer.vetting import MAX_COMPILE_S
 from tests.calls import begin, call, complete
-from tests.costs import cheaply
+from tests.costs import MOST_REFUSAL_S, cheaply
 from tests.servers import wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -100,7 +101,6 @@ BAD = [
             ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
             ("structured_outputs", {"structural_tag": "{"}, "tag"),
             ("guided_regex", "(ab", "regex"),
-            ("guided_regex", ".?" * 5000, "constraint"),
             ("guided_regex", "a" * 10_001, "10000"),
             ("guided_grammar", "a" * 100_001, "100000"),
             ("guided_json", {"const": "a" * 1_000_000}, "1000000"),
@@ -159,6 +159,12 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, subtests):
             assert reply.status == 400, reply.text
             assert reply.json["error"].keys() == {"message", "type", "param", "code"}
             assert word.lower() in reply.json["error"]["message"].lower()
+
+
+def test_a_constraint_that_is_slow_to_compile_is_refused_within_the_limit_on_that(bystander):
+    with cheaply(bystander, MAX_COMPILE_S + 2 * MOST_REFUSAL_S):
+        reply = call(bystander, COMPLETIONS, {"prompt": "Hi", "guided_regex": ".?" * 5000})
+    assert reply.status == 400 and "constraint" in reply.json["error"]["message"].lower()
 
 
 def test_other_refusals_have_their_own_status(bystander):
