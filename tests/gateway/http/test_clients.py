@@ -15,6 +15,7 @@ from greenroom.gateway.admission import Admission
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import Access
 from greenroom.gateway.http.bodies import MAX_BODY_BYTES, json_response, read_json
+from greenroom.gateway.http.route import Route
 from greenroom.gateway.http.server import HttpServer
 from greenroom.gateway.http.upload import MIN_BYTES_A_SECOND
 from greenroom.gateway.metrics import Meter
@@ -43,9 +44,10 @@ class Site:
         async def connect(request):
             return await Connection(None, request).serve(server.closing)
 
-        posts = [web.post("/json", self._holder(read_json)), web.post("/form", self._holder(read_upload))]
-        gets = [web.get("/reply", self._reply), web.get("/stream", self._stream), web.get("/socket", connect)]
-        server.add([*posts, *gets])
+        posts = {"/json": self._holder(read_json), "/form": self._holder(read_upload)}
+        gets = {"/reply": self._reply, "/stream": self._stream, "/socket": connect}
+        server.add([Route("POST", path, handler, "") for path, handler in posts.items()])
+        server.add([Route("GET", path, handler, "") for path, handler in gets.items()])
 
     async def send(self, data=b""):
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
