@@ -1,15 +1,15 @@
 """`greenroom serve`."""
 
-import re
 import sys
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from greenroom.actors.runtime.logs import switch_to_json
-from greenroom.actors.runtime.placing.charters import most_replicas
+from greenroom.actors.runtime.placing.charters import berths_of, host_and_port, most_replicas
 from greenroom.actors.runtime.placing.placer import RayPlacer
 from greenroom.actors.runtime.supervisor.main import supervise, supervise_front
 from greenroom.gateway.cli.config_file import read_config
@@ -20,8 +20,6 @@ from greenroom.gateway.cli.terminal import Terminal
 from greenroom.messages.config import DEFAULT_MODEL, MAX_REPLICAS, Options
 
 MAX_MODELS = 256
-
-_HOST_AND_PORT = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", re.ASCII)
 
 Models = Annotated[
     list[str] | None, typer.Argument(metavar="MODEL", help=f"{flags()[0].help} Default: {DEFAULT_MODEL}.")
@@ -76,6 +74,7 @@ def choose_models(names: list[str], config: Path | None, given: dict[str, Any]) 
         except CommandError as error:
             raise CommandError(f"{options.name}: " * (len(models) > 1) + str(error)) from None
     _refuse_shared_endpoints(models)
+    _refuse_shared_replica_ports(models)
     return models
 
 
@@ -95,17 +94,14 @@ def _refuse_what_replicas_cannot_do(options: Options) -> None:
         for field in ("cluster_key_file", "replica_port", "orphan_timeout"):
             if getattr(options, field) != getattr(Options(), field):
                 raise CommandError(f"{flag_name(field)} needs --ray-address")
-    elif not _names_a_cluster(options.ray_address):
+    elif options.ray_address != "auto" and not host_and_port(options.ray_address):
         raise CommandError("--ray-address takes auto, or the HOST:PORT that `ray start --head` printed")
     elif options.kv_transport == "shm":
         raise CommandError("--kv-transport shm can't reach another machine: use tcp, or leave it out")
+    elif prefilling and options.layout.replicas > 1:
+        raise CommandError("on Ray, replicas that share experts have no roles: leave out --prefill-replicas")
     elif options.unloads:
         raise CommandError("a model on Ray stays loaded: leave out --lazy-load and --idle-timeout")
-
-
-def _names_a_cluster(address: str) -> bool:
-    """Ray has other forms, which would start a cluster or go through a proxy."""
-    return address == "auto" or bool((found := _HOST_AND_PORT.fullmatch(address)) and 0 < int(found[1]) < 1 << 16)
 
 
 def _refuse_too_many(options: Options, models: list[Options]) -> None:
@@ -126,6 +122,17 @@ def _refuse_shared_endpoints(models: list[Options]) -> None:
             f"--kv-events-config: {claim} is used twice. Each model needs its own endpoints, set in a --config file, "
             "and each replica adds its number to their ports"
         )
+
+
+def _refuse_shared_replica_ports(models: list[Options]) -> None:
+    """Any two replicas may come to share a node."""
+    fixed = sorted((one.replica_port, one.name, berths_of(one)) for one in models if one.replica_port)
+    for (port, name, count), (next_port, other, _) in pairwise(fixed):
+        if next_port <= port + count:
+            raise CommandError(
+                f"--replica-port: {name} needs the ports from {port} to {port + count}, one of them for a roll, and "
+                f"{other} has {next_port}. Give each model its own in a --config file"
+            )
 
 
 def _refuse_loose_values(words: list[str], names: list[str]) -> None:

@@ -15,7 +15,7 @@ from tests.calls import call, metric
 from tests.chaos.workload import BODIES, FLAGS, Load, answers
 from tests.clusters import placed, serving
 from tests.commands import command
-from tests.servers import PATIENCE_S, start, wait_until
+from tests.servers import PATIENCE_S, needs_every_layout, start, wait_until
 
 KEY = "a-key-that-is-in-no-log-and-no-command-line"
 FEW = {name: BODIES[name] for name in ("greedy", "held-back text", "several choices", "grammar", "adapter")}
@@ -25,11 +25,23 @@ import ray, sys
 ray.init(sys.argv[1], namespace="greenroom")
 ray.util.placement_group([{"memory": 1}], name=sys.argv[2], lifetime="detached")
 """
+TAKE_A_CPU = """
+import ray, sys
+ray.init(sys.argv[1], namespace="other work")
+work = ray.remote(type("Work", (), {})).options(lifetime="detached", num_cpus=1).remote()
+ray.get(work.__ray_ready__.remote())
+"""
+LIST_WHAT_IS_LEFT = """
+import ray, sys
+ray.init(sys.argv[1], namespace="greenroom")
+print([one["name"] for one in ray.util.placement_group_table().values() if one["state"] != "REMOVED"])
+print(ray.util.list_named_actors(), ray.experimental.internal_kv._internal_kv_list("", namespace="greenroom"))
+"""
 
 
 @pytest.fixture(scope="module")
 def ray():
-    with clusters.cluster(GREENROOM_CLUSTER_KEY=KEY) as cluster:
+    with clusters.cluster(GREENROOM_CLUSTER_KEY=f"{KEY}, in the environment") as cluster:
         cluster.add(cpus=0)
         for machine in [cluster.add(cpus=1) for _ in range(3)]:
             machine.wait()
@@ -40,16 +52,18 @@ def ray():
 def gateway(ray, tiny_model, tiny_adapters):
     def start_gateway(*flags, model=tiny_model):
         common = "--ray-address", ray.address, "--kv-cache-memory-bytes", "32M", "--routing-policy", "round_robin"
-        return start(model, *FLAGS, *tiny_adapters, *common, *flags, env=ray.env)
+        return start(model, *FLAGS, *tiny_adapters, *common, *flags, env=ray.env | {"RAY_ADDRESS": ray.address})
 
     return start_gateway
 
 
 @pytest.fixture(scope="module")
-def pair(gateway):
+def pair(ray, gateway):
     """They start at the same time, so either may be the one that places the replicas."""
+    (key_file := ray.folder / "key").write_text(f"{KEY}, in a file\n")
+    flags = "--data-parallel-size", 2, "--cluster-key-file", key_file
     with ExitStack() as stack:
-        servers = [stack.enter_context(gateway("--data-parallel-size", 2)) for _ in range(2)]
+        servers = [stack.enter_context(gateway(*flags, "--ray-address", at)) for at in (ray.address, "auto")]
         for server in servers:
             server.wait_until_ready()
         yield servers
@@ -63,6 +77,11 @@ def refusal(starting):
 
 def cli(server, *arguments):
     return command(*arguments, "--port", server.port)
+
+
+def drive(ray, code, *arguments):
+    words = [sys.executable, "-c", code, ray.address, *arguments]
+    return subprocess.check_output(words, env=os.environ | ray.env, cwd=ray.folder, text=True, timeout=PATIENCE_S)
 
 
 def supervisors(ray):
@@ -87,9 +106,19 @@ def streaming(servers, calm):
 
 def test_a_model_that_fails_to_load_is_one_line_and_no_lock_outlives_its_maker(ray, gateway, tmp_path):
     model = tmp_path / "nothing"
-    leave_a_lock = [sys.executable, "-c", LEAVE_A_LOCK, ray.address, f"greenroom lock charter {model}"]
-    subprocess.run(leave_a_lock, env=os.environ | ray.env, cwd=tmp_path, check=True, timeout=PATIENCE_S)
+    drive(ray, LEAVE_A_LOCK, f"greenroom lock charter {model}")
     assert refusal(gateway(model=model)).startswith("error: on 127.0.0.1: there is no folder")
+
+
+@needs_every_layout
+def test_a_gateway_that_is_stopped_as_it_waits_for_room_leaves_nothing(tiny_model):
+    with clusters.cluster() as ray:
+        ray.add(cpus=1)
+        drive(ray, TAKE_A_CPU)
+        with start(tiny_model, "--ray-address", ray.address, env=ray.env) as server:
+            wait_until(lambda: "host of" in drive(ray, LIST_WHAT_IS_LEFT))
+            assert server.stop() == 0
+        assert drive(ray, LIST_WHAT_IS_LEFT).split() == ["[]"] * 3
 
 
 def test_two_gateways_share_replicas_on_two_nodes_and_give_the_tokens_of_one_cast(ray, pair, calm):
@@ -133,6 +162,19 @@ def test_no_stream_is_lost_with_a_node_and_its_replica_is_placed_again(ray, pair
     assert sorted(sum(map(machine.holds, (still, new))) for machine in ray.machines) == [0, 1, 1]
 
 
+@needs_every_layout
+def test_a_replica_that_waits_for_a_node_bars_a_roll_and_starts_when_one_comes(ray, pair):
+    kept, lost = serving(pair[0], 2)
+    [victim] = [machine for machine in ray.machines if machine.holds(lost)]
+    victim.kill()
+    ray.machines.remove(victim)
+    wait_until(lambda: placed(pair[0])[1].state == "unplaced")
+    assert "replica 1 is waiting for a node: add one, or scale down first" in cli(pair[0], "roll").stderr
+    ray.add(cpus=1).wait()
+    wait_until(lambda: placed(pair[0])[1].pid != lost.pid)
+    assert serving(pair[0], 2)[0] == kept
+
+
 def test_the_key_is_in_no_log_and_no_command_line(ray, pair):
     texts = [server.log for server in pair] + supervisors(ray)
     for process in (child for server in pair for child in psutil.Process(server.pid).children(recursive=True)):
@@ -166,3 +208,4 @@ def test_a_gateway_outlives_its_agent_and_the_replicas_end_with_the_last_gateway
     assert supervisors(ray)
     assert last.stop() == 0
     wait_until(lambda: not supervisors(ray), lambda: f"the end of {supervisors(ray)}")
+    assert drive(ray, LIST_WHAT_IS_LEFT).split() == ["[]"] * 3

@@ -5,18 +5,18 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NoReturn
 
-import ray
 from msgspec.structs import replace
 
 from greenroom.actors.runtime.cluster import new_key
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.link import Link
-from greenroom.actors.runtime.placing.charters import key_for, require_agreement
-from greenroom.actors.runtime.placing.deployment import Deployment, berths_of
-from greenroom.actors.runtime.placing.records import NAMESPACE, POLL_S
+from greenroom.actors.runtime.placing.charters import berths_of, key_for, require_agreement
+from greenroom.actors.runtime.placing.deployment import Deployment
+from greenroom.actors.runtime.placing.joining import connect, one_line
+from greenroom.actors.runtime.placing.records import POLL_S
 from greenroom.actors.runtime.placing.spawning import link_to_parent
 from greenroom.actors.runtime.prctl import set_name
 from greenroom.messages.control import Done, Refused, Roll, Scale
@@ -31,13 +31,14 @@ class Agent:
         self._link = link
         self._deployments: dict[str, Deployment] = {}
         self._at_work = threading.Lock()  # A departure waits for replicas that are being started, to end them too.
+        self._stopping = threading.Event()
         self._telling = threading.Lock()
         self._told: Placements | None = None
 
     def run(self, enlist: Enlist) -> None:
         (obeying := threading.Thread(target=self._obey, daemon=True)).start()
         with self._explaining():
-            _connect(enlist.ray_address)
+            connect(enlist.ray_address)
             with self._at_work:
                 self._link.send(self._enlist(enlist))
             self._report()
@@ -45,7 +46,7 @@ class Agent:
 
     def _report(self) -> NoReturn:
         """Whatever goes wrong here, the front starts another agent."""
-        with suppress(Exception):
+        with self._explaining():
             while True:
                 time.sleep(max(POLL_S, len(self._tell().replicas) / _REPORTS_A_SECOND))
         os._exit(1)
@@ -65,7 +66,7 @@ class Agent:
     def _enlist(self, enlist: Enlist) -> Enlisted:
         key, generated = enlist.key, enlist.generated or not enlist.key
         for options in enlist.models:
-            self._deployments[options.name] = Deployment(options.name)
+            self._deployments[options.name] = Deployment(options.name, self._stopping)
         unplaced = sum(map(berths_of, enlist.models))
         for options in sorted(enlist.models, key=lambda one: not self._deployments[one.name].records.berths()):
             deployment = self._deployments[options.name]  # Those that are there come first, and settle the key.
@@ -85,6 +86,7 @@ class Agent:
         while isinstance(command := self._link.wait()[0], Scale | Roll):
             threading.Thread(target=self._change, args=(command,), daemon=True).start()
         if command:
+            self._stopping.set()
             self._at_work.acquire()
             with self._explaining():
                 for deployment in self._deployments.values():
@@ -94,7 +96,7 @@ class Agent:
     def _change(self, command: Scale | Roll) -> None:
         deployment = self._deployments[str(command.model)]
         with self._explaining():
-            with deployment.records.locked("change", "another scale or roll is under way"):
+            with self._at_work, deployment.records.locked("change", "another scale or roll is under way"):
                 try:
                     deployment.scale(command.replicas) if isinstance(command, Scale) else deployment.roll()
                 except StartError as error:
@@ -109,7 +111,7 @@ class Agent:
         except StartError as error:
             self._link.send(Refused(str(error)))
         except Exception as error:
-            self._link.send(Refused(f"Ray failed: {_one_line(error)}"))
+            self._link.send(Refused(f"Ray failed: {one_line(error)}"))
 
 
 def _in_brief(placements: Sequence[Placement]) -> Placements:
@@ -118,21 +120,6 @@ def _in_brief(placements: Sequence[Placement]) -> Placements:
         one.problem and (one.problem if next(troubles) < _PROBLEMS_TOLD else "see its log") for one in placements
     )
     return Placements(tuple(replace(one, problem=next(problems), known_to=()) for one in placements))
-
-
-def _connect(address: str) -> None:
-    os.chdir("/")  # Ray would put the working folder on its workers' import path.
-    try:
-        ray.init(address, namespace=NAMESPACE, log_to_driver=False)
-    except Exception as error:
-        if "No node info found" in str(cause := error.__cause__ or error):
-            advice = f"run `ray start --address {address} --num-cpus 0` on it"
-            raise StartError(f"this machine isn't a node of the Ray cluster at {address}: {advice}") from error
-        raise StartError(f"can't join the Ray cluster at {address}: {_one_line(cause)}") from error
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__
 
 
 if __name__ == "__main__":

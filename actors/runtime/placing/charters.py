@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _FOR_NODES_TOO = ("memory_budget_bytes", "hang_timeout", "orphan_timeout", "reco
 _AS_THE_FIRST_GATEWAYS = ("log_level", "log_format", "otlp_traces_endpoint", "cluster_key_file")
 _GATEWAYS_OWN = ({*SERVER_WIDE} - {*_FOR_NODES_TOO, *_AS_THE_FIRST_GATEWAYS}) | {"routing_policy"}
 _MAY_DIFFER = {*_GATEWAYS_OWN, *_AS_THE_FIRST_GATEWAYS, "data_parallel_size", "lora_folder"}
+_HOST_AND_PORT = re.compile(r"(?:([\w.-]+)|\[([0-9a-fA-F:]+)\]):(\d{1,5})", re.ASCII)
 _LONGEST_KEY_CHARACTERS = 4096
 _LIST_BYTES = 190_000  # The list of every model's replicas is one packet.
 _ENTRY_BYTES = 130  # Without its model's name.
@@ -43,9 +45,20 @@ def for_one_replica(charter: Charter, role: ReplicaRole | None, node_bytes: int 
     )
 
 
+def berths_of(options: Options) -> int:
+    """Replicas that share their experts start and restart together, so they have one supervisor."""
+    return options.data_parallel_size // options.layout.replicas
+
+
 def most_replicas(models: Sequence[Options]) -> int:
     """For each of them."""
     return min(MAX_PLACED_REPLICAS, _LIST_BYTES // sum(_ENTRY_BYTES + len(os.fsencode(one.name)) for one in models))
+
+
+def host_and_port(ray_address: str) -> tuple[str, int] | None:
+    """Ray's addresses have other forms too, which would start a cluster or go through a proxy."""
+    found = _HOST_AND_PORT.fullmatch(ray_address)
+    return (found[1] or found[2], int(found[3])) if found and 0 < int(found[3]) < 1 << 16 else None
 
 
 def operators_key(options: Options) -> str | None:

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ray.util.placement_group import remove_placement_group
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.placing.charters import DRAINING_S, digest_of, for_replicas
-from greenroom.actors.runtime.placing.records import POLL_S, Berth, Records, node_resources, unreserved
+from greenroom.actors.runtime.placing.charters import DRAINING_S, berths_of, digest_of, for_replicas
+from greenroom.actors.runtime.placing.records import POLL_S, Berth, Records, bury_hosts, node_resources, unreserved
 from greenroom.actors.runtime.placing.room import Share, choose_nodes, share_for
 from greenroom.actors.runtime.placing.tracker import Tracker
 from greenroom.messages.config import Options
@@ -26,19 +26,21 @@ _STOPPING_S = 10.0
 
 
 class Deployment:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, stopping: threading.Event) -> None:
+        """Once `stopping` is set, whatever is waiting for replicas to come or go raises StartError."""
         self.records = Records(model)
+        self._stopping = stopping
         self._gateway = os.urandom(8).hex()
-        self._presence = self.records.add_gateway(self._gateway)
+        self._presence: PlacementGroup | None = None
         self._share = Share(0)
         self.options = Options()
         self._trackers: dict[str, Tracker] = {}
         self._looking = threading.Lock()
-        self._adopted = False
 
     def adopt(self, charter: Charter) -> None:
+        """Only now does this gateway count. One that is to be refused must not keep the last from ending them."""
         self.options, self._share = charter.options, Share(charter.cpus, charter.gpus)
-        self._adopted = True
+        self._presence = self.records.add_gateway(self._gateway)
 
     def found(self, options: Options, sharers: int, working_folder: str, key: str, *, generated: bool) -> None:
         self.records.erase()  # An earlier gateway may have been killed as it did this.
@@ -57,6 +59,8 @@ class Deployment:
                 self._trackers[berth.id], tracker.berth = tracker, berth
                 with suppress(ValueError):  # Its berth has just been given up.
                     tracker.look()
+            if known.keys() - self._trackers.keys():
+                bury_hosts()
             return [*self._trackers.values()]
 
     def numbers(self) -> str:
@@ -76,6 +80,8 @@ class Deployment:
     def roll(self) -> None:
         """Each leaves once its successor serves. On a full cluster it leaves first, if others can do its work."""
         present = sorted(self._staying(), key=lambda one: one.placement.state == "serving")
+        for waiting in (one.berth for one in present if not one.berth.node_id):  # It would take a successor's room.
+            raise StartError(f"replica {waiting.replica} is waiting for a node: add one, or scale down first")
         for done, old in enumerate(tracker.berth for tracker in present):
             full = not any(node.holds(self._share) for node in unreserved().values())
             serving = [one.berth for one in self.look() if one.placement.state == "serving"]
@@ -88,10 +94,12 @@ class Deployment:
             self._leave([old])
 
     def depart(self) -> None:
-        """The last gateway to go ends the replicas, unless it was turned away."""
+        """The last gateway to go ends the replicas."""
+        if not self._presence:
+            return
         remove_placement_group(self._presence)
         with self.records.locked("charter"):
-            if self._adopted and not self.records.gateways():
+            if not self.records.gateways():
                 deadline_s = time.monotonic() + _STOPPING_S
                 while self._dismiss(self.look(), drain=False) and time.monotonic() < deadline_s:
                     time.sleep(POLL_S)
@@ -109,17 +117,16 @@ class Deployment:
             self.records.reserve(number, role, self._share, node)
             for role, node, number in zip(roles, nodes, numbers, strict=False)
         ]
-        deadline_s = time.monotonic() + _PLACING_S
-        while (waiting := self._unplaced(berths)) and time.monotonic() < deadline_s:
-            time.sleep(POLL_S)
-        if waiting:
-            for berth in berths:
-                remove_placement_group(berth.group)
-            raise StartError(f"Ray found no node with {self._share} free in {_PLACING_S:.0f} s: other work holds them")
+        try:
+            if not self._wait_until(lambda: not self._among(berths, lambda one: one.state == "unplaced"), _PLACING_S):
+                raise StartError(
+                    f"Ray found no node with {self._share} free in {_PLACING_S:.0f} s: other work has them"
+                )
+        except StartError:
+            for tracker in self._among(berths):
+                tracker.evict()
+            raise
         return berths
-
-    def _unplaced(self, berths: Sequence[Berth]) -> set[str]:
-        return {berth.id for berth in berths} - {berth.id for berth in self.records.berths() if berth.node_id}
 
     def _join(self, newcomers: Sequence[Berth]) -> None:
         """Returns once they serve, and every gateway has had time to hear so. Those that can't start are removed."""
@@ -129,32 +136,33 @@ class Deployment:
                 if (placement := tracker.placement).state in ("failed", "unplaced"):
                     reason = placement.problem or "its node was lost"
                     problem = f"a new replica could not start{f' on {placement.node}' * bool(placement.node)}: {reason}"
-                    remove_placement_group(tracker.berth.group)
-            time.sleep(POLL_S)
+                    tracker.evict()
+            self._pause()
         if problem:
             raise StartError(problem.rstrip("."))
-        deadline_s, gateways = time.monotonic() + _SPREADING_S, self.records.gateways()
-        while self._among(newcomers, lambda one: not gateways <= {*one.known_to}) and time.monotonic() < deadline_s:
-            time.sleep(POLL_S)
+        gateways = self.records.gateways()
+        self._wait_until(lambda: not self._among(newcomers, lambda one: not gateways <= {*one.known_to}), _SPREADING_S)
 
     def _leave(self, berths: Sequence[Berth]) -> None:
-        deadline_s = time.monotonic() + DRAINING_S + _STOPPING_S
-        while self._dismiss(self._among(berths), drain=True) and time.monotonic() < deadline_s:
-            time.sleep(POLL_S)
+        self._wait_until(lambda: not self._dismiss(self._among(berths), drain=True), DRAINING_S + _STOPPING_S)
         for tracker in self._among(berths):
-            remove_placement_group(tracker.berth.group)
+            tracker.evict()
 
     def _dismiss(self, trackers: Sequence[Tracker], *, drain: bool) -> bool:
         for tracker in trackers:
-            if not tracker.dismiss(drain=drain):
-                remove_placement_group(tracker.berth.group)
+            tracker.dismiss(drain=drain)
         return bool(trackers)
 
     def _among(self, berths: Sequence[Berth], wanted: Callable[[Placement], bool] = lambda _: True) -> list[Tracker]:
         ids = {berth.id for berth in berths}
         return [tracker for tracker in self.look() if tracker.berth.id in ids and wanted(tracker.placement)]
 
+    def _wait_until(self, condition: Callable[[], bool], patience_s: float) -> bool:
+        deadline_s = time.monotonic() + patience_s
+        while not (met := condition()) and time.monotonic() < deadline_s:
+            self._pause()
+        return met
 
-def berths_of(options: Options) -> int:
-    """Replicas that share their experts start and restart together, so they have one supervisor."""
-    return options.data_parallel_size // options.layout.replicas
+    def _pause(self) -> None:
+        if self._stopping.wait(POLL_S):
+            raise StartError("this gateway is stopping")

@@ -1,8 +1,6 @@
 """A front's half of Ray. It keeps an agent running, and never imports Ray itself."""
 
 import importlib.util
-import os
-import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -24,7 +22,6 @@ from greenroom.models.generation import read_chat_template
 
 log = structlog.get_logger()
 
-_KNOCKING_S = 10.0
 _ENLISTING_S = 180.0
 _DEPARTING_S = 20.0
 _RETRY_S = 5.0
@@ -45,7 +42,6 @@ class RayPlacer:
 
     async def enlist(self) -> None:
         address = self._enlist.ray_address
-        await _knock(address)
         self._agent, answer = spawn("agent", quiet=True)[1], None
         self._agent.send(self._enlist)
         with anyio.move_on_after(_ENLISTING_S):
@@ -65,15 +61,18 @@ class RayPlacer:
     async def follow(self, show: Callable[[Placements], None]) -> None:
         """While there is no agent, the gateway goes on with the replicas that it knows."""
         while True:
+            reason = "its agent ended"
             while self._agent and (news := await self._agent.receive()):
                 if isinstance(news, Placements):
                     show(news)
                 elif self._hear_answer:
                     self._hear_answer(news)
+                elif isinstance(news, Refused):
+                    reason = news.reason
             self._enlisted = False
             if self._hear_answer:
                 self._hear_answer(None)
-            log.warning("lost touch with Ray")
+            log.warning("lost touch with Ray", reason=reason)
             await self._enlist_again()
             log.info("in touch with Ray again")
 
@@ -119,23 +118,6 @@ class RayPlacer:
             except StartError as error:
                 log.warning("could not join Ray", reason=str(error))
                 await anyio.sleep(_RETRY_S)
-
-
-async def _knock(address: str) -> None:
-    """Ray would try a wrong address for minutes."""
-    if address == "auto":
-        return
-    host, _, port = address.rpartition(":")
-    try:
-        with anyio.fail_after(_KNOCKING_S):
-            await (await anyio.connect_tcp(host.strip("[]"), int(port))).aclose()
-    except (OSError, UnicodeError) as error:
-        cause = error.__cause__ or error
-        if isinstance(cause, socket.gaierror | UnicodeError):
-            reason = "there is no such host"
-        else:
-            reason = os.strerror(number).lower() if (number := getattr(cause, "errno", None)) else "it doesn't answer"
-        raise StartError(f"can't reach Ray's head at {address}: {reason}") from error
 
 
 def _with_its_template(options: Options) -> Options:

@@ -23,6 +23,7 @@ from greenroom.messages.tiers import ReplicaRole
 from greenroom.messages.wire import MESSAGE_VERSION, encode
 
 NAMESPACE = "greenroom"
+HOST_PREFIX = "host of "  # And the id of its berth.
 POLL_S = 0.25
 
 
@@ -71,8 +72,12 @@ class Records:
     def erase(self, last: str = "") -> None:
         """A host ends with its berth. So its own goes `last`, and first those that have no host to finish this."""
         internal_kv._internal_kv_del(self.model, namespace=NAMESPACE)
-        for berth in sorted(self.berths(), key=lambda berth: (berth.id == last, berth.node_id is not None)):
-            remove_placement_group(berth.group)
+        for berth in sorted(self.berths(), key=lambda berth: berth.node_id is not None):
+            if berth.id != last:
+                remove_placement_group(berth.group)
+        bury_hosts()
+        if last:
+            remove_placement_group(_group(last))
 
     def gateways(self) -> set[str]:
         return self._held("gateway")
@@ -121,8 +126,21 @@ class Records:
                 yield words[2], entry
 
 
+def bury_hosts() -> None:
+    """Ray would try for ever to start a host whose berth has gone."""
+    hosts = {name for name in ray.util.list_named_actors() if str(name).startswith(HOST_PREFIX)}
+    housed = {HOST_PREFIX + hex_id for hex_id, entry in placement_group_table().items() if entry["state"] != "REMOVED"}
+    for name in hosts - housed:
+        with suppress(ValueError):  # Another has just done it.
+            ray.kill(ray.get_actor(str(name)))
+
+
 def node_resources() -> dict[str, dict[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def node_address(node_id: str | None) -> str:
+    return next((node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == node_id), "")
 
 
 def unreserved() -> dict[str, Share]:

@@ -11,6 +11,7 @@ BACKLOG = 4096
 
 
 class Listener(socket.socket):
+    flag = "--port"  # The one that chose its port.
     _usher: Usher | None = None
 
     def post_usher(self, tls: ssl.SSLContext | None) -> None:
@@ -35,10 +36,11 @@ class Listener(socket.socket):
         try:
             self.listen(BACKLOG)
         except OSError as error:
-            raise _explain(error, *self.getsockname()[:2]) from error
+            host, port = self.getsockname()[:2]
+            raise _explain(error, host, port, self.flag) from error
 
 
-def bind(host: str, port: int) -> Listener:
+def bind(host: str, port: int, flag: str = Listener.flag) -> Listener:
     try:
         addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, kind, protocol, _, address = min(addresses, key=lambda found: found[0])  # IPv4 if there is a choice.
@@ -46,7 +48,8 @@ def bind(host: str, port: int) -> Listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        raise _explain(error, host, port) from error
+        raise _explain(error, host, port, flag) from error
+    listener.flag = flag
     return listener
 
 
@@ -58,7 +61,7 @@ def url_of(listener: socket.socket, scheme: str) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _explain(error: Exception, host: str, port: int) -> StartError:
+def _explain(error: Exception, host: str, port: int, flag: str) -> StartError:
     if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-        return StartError(f"port {port} is already in use on {host}: stop what holds it, or choose another with --port")
+        return StartError(f"port {port} is already in use on {host}: stop what holds it, or choose another with {flag}")
     return StartError(f"can't listen on {host} port {port}: {getattr(error, 'strerror', error)}")

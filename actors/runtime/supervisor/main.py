@@ -74,7 +74,8 @@ def supervise(models: Sequence[Options], announcer: Announcer, private_gateway: 
 def supervise_node(options: Options, replica: int, announcer: Announcer) -> None:
     """Likewise, for a replica that fronts reach at the address that is announced. Join their cluster first."""
     _take_over(options)
-    with bind(cluster.own_host(), options.replica_port + replica if options.replica_port else 0) as listener:
+    port = options.replica_port + replica if options.replica_port else 0
+    with bind(cluster.own_host(), port, "--replica-port") as listener:
         options = _with_own_folders(as_replica(options, replica), alone=True)
         _keep_house([options], listener, NodeAnnouncer(announcer), NODE_GATEWAY, obey_on_node)
 

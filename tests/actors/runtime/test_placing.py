@@ -1,18 +1,17 @@
 """What is decided about replicas on Ray, and what is refused, with no cluster."""
 
+import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import anyio
 import pytest
 from msgspec.structs import replace
 
 from greenroom.actors.runtime.cluster import KEY_VARIABLE
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.placing import charters
-from greenroom.actors.runtime.placing.placer import RayPlacer
 from greenroom.actors.runtime.placing.room import Share, choose_nodes, share_for
 from greenroom.actors.runtime.supervisor.node import as_replica
 from greenroom.gateway.cli.errors import CommandError
@@ -22,8 +21,16 @@ from greenroom.messages.control import Bill, Processes
 from greenroom.messages.kv_events import KvEventsConfig
 from greenroom.messages.placements import Charter, Placement
 from greenroom.messages.wire import MESSAGE_VERSION, encode
+from tests.servers import greenroom
 
 KEY = "k" * 32
+UPLOADS = """
+import ray, sys
+from greenroom.actors.runtime.placing.joining import connect
+ray.init = lambda *_, **__: print(ray._private.worker._maybe_modify_runtime_env(None, False))
+print(ray._private.worker._maybe_modify_runtime_env(None, False)["working_dir"])
+connect(sys.argv[1])
+"""
 
 
 def charter(options, cpus=1, gpus=0, generated=None):
@@ -120,6 +127,10 @@ def test_the_longest_list_of_replicas_fits_in_a_packet(name):
         ({"ray_address": "ray://head:10001"}, "takes auto, or the HOST:PORT"),
         ({"ray_address": "head:70000"}, "takes auto, or the HOST:PORT"),
         ({"ray_address": "head:1", "lazy_load": True}, "stays loaded"),
+        (
+            {"ray_address": "auto", "data_parallel_size": 2, "prefill_replicas": 1, "enable_expert_parallel": True},
+            "share experts have no roles",
+        ),
         ({"replica_port": 9000}, "--replica-port needs --ray-address"),
         ({"data_parallel_size": 65}, "one machine runs at most 64"),
         ({"ray_address": "head:1", "data_parallel_size": 1024, "served_model_name": "x" * 99}, "can keep track of"),
@@ -134,13 +145,41 @@ def test_ray_takes_more_replicas_than_one_machine():
     assert choose_models([], None, {"ray_address": "[::1]:1", "data_parallel_size": 1024})[0].data_parallel_size == 1024
 
 
-def test_a_head_that_is_not_there_is_one_line(monkeypatch):
-    monkeypatch.delenv(KEY_VARIABLE, raising=False)
+def test_two_models_cannot_have_the_same_ports_for_their_replicas(tmp_path):
+    def choose(port):
+        models = [f'[[models]]\nmodel = "{name}"\nreplica_port = {at}\n' for name, at in (("b", port), ("a", 9000))]
+        (config := tmp_path / "models.toml").write_text("".join(models))
+        return choose_models([], config, {"ray_address": "auto", "data_parallel_size": 2})
+
+    assert len(choose(9003)) == 2
+    with pytest.raises(
+        CommandError, match="a needs the ports from 9000 to 9002, one of them for a roll, and b has 9002"
+    ):
+        choose(9002)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "line"),
+    [
+        ("", "can't reach Ray's head at {}: connection refused"),
+        ("ray://", "--ray-address auto found '{}', as in RAY_ADDRESS, which isn't a head's HOST:PORT"),
+    ],
+)
+def test_the_address_that_auto_finds_is_checked_like_one_that_is_given(scheme, line):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{closed.getsockname()[1]}"
-        with pytest.raises(StartError, match=f"can't reach Ray's head at {address}: connection refused"):
-            anyio.run(RayPlacer(address, [Options()]).enlist)
+        address = f"{scheme}127.0.0.1:{closed.getsockname()[1]}"
+        ended = greenroom("serve", "--ray-address", "auto", "--port", 0, env=os.environ | {"RAY_ADDRESS": address})
+    assert ended.stderr == f"error: {line.format(address)}\n"
+
+
+def test_under_uv_run_no_folder_is_uploaded(tmp_path):
+    """Ray knows `uv run` by an ancestor's command line. Here that is a shell, and `run` is its script."""
+    (tmp_path / "run").write_text('"$@"; exit')
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        command = ["uv", "run", sys.executable, "-P", "-c", UPLOADS, f"127.0.0.1:{head.getsockname()[1]}"]
+        ended = subprocess.run(command, executable="sh", cwd=tmp_path, capture_output=True, text=True)
+    assert ended.stdout.split() == [str(tmp_path), "None"], ended.stderr
 
 
 def test_without_ray_the_server_imports_and_says_what_to_install():
