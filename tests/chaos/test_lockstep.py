@@ -11,7 +11,7 @@ from tests.chaos.workload import BODIES, FLAGS, answers, calm_answers, under_loa
 from tests.loras import write_adapter
 from tests.models.families.saved import Saved
 from tests.models.families.tiny import qwen3_moe
-from tests.servers import EVERY_LAYOUT, ONE_THREAD, needs_every_layout, serve, wait_until
+from tests.servers import EVERY_LAYOUT, ONE_THREAD, serve, wait_until
 
 SOME = {name: BODIES[name] for name in ("greedy", "prompt logprobs", "grammar", "drafts", "another adapter")}
 FEW = {name: SOME[name] for name in ("greedy", "prompt logprobs", "another adapter")}
@@ -95,13 +95,3 @@ def test_a_poison_request_fails_alone_though_the_other_replica_is_busy(server, c
         failure = answers(server, {"poison": POISON})["poison"]
     faults.clear()
     assert "This request keeps crashing the executor." in str(failure)
-
-
-@needs_every_layout
-def test_replicas_unload_together_with_no_failure_and_load_again(model_and_flags, calm):
-    flags = "--data-parallel-size", 2, "--enable-expert-parallel", "--idle-timeout", 1, "--lazy-load"
-    with serve(*model_and_flags, *flags) as server:
-        for count in 2, 4:
-            assert answers(server, FEW) == {name: calm[name] for name in FEW}
-            wait_until(lambda count=count: server.log.count("unloaded") == count or "could not" in server.log)
-            assert "could not" not in server.log

@@ -119,7 +119,6 @@ class Company:
         for seat in gateways:
             await seat.left.wait()
         await self.finish_writing()
-        await self.ensemble.finish()
 
     async def finish_writing(self) -> None:
         with anyio.move_on_after(_LAST_WRITES_S if self.setup.options.kv_disk_folder else 0):

@@ -52,8 +52,6 @@ class Ensemble:
         self._loaded = anyio.Event()
         self._problem: str | None = None
         self._disbanded = anyio.Event()
-        self._finishers = 0
-        self._finished = anyio.Event()
 
     @property
     def has_room(self) -> bool:
@@ -74,17 +72,9 @@ class Ensemble:
         self._disbanded.set()
 
     async def hold_together(self) -> None:
-        """Raises StartError if a cast leaves before all have finished."""
+        """Raises StartError once a cast has left."""
         await self._disbanded.wait()
-        if not self._finished.is_set():
-            raise StartError(self._problem)
-
-    async def finish(self) -> None:
-        """For a cast that has served its last request. The others need its experts until they have too."""
-        self._finishers += 1
-        if self._finishers == self._layout.replicas:
-            self._finished.set()
-        await self._finished.wait()
+        raise StartError(self._problem)
 
     async def load(self) -> None:
         """Fills every rank's arena. A loader is a fork too, since a process that has used a GPU can have none."""

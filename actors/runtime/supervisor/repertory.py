@@ -144,21 +144,13 @@ class Repertory:
     def _in(self, *phases: Phase) -> list[Booking]:
         return [booking for booking in self.bookings if booking.phase in phases]
 
-    def _group_of(self, booking: Booking) -> list[Booking]:
-        """Itself, with any replicas that share its experts. None of them can load or serve without the rest."""
-        if booking.options.layout.replicas == 1:
-            return [booking]
-        return [one for one in self.bookings if one.options.name == booking.options.name]
-
     def _stops(self, now_s: float) -> Iterator[Stop]:
         for booking in self.bookings:
             timeout_s = math.inf if booking.options.idle_timeout is None else booking.options.idle_timeout
             given_up = booking.phase is Phase.WAITING and not (_is_due(booking) or booking.opening)
             retiring = booking.retired and booking.phase is Phase.SERVING and not booking.pins
-            if given_up or retiring:
+            if given_up or retiring or (booking.idle and now_s - booking.used_s >= timeout_s):
                 yield _stop(booking)
-            elif all(one.idle and now_s - one.used_s >= timeout_s for one in self._group_of(booking)):
-                yield from map(_stop, self._group_of(booking))
 
     def _starts(self, now_s: float) -> Iterator[Start]:
         for booking in sorted(self._in(Phase.UNLOADED), key=lambda booking: booking.started_s):
@@ -177,8 +169,6 @@ class Repertory:
             if problem := self._why_it_never_fits(booking):
                 yield _stop(booking, problem)
         for booking in sorted(self._in(Phase.WAITING), key=lambda one: (one.options.unloads, one.started_s)):
-            if any(one.phase is Phase.MEASURING for one in self._group_of(booking)):  # Or it might take their room.
-                continue
             least_bytes, others = booking.claim.least_bytes, self._beside(booking)
             free_bytes = self._budgets[booking.claim.on_gpu] - _held(others)
             if problem := self._why_it_never_fits(booking):
@@ -201,21 +191,15 @@ class Repertory:
         others = self._beside(booking)
         short_bytes -= _held([one for one in others if one.phase is Phase.LEAVING])
         victims: list[Booking] = []
-
-        def may_go(one: Booking) -> bool:
-            return one.idle or (one.may_leave and now_s - max(one.opened_s, booking.started_s) >= self._turn_s)
-
-        def are_enough() -> bool:
-            return _held([one for one in others if one in victims]) >= short_bytes
-
         for one in sorted(others, key=lambda one: (one.wanted, one.used_s, one.opened_s)):
-            if not (one in victims or are_enough()) and all(map(may_go, self._group_of(one))):
-                victims += self._group_of(one)
-        return victims if are_enough() else None
+            had_its_turn = one.may_leave and now_s - max(one.opened_s, booking.started_s) >= self._turn_s
+            if (one.idle or had_its_turn) and _held(victims) < short_bytes:
+                victims.append(one)
+        return victims if _held(victims) >= short_bytes else None
 
     def _why_it_never_fits(self, booking: Booking) -> str | None:
         least_bytes, budget_bytes = booking.claim.least_bytes, self._budgets[booking.claim.on_gpu]
-        staying = [one for one in self._beside(booking) if not one.options.unloads or one in self._group_of(booking)]
+        staying = [one for one in self._beside(booking) if not one.options.unloads]
         staying_bytes = sum(one.held_bytes if one.phase is Phase.SERVING else one.claim.least_bytes for one in staying)
         lone = len(self.bookings) == 1 and not self._given_bytes  # Then the loader's refusal has better advice.
         if lone or least_bytes <= budget_bytes - staying_bytes:

@@ -16,7 +16,6 @@ from tests.toys import toy_plan
 
 LAZY = {"lazy_load": True}
 STAYS = {}
-SHARING = {"served_model_name": "m", "data_parallel_size": 2, "enable_expert_parallel": True, "lazy_load": True}
 SOME = st.lists(st.sampled_from("abcd"), max_size=3)  # `st.text` would first take half a minute to index Unicode.
 
 
@@ -79,38 +78,6 @@ def test_the_least_recently_used_idle_model_makes_room_and_has_gone_before_the_n
     assert story.review("c") == []
     story.advance("b")
     assert story.review("c") == ["Allow c"]
-
-
-def test_replicas_that_share_experts_make_room_together_though_one_would_do():
-    story = Story(100, a=(40, SHARING), b=(40, SHARING), c=(40, LAZY))
-    story.settle("m")
-    story.bookings["b"].pins = 1
-    assert story.settle("c") == ["Start c"]
-    story.bookings["b"].pins = 0
-    assert story.settle("c") == ["Stop m", "Stop m", "Allow c"]
-
-
-def test_replicas_that_share_experts_are_idle_only_once_both_are():
-    story = Story(100, a=(40, SHARING | {"idle_timeout": 5}), b=(40, SHARING | {"idle_timeout": 5}))
-    story.settle("m")
-    story.review()
-    story.bookings["a"].used_s -= 3
-    assert [orders for _ in range(9) if (orders := story.review())] == [["Stop m", "Stop m"]]
-
-
-def test_the_first_to_claim_leaves_room_for_a_replica_that_shares_its_experts():
-    story = Story(100, a=(40, SHARING), b=(40, SHARING))
-    for name in "ab":
-        story.review("m")
-        story.advance(name)
-    story.review("m")
-    assert [booking.phase for booking in story.bookings.values()] == [Phase.LOADING] * 2
-
-
-def test_replicas_that_share_experts_are_refused_if_they_fit_only_in_turn():
-    story = Story(100, a=(60, SHARING), b=(60, SHARING))
-    story.settle("m")
-    assert "of which its other replicas have" in story.problems[story.bookings["b"]]
 
 
 def test_a_model_waits_while_the_others_are_busy_and_nothing_is_unloaded_in_vain():
