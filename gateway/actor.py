@@ -27,6 +27,7 @@ from greenroom.gateway.openai.adapters import AdapterRoutes
 from greenroom.gateway.openai.models import ModelRoutes
 from greenroom.gateway.openai.routes import OpenAiRoutes
 from greenroom.gateway.openai.tokens import TokenRoutes
+from greenroom.gateway.page.routes import PageRoutes
 from greenroom.gateway.pooling.routes import PoolingRoutes
 from greenroom.gateway.replicas.policies import POLICIES
 from greenroom.gateway.replicas.replica import Replica
@@ -69,6 +70,7 @@ class HttpFront:
         self._booths: list[Booth] = []
         server.add(StatusRoutes(reception, self._meters, self._booths).routes())
         server.add(DescriptionRoutes(server.routes).routes())
+        server.add(PageRoutes(setup, directory, self._meters, self._booths).routes())
         server.add(ModelRoutes(directory).routes())
         server.add(OpenAiRoutes(reception).routes())
         server.add(PoolingRoutes(reception).routes())

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
+from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -37,6 +38,15 @@ _VLLM_NAMES = {
 }
 
 
+class Totals(Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    first_tokens: int = 0
+    first_token_s: float = 0.0  # The sum of the waits for those, and below of the waits for all the others.
+    between_tokens_s: float = 0.0
+
+
 class Meter:
     """What the gateway counts of one model's requests. It lasts while the model's casts come and go."""
 
@@ -49,17 +59,20 @@ class Meter:
         self._outcomes = Counter(
             "greenroom_requests", "Accepted requests that have ended.", ["outcome"], registry=self._registry
         )
-        self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
+        self.totals = Totals()
 
     def first_token(self, waited_s: float, prompt_tokens: int, cached_tokens: int) -> None:
         self._first_token_s.observe(waited_s)
-        self._prompt_tokens += prompt_tokens
-        self._cached_tokens += cached_tokens
-        self._output_tokens += 1
+        self.totals.prompt_tokens += prompt_tokens
+        self.totals.cached_tokens += cached_tokens
+        self.totals.first_tokens += 1
+        self.totals.first_token_s += waited_s
+        self.totals.output_tokens += 1
 
     def next_token(self, waited_s: float) -> None:
         self._between_tokens_s.observe(waited_s)
-        self._output_tokens += 1
+        self.totals.between_tokens_s += waited_s
+        self.totals.output_tokens += 1
 
     def ended(self, outcome: str, seconds: float | None) -> None:
         self._outcomes.labels(outcome).inc()
@@ -69,10 +82,10 @@ class Meter:
     def families(self) -> Iterator[Metric]:
         yield from self._registry.collect()
         for name, meaning, count in (
-            ("prompt_tokens", "Tokens in the prompts of answered sequences.", self._prompt_tokens),
-            ("output_tokens", "Tokens generated.", self._output_tokens),
-            ("prefix_cache_queried_tokens", "Prompt tokens looked for in the cache.", self._prompt_tokens),
-            ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.", self._cached_tokens),
+            ("prompt_tokens", "Tokens in the prompts of answered sequences.", self.totals.prompt_tokens),
+            ("output_tokens", "Tokens generated.", self.totals.output_tokens),
+            ("prefix_cache_queried_tokens", "Prompt tokens looked for in the cache.", self.totals.prompt_tokens),
+            ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.", self.totals.cached_tokens),
         ):
             yield CounterMetricFamily(f"greenroom_{name}", meaning, count)
 
@@ -90,13 +103,17 @@ class Readings:
         self.tallies = Tallies()
         self.roster = Roster()
 
+    @property
+    def cache_usage_ratio(self) -> float:
+        load, plan = self.load, self.plan
+        return max(load.used_pages / max(plan.kv_pages, 1), load.used_slots / max(plan.state_slots, 1))
+
     def families(self) -> Iterator[Metric]:
         load, plan = self.load, self.plan
         yield GaugeMetricFamily("greenroom_sequences_running", "Sequences that have a seat.", load.running)
         yield GaugeMetricFamily("greenroom_sequences_waiting", "Sequences in the queue.", load.waiting)
-        usage = max(load.used_pages / max(plan.kv_pages, 1), load.used_slots / max(plan.state_slots, 1))
         meaning = "The share of pages that sequences hold, or of state slots if that is larger."
-        yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", meaning, usage)
+        yield GaugeMetricFamily("greenroom_kv_cache_usage_ratio", meaning, self.cache_usage_ratio)
         yield CounterMetricFamily("greenroom_preemptions", "Sequences that gave up their pages.", load.preemptions)
         meaning = "Tokens run through the model, less wrong drafts."
         yield CounterMetricFamily("greenroom_computed_tokens", meaning, load.computed_tokens)

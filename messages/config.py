@@ -41,6 +41,7 @@ SERVER_WIDE = (
     "request_timeout",
     "client_timeout",
     "allowed_origins",
+    "allow_chaos",
     "ssl_certfile",
     "ssl_keyfile",
     "shutdown_timeout",
@@ -241,6 +242,9 @@ class Options(Value, frozen=True):
     allowed_origins: Annotated[
         tuple[str, ...], Meta(description="An origin whose pages may call the API, or *. Repeat it for more.")
     ] = ()
+    allow_chaos: Annotated[
+        bool, Meta(description="Let whoever may call the API kill actors, with buttons on the web page.")
+    ] = False
     ssl_certfile: Annotated[str | None, Meta(description="A PEM certificate chain, to serve HTTPS.")] = None
     ssl_keyfile: Annotated[str | None, Meta(description="Its private key, unless that is in the same file.")] = None
     shutdown_timeout: Annotated[

@@ -12,6 +12,7 @@ from greenroom.messages import (
     pages,
     placements,
     requests,
+    scene,
     sessions,
     sightings,
     steps,
@@ -110,9 +111,14 @@ ControlMessage = (
     | placements.Placements
     | placements.Depart
     | placements.Appoint
+    | scene.Glance
+    | scene.Scene
+    | scene.Kill
     | sessions.Nodes
     | sessions.Reach
 )
+# Watching the actors causes these, so they aren't counted as the actors' traffic.
+CENSUS_MESSAGES = frozenset((requests.Census, requests.Load, tiers.Tallies))
 
 
 class Envelope(Message, frozen=True):

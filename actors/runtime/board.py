@@ -1,4 +1,4 @@
-"""A little shared memory for each process, which the supervisor can read when the process hangs or has died."""
+"""A little shared memory for each process, which the supervisor can read even if it hangs or has died."""
 
 import mmap
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import msgspec
 
 from greenroom.kernels.memfd import create_memfd
-from greenroom.messages.cast import Suspect
+from greenroom.messages.cast import Actor, Suspect
 from greenroom.messages.wire import encode
 
 _PROGRESS, _QUEUE_DEPTH, _SUSPECT_BYTES = range(3)
-_HEADER_BYTES = 24
+_SENT: dict[str, int] = {actor.value: field for field, actor in enumerate(Actor, 3)}
+_HEADER_BYTES = 8 * (3 + len(_SENT))
 _BOARD_BYTES = 1 << 17  # Room for the suspects of the largest step.
 
 
@@ -44,6 +45,14 @@ class Board:
     @queue_depth.setter
     def queue_depth(self, depth: int) -> None:
         self._fields[_QUEUE_DEPTH] = depth
+
+    @property
+    def sent(self) -> dict[str, int]:
+        """How many messages it has sent to each actor that has had any."""
+        return {actor: self._fields[field] for actor, field in _SENT.items() if self._fields[field]}
+
+    def count_sent(self, actor: Actor) -> None:
+        self._fields[_SENT[actor]] += 1
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:

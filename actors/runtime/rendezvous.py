@@ -48,8 +48,10 @@ def find_servers(port: int) -> list[tuple[Path, Link]]:
     return found
 
 
-def call_supervisor(folder: Path) -> Link:
+def call_supervisor(folder: Path, *, patient: bool = True) -> Link:
+    """An event loop can't be `patient`. It gets BlockingIOError if the supervisor's backlog is full."""
     channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    channel.setblocking(patient)
     try:
         channel.connect(str(folder / _CONTROL))
     except OSError:

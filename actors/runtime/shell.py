@@ -15,11 +15,11 @@ from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.transport import Transport
 from greenroom.actors.runtime.witness import Witness
 from greenroom.messages.base import Message
-from greenroom.messages.cast import Cue, Drain, Member, Roster
+from greenroom.messages.cast import Actor, Cue, Drain, Member, Roster
 from greenroom.messages.control import Inspect, Setup, Tapped, Taps
 from greenroom.messages.requests import Delta
 from greenroom.messages.sightings import Sighting
-from greenroom.messages.wire import CoreMessage, Envelope, decode_envelope, encode
+from greenroom.messages.wire import CENSUS_MESSAGES, CoreMessage, Envelope, decode_envelope, encode
 
 log = structlog.get_logger()
 
@@ -109,6 +109,9 @@ class Shell:
         if self._witness:
             self._dispatch(self._witness.watch(messages, sends, self._core.roster, time.time_ns()))
         self._dispatch(sends)
+        for to, message, _ in sends:
+            if isinstance(to, Actor) and type(message) not in CENSUS_MESSAGES:
+                self._core.board.count_sent(to)
         if self._taps:
             self._copy_to_taps(sends)
 

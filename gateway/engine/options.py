@@ -21,6 +21,7 @@ _FOR_A_PUBLIC_SERVER = (
     "rate_limit_",
     "ssl_",
     "allowed_origins",
+    "allow_chaos",
     "lora_folder",
     "kv_events_config",
     "data_parallel_size",

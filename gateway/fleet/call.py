@@ -122,6 +122,7 @@ class Call:
             elif isinstance(message, Census):
                 letters.append(Letter(message, cast))
         if letters:
+            self.remotes[cast].replica.letters_to += sum(one.stay > 0 for one in letters)
             self.line.post(letters)
 
     def _read_letter(self, letter: Letter) -> bool:
@@ -130,6 +131,7 @@ class Call:
             case Delta() | Encoded() | Failed() if stay := self._stays.get(letter.stay):
                 if is_last(message, encode_only=stay.encode_only):
                     self._end_stay(letter.cast, stay.id)
+                self.remotes[letter.cast].replica.letters_from += 1
                 self.remotes[letter.cast].stall.deliver(replace(message, id=stay.id))
             case Sighting() if stay := self._stays.get(letter.stay):
                 self.remotes[letter.cast].stall.deliver(replace(message, id=stay.id))

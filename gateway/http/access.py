@@ -2,7 +2,6 @@
 
 import hmac
 import os
-import re
 from functools import cache
 from hashlib import sha256
 from http import HTTPStatus
@@ -13,6 +12,7 @@ from aiohttp import hdrs, web
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.tls import tls_context
 from greenroom.gateway.errors import ApiError
+from greenroom.gateway.http.origins import Origins
 from greenroom.messages.config import KEY_VARIABLES, Options
 
 TENANT = web.RequestKey("tenant", str)
@@ -22,7 +22,7 @@ class Access:
     def __init__(self, options: Options) -> None:
         self.tls = tls_context(options)
         self._digests = [_digest(key) for key in dict.fromkeys(_keys(options))]
-        self._origins = {origin.rstrip("/") for origin in options.allowed_origins}
+        self.origins = Origins(options.allowed_origins, keyed=bool(self._digests))
 
     @property
     def tenants(self) -> int:
@@ -34,8 +34,7 @@ class Access:
 
     def tenant(self, request: web.Request) -> str:
         """Names the request's key by its place in the list, since the name goes into journals and taps."""
-        if request.headers.get(hdrs.UPGRADE) and not self._allows_socket(request):
-            raise ApiError("This origin may not open a WebSocket: see --allowed-origins.", status=HTTPStatus.FORBIDDEN)
+        self.origins.check(request)
         if not self._digests:
             return ""
         scheme, _, bearer = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
@@ -47,35 +46,6 @@ class Access:
             ]:
                 return f"key-{found[0]}"
         raise ApiError("The API key is missing or wrong.", status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
-
-    def is_preflight(self, request: web.Request) -> bool:
-        """A browser asks this before it sends any key."""
-        asks = request.method == hdrs.METH_OPTIONS and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers
-        return asks and self._allows_origin(request)
-
-    async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        if self._origins:
-            response.headers.add(hdrs.VARY, hdrs.ORIGIN)
-        if not self._allows_origin(request):
-            return
-        response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = (
-            "*" if "*" in self._origins else request.headers[hdrs.ORIGIN]
-        )
-        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = hdrs.RETRY_AFTER
-        if self.is_preflight(request):
-            asked = re.findall(r"[\w-]+", request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, ""), re.ASCII)
-            response.headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = ", ".join(asked)
-            response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = "GET, POST, DELETE"
-            response.headers[hdrs.ACCESS_CONTROL_MAX_AGE] = "600"
-
-    def _allows_origin(self, request: web.Request) -> bool:
-        origin = request.headers.get(hdrs.ORIGIN)
-        return origin is not None and not self._origins.isdisjoint(("*", origin))
-
-    def _allows_socket(self, request: web.Request) -> bool:
-        """Browsers don't apply CORS to WebSockets, and leave the check to the server."""
-        origin = request.headers.get(hdrs.ORIGIN)
-        return origin is None or origin.partition("://")[2] == request.host or self._allows_origin(request)
 
 
 # Read once in the understudy: a restarted gateway needs no file, and a swapped one reads them afresh.

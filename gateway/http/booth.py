@@ -18,11 +18,11 @@ _CENSUS_PATIENCE_S = 0.5
 class Booth:
     def __init__(self, replica: Replica, join: Callable[[], Team], staffed: list["Booth"]) -> None:
         """It is in `staffed` while it is in a team."""
-        self._replica = replica
+        self.replica = replica
         self._join = join
         self._staffed = staffed
         self._team: Team | None = None
-        self._readings = Readings(replica.plan, replica.number)
+        self.readings = Readings(replica.plan, replica.number)
         self._dismissed = asyncio.Event()
         self._counted = asyncio.Event()
         self._tallied = asyncio.Event()
@@ -31,40 +31,40 @@ class Booth:
         try:
             await self._dismissed.wait()
             if self._team:
-                await self._team.drain(self._replica)
+                await self._team.drain(self.replica)
         finally:
             self.close()
 
     def shun(self) -> None:
         """For a replica on another machine, which is the one to say when it has drained."""
         if self._team:
-            self._team.router.drain(self._replica)
+            self._team.router.drain(self.replica)
         else:
-            self._replica.draining = True
+            self.replica.draining = True
 
     def close(self) -> None:
         if self._team:
             self._staffed.remove(self)
-            self._team.remove(self._replica)
+            self._team.remove(self.replica)
 
     def deliver(self, message: CoreMessage) -> None:
         match message:
             case Delta() | Encoded() | Failed() if self._team:
-                self._team.router.hear(self._replica, message)
+                self._team.router.hear(self.replica, message)
             case Roster():
-                self._readings.roster = self._replica.roster = message
+                self.readings.roster = self.replica.roster = message
                 if self._team:
-                    self._team.router.hear(self._replica, message)
+                    self._team.router.hear(self.replica, message)
                 elif message.problem != STARTING:
                     self._team = self._join()
                     self._staffed.append(self)
             case Drain():
                 self._dismissed.set()
             case Load():
-                self._readings.load = message
+                self.readings.load = message
                 self._counted.set()
             case Tallies():
-                self._readings.tallies = message
+                self.readings.tallies = message
                 self._tallied.set()
 
     async def take_census(self) -> Readings:
@@ -72,9 +72,9 @@ class Booth:
         if self in self._staffed:
             self._counted.clear()
             self._tallied.clear()
-            self._replica.submit(Census())
+            self.replica.submit(Census())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CENSUS_PATIENCE_S):
                     await self._counted.wait()
                     await self._tallied.wait()
-        return self._readings
+        return self.readings

@@ -50,7 +50,7 @@ class HttpServer:
         self._deadline_s: float | None = None  # Set when the whole server is going, and not just this gateway.
         self._app = web.Application(middlewares=[self._guard])
         self._app.on_response_prepare.append(self._close_if_unwelcome)
-        self._app.on_response_prepare.append(access.add_cors_headers)
+        self._app.on_response_prepare.append(access.origins.add_cors_headers)
 
     def add(self, routes: Sequence[Route], error_shape: ErrorShape = error_document) -> None:
         self.routes += routes
@@ -135,9 +135,9 @@ class HttpServer:
         section = "/".join(request.path.split("/")[:3])  # An unknown path below a protocol's own gets its shape too.
         shape = self._error_shapes.get(section, error_document)
         try:
-            if self._access.is_preflight(request):
+            if self._access.origins.is_preflight(request):
                 return web.Response(status=HTTPStatus.NO_CONTENT)
-            if request.path not in self._keyless:
+            if _route_path(request) not in self._keyless:
                 if Client.of(request).is_one_too_many:
                     reason = "The server is overloaded: it has too many open connections."
                     raise ApiError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE, code="overloaded")
@@ -157,3 +157,9 @@ class HttpServer:
         except Exception as error:
             log.error("a handler failed", error=describe(error))
             return error_response(ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR), shape)
+
+
+def _route_path(request: web.Request) -> str:
+    """With its route's placeholders, if it has a route."""
+    resource = request.match_info.route.resource
+    return resource.canonical if resource else request.path

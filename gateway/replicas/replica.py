@@ -28,6 +28,8 @@ class Replica:
     encoding: set[str] = field(default_factory=set)  # The requests that it only tokenizes.
     running: set[str] = field(default_factory=set)  # Those that it is to answer.
     lending: set[str] = field(default_factory=set)  # Those whose pages another is yet to fetch from it.
+    letters_to: int = 0  # If it is on another machine. These are for the web page.
+    letters_from: int = 0
 
     @property
     def load(self) -> int:

@@ -95,6 +95,19 @@ def test_a_front_gives_the_tokens_of_a_lone_server(front, calm, nodes):
     assert call(front, "/v1/completions", {"prompt": [1 << 30]}).status == 400
 
 
+def test_the_web_page_of_a_front_has_each_replica_whole_and_kills_nothing(front):
+    def letters():
+        lineups = [cast["lineup"] for cast in call(front, "/scene").json["casts"]]
+        assert [[figure["actor"] for figure in one["figures"]] for one in lineups] == [["gateway", "replica"]] * 2
+        return sum(one["figures"][1]["sent"]["gateway"] for one in lineups), [one["figures"] for one in lineups]
+
+    before = letters()
+    assert letters() == before
+    assert call(front, "/v1/completions", {"prompt": "Hi", "max_tokens": 20, "ignore_eos": True}).status == 200
+    assert 20 < letters()[0] - before[0] < 25
+    assert call(front, "/chaos", {"pid": before[1][0][0]["pid"]}).status == 403
+
+
 def test_no_prompt_can_be_read_on_the_wire(front, proxies):
     before = sum(len(proxy.passed) for proxy in proxies)
     tokens = call(front, "/tokenize", {"prompt": SECRET * 100}).json["tokens"]

@@ -67,6 +67,8 @@ def test_two_replicas_share_the_work_and_give_the_tokens_of_one(pair, calm):
     assert {line.split()[-1] for line in cli(pair, "ps").stdout.splitlines()} == {"REPLICA", "-", "0", "1"}
     assert "give --replica with one of 0, 1" in cli(pair, "inspect", "scheduler").stderr
     assert json.loads(cli(pair, "inspect", "tokenizer", "--replica", 1).stdout)["epoch"] == 1
+    for number, cast in zip((0, 1), call(pair, "/scene").json["casts"], strict=True):
+        assert {one["actor"]: one["pid"] for one in cast["lineup"]["figures"]} == pair.replica(number).pids()
 
 
 def test_each_replica_publishes_its_own_cache_and_a_prompt_returns_to_the_one_that_has_it(pair, events_port):

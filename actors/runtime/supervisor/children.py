@@ -71,6 +71,11 @@ class Child:
         return not self.gone.is_set()
 
     @property
+    def rank_in_cast(self) -> int | None:
+        """None unless its cast has several executors."""
+        return self.rank.number if self.rank and self.rank.layout.cast_ranks > 1 else None
+
+    @property
     def own_fault(self) -> bool:
         return self.exit_code not in (-signal.SIGKILL, -signal.SIGTERM)
 

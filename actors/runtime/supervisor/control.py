@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -20,6 +21,7 @@ from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.repertory import Phase
 from greenroom.actors.runtime.supervisor.role import Role
 from greenroom.actors.runtime.supervisor.scaling import roll, scale
+from greenroom.actors.runtime.supervisor.scenes import kill, lineups_in, scene
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor
 from greenroom.messages.config import MAX_REPLICAS
@@ -36,6 +38,7 @@ from greenroom.messages.control import (
     Swap,
     Tap,
 )
+from greenroom.messages.scene import Glance, Kill
 
 log = structlog.get_logger()
 
@@ -81,6 +84,10 @@ async def _answer(command: Message, house: House) -> Message:
     match command:
         case ListProcesses():
             return Processes(house.url, (*_rows(house), ProcessRow("supervisor", os.getpid())), house.bill())
+        case Glance():
+            return scene(command, house.stage.children, partial(lineups_in, house))
+        case Kill():
+            return kill(command, house.stage.children)
         case Inspect():
             first, *others = shows = _find(house, command.model, command.replica)
             if others:
@@ -215,7 +222,9 @@ def _rows(house: House) -> list[ProcessRow]:
         replica = company.setup.replica if company and company.setup.options.name in replicated else None
         children = [child for child in house.stage.children.alive if child.cast == (company and company.number)]
         role = company.setup.options.role_of() if company else None
-        own = (replace(_row(one, house, company), replica=replica, role=role, rank=_rank(one)) for one in children)
+        own = (
+            replace(_row(one, house, company), replica=replica, role=role, rank=one.rank_in_cast) for one in children
+        )
         rows += sorted(own, key=_ring_order)
     return sorted(rows, key=lambda row: row.epoch is None)
 
@@ -232,10 +241,6 @@ def _row(child: Child, house: House, company: Company | None) -> ProcessRow:
     implementation = role.script.implementation if child.name == actor else None
     restarts = casting.restarts[actor]
     return ProcessRow(child.name, child.pid, child.member.epoch, restarts, queue_depth, implementation, model)
-
-
-def _rank(child: Child) -> int | None:
-    return child.rank.number if child.rank and child.rank.layout.cast_ranks > 1 else None
 
 
 def _ring_order(row: ProcessRow) -> int:

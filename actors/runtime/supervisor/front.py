@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from greenroom.actors.runtime.supervisor.control import Refusal, swap_in
 from greenroom.actors.runtime.supervisor.doors import Doors
 from greenroom.actors.runtime.supervisor.house import Announcer
 from greenroom.actors.runtime.supervisor.listener import Listener, url_of
+from greenroom.actors.runtime.supervisor.scenes import lineups_on_ray, scene
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.base import Message
 from greenroom.messages.cast import STARTING, Actor
@@ -37,6 +39,7 @@ from greenroom.messages.control import (
     Tap,
 )
 from greenroom.messages.placements import Placement, Placements
+from greenroom.messages.scene import Glance
 from greenroom.messages.sessions import Node, Nodes
 
 log = structlog.get_logger()
@@ -126,6 +129,8 @@ class Front:
                 rows = sorted(map(self._row, self._stage.children.alive), key=lambda row: row.epoch is None)
                 rows.append(ProcessRow("supervisor", os.getpid()))
                 return Processes(self._url, tuple(rows), self._doors.reach.bill, self._placed or ())
+            case Glance():
+                return scene(command, self._stage.children, partial(lineups_on_ray, self._placed or (), self._models))
             case Inspect() | Tap():
                 raise Refusal(f"{type(command).__name__.lower()} can't reach a cast on Ray: {_ON_THE_NODE}")
             case Swap() if command.actor is not Actor.GATEWAY:

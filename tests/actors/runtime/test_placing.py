@@ -131,6 +131,7 @@ def test_the_longest_list_of_replicas_fits_in_a_packet(name):
             {"ray_address": "auto", "data_parallel_size": 2, "prefill_replicas": 1, "enable_expert_parallel": True},
             "share experts have no roles",
         ),
+        ({"ray_address": "head:1", "allow_chaos": True}, "--allow-chaos can't kill replicas on Ray"),
         ({"replica_port": 9000}, "--replica-port needs --ray-address"),
         ({"data_parallel_size": 65}, "one machine runs at most 64"),
         ({"ray_address": "head:1", "data_parallel_size": 1024, "served_model_name": "x" * 99}, "can keep track of"),

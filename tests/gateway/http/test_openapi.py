@@ -95,7 +95,7 @@ def test_errors_fit_it(ask, path, body):
 
 
 def test_the_other_replies_fit_it(ask, scripted_server):
-    for path in ("/health", "/metrics", "/v1/models"):
+    for path in ("/health", "/metrics", "/v1/models", "/", "/scene"):
         ask(path)
     ask("/v1/models/{name}", name=scripted_server.model)
     ask("/tokenize", {"messages": HI, "return_token_strs": True})
