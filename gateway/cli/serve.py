@@ -98,8 +98,6 @@ def _refuse_what_replicas_cannot_do(options: Options) -> None:
         raise CommandError("--ray-address takes auto, or the HOST:PORT that `ray start --head` printed")
     elif options.kv_transport == "shm":
         raise CommandError("--kv-transport shm can't reach another machine: use tcp, or leave it out")
-    elif prefilling and options.layout.replicas > 1:
-        raise CommandError("on Ray, replicas that share experts have no roles: leave out --prefill-replicas")
     elif options.allow_chaos:
         raise CommandError("--allow-chaos can't kill replicas on Ray: try it on a server with no --ray-address")
     elif options.unloads:

@@ -127,10 +127,6 @@ def test_the_longest_list_of_replicas_fits_in_a_packet(name):
         ({"ray_address": "ray://head:10001"}, "takes auto, or the HOST:PORT"),
         ({"ray_address": "head:70000"}, "takes auto, or the HOST:PORT"),
         ({"ray_address": "head:1", "lazy_load": True}, "stays loaded"),
-        (
-            {"ray_address": "auto", "data_parallel_size": 2, "prefill_replicas": 1, "enable_expert_parallel": True},
-            "share experts have no roles",
-        ),
         ({"ray_address": "head:1", "allow_chaos": True}, "--allow-chaos can't kill replicas on Ray"),
         ({"replica_port": 9000}, "--replica-port needs --ray-address"),
         ({"data_parallel_size": 65}, "one machine runs at most 64"),
@@ -149,7 +145,7 @@ def test_ray_takes_more_replicas_than_one_machine():
 def test_two_models_cannot_have_the_same_ports_for_their_replicas(tmp_path):
     def choose(port):
         models = [f'[[models]]\nmodel = "{name}"\nreplica_port = {at}\n' for name, at in (("b", port), ("a", 9000))]
-        (config := tmp_path / "models.toml").write_text("".join(models))
+        (config := tmp_path / "models.toml").write_text("version = 1\n" + "".join(models))
         return choose_models([], config, {"ray_address": "auto", "data_parallel_size": 2})
 
     assert len(choose(9003)) == 2
