@@ -14,6 +14,12 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
+class Utterance(NamedTuple):
+    text: str
+    thought: str
+    calls: list[ToolCall]
+
+
 Block = Content | Thought | ToolCall
 
 
@@ -25,6 +31,13 @@ def blocks(deltas: Iterable[Delta]) -> list[Block]:
         name = first.name if isinstance(first, CallStart) else None
         joined.append(ToolCall(kind, name, text) if isinstance(kind, int) else kind(text))
     return joined
+
+
+def by_kind(deltas: Iterable[Delta]) -> Utterance:
+    """For a reply that has one place for each kind of block."""
+    found = blocks(deltas)
+    text, thought = ("".join(block.text for block in found if isinstance(block, kind)) for kind in (Content, Thought))
+    return Utterance(text, thought, [block for block in found if isinstance(block, ToolCall)])
 
 
 def _kind(piece: Piece) -> type[Content | Thought] | int:

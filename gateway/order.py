@@ -1,5 +1,6 @@
 """The request fields that every protocol shares, with their limits. A protocol's body is a subclass of `Order`."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -16,11 +17,15 @@ MAX_STOP_CHARACTERS = 1024
 MAX_BAD_WORDS = 1024
 MAX_LISTED_IDS = 1 << 18  # As many as a large vocabulary has.
 
+Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 TokenCount = Annotated[int, Meta(ge=1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 StopStrings = Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOPS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Truncation = Annotated[int, Meta(ge=-1)]
+Salt = Annotated[str, Meta(max_length=1024)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 _TOKEN_IDS = {"type": "array", "items": {"type": "integer"}}
@@ -31,6 +36,16 @@ PromptList = Annotated[
 LogitBias = Annotated[
     dict[Int64, float], Meta(max_length=MAX_LISTED_IDS, extra_json_schema={"propertyNames": {"pattern": "^[0-9]+$"}})
 ]
+
+
+def refuse_given(document: dict[str, Any], unsupported: Iterable[str]) -> None:
+    """An unknown field is ignored, but not one of these, which would change the answer."""
+    for name in filter(document.get, unsupported):
+        raise ApiError.unsupported(f"`{name}`", name)
+
+
+def is_one_prompt(given: str | list[Any]) -> bool:
+    return isinstance(given, str) or not given or isinstance(given[0], int)
 
 
 def checked_truncation(tokens: int | None) -> int | None:
@@ -85,15 +100,15 @@ class Order(msgspec.Struct, kw_only=True):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncate_prompt_tokens: Truncation | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | bool | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    cache_salt: Salt = ""
     priority: Int64 = 0
-    timeout: Annotated[float, Meta(gt=0, le=1e9)] | None = None  # Seconds.
+    timeout: Seconds | None = None
 
     def shared_settings(self, constraint: Constraint | None = None, stop: tuple[str, ...] = (), **own: Any) -> Settings:
         """The arguments are what the protocol has read from fields of its own. `own` are fields of `Settings`."""

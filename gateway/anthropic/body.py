@@ -1,6 +1,6 @@
 """The bodies of `/v1/messages` and `/v1/messages/count_tokens`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from greenroom.gateway.anthropic.conversation import CacheControl, Content, Message, turns
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.order import Order, StopStrings
+from greenroom.gateway.http.bodies import validate
+from greenroom.gateway.order import Order, StopStrings, refuse_given
 from greenroom.gateway.tools import ToolName, toolset
 from greenroom.messages.prompts import Breakpoint, Chat, Settings, Turn
 from greenroom.messages.structure import Constraint, Tool, Toolset
 
-UNSUPPORTED = ("container", "mcp_servers", "compaction", "thread")
+_UNSUPPORTED = ("container", "mcp_servers", "compaction", "thread")
 
 
 class ToolSpec(msgspec.Struct):
@@ -60,6 +61,11 @@ class CountTokens(Order, kw_only=True):
     output_config: OutputConfig = OutputConfig()
     cache_control: CacheControl | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, document: dict[str, Any]) -> Self:
+        refuse_given(document, _UNSUPPORTED)
+        return validate(document, cls)
 
     def chat(self) -> Chat:
         said = list(turns(self.system, self.messages))

@@ -2,22 +2,19 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from aiohttp import web
 
 from greenroom.gateway.answer import Answer
-from greenroom.gateway.anthropic.body import UNSUPPORTED, CountTokens, CreateMessage
+from greenroom.gateway.anthropic.body import CountTokens, CreateMessage
 from greenroom.gateway.anthropic.errors import error_event
 from greenroom.gateway.anthropic.reply import Reply
 from greenroom.gateway.anthropic.shapes import EVENTS, AnthropicError, MessageReply, TokenCount
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.http.bodies import json_response, read_json, validate
+from greenroom.gateway.http.bodies import json_response, read_json
 from greenroom.gateway.http.events import EventStream
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.route import Route
-
-Body = TypeVar("Body", bound=CountTokens)
 
 
 class AnthropicRoutes:
@@ -32,7 +29,7 @@ class AnthropicRoutes:
         ]
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
-        body = await _read(request, CreateMessage)
+        body = CreateMessage.read(await read_json(request))
         async with self._reception.desk(body.model, "generate") as desk:
             ticket = desk.ticket(request, body)
             async with desk.answer(
@@ -45,17 +42,9 @@ class AnthropicRoutes:
                 return json_response(reply.whole(deltas))
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
-        body = await _read(request, CountTokens)
+        body = CountTokens.read(await read_json(request))
         async with self._reception.desk(body.model, "generate") as desk:
             return json_response(TokenCount(len((await desk.spell(request, body.chat())).ids)))
-
-
-async def _read(request: web.Request, schema: type[Body]) -> Body:
-    document = await read_json(request)
-    body = validate(document, schema)
-    if name := next(filter(document.get, UNSUPPORTED), None):
-        raise ApiError.unsupported(f"`{name}`", name)
-    return body
 
 
 async def _stream(request: web.Request, events: EventStream, answer: Answer, reply: Reply) -> web.StreamResponse:

@@ -14,7 +14,8 @@ import msgspec
 from greenroom.gateway.batch.results import Problem, Response, Results
 from greenroom.gateway.batch.source import Line
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.remote import Remote, cause, error_message
+from greenroom.gateway.cli.remote import Remote
+from greenroom.gateway.cli.replies import cause, error_message
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import parse_unbounded_json
 

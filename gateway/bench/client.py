@@ -8,7 +8,8 @@ from typing import Any
 import aiohttp
 
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.remote import Refusal, Remote, cause, read_events
+from greenroom.gateway.cli.remote import Remote
+from greenroom.gateway.cli.replies import Refusal, cause, read_events
 
 _TOKEN_IDS = range(1000, 20000)  # Clear of the special tokens in most vocabularies.
 _WORDS = (  # noqa: SIM905

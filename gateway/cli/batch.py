@@ -14,8 +14,9 @@ from greenroom.gateway.batch.results import open_results
 from greenroom.gateway.batch.source import Survey, open_source
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.cli.flags import spread
+from greenroom.gateway.cli.own_server import own_server, refuse_server_flags, with_server_flags
 from greenroom.gateway.cli.printable import printable
-from greenroom.gateway.cli.remote import ApiKey, Port, Remote, Url, own_server, refuse_server_flags, with_server_flags
+from greenroom.gateway.cli.remote import ApiKey, Port, Remote, Url
 from greenroom.gateway.engine.progress import progress_bar
 
 

@@ -14,19 +14,10 @@ import aiohttp
 import typer
 
 from greenroom.gateway.cli.errors import CommandError
+from greenroom.gateway.cli.own_server import own_server, refuse_server_flags, with_server_flags
 from greenroom.gateway.cli.printable import printable
-from greenroom.gateway.cli.remote import (
-    ApiKey,
-    Port,
-    Refusal,
-    Remote,
-    Url,
-    cause,
-    own_server,
-    read_events,
-    refuse_server_flags,
-    with_server_flags,
-)
+from greenroom.gateway.cli.remote import ApiKey, Port, Remote, Url
+from greenroom.gateway.cli.replies import Refusal, cause, read_events
 
 _HELP = '''\
 /clear        Forget the conversation.

@@ -12,7 +12,7 @@ from msgspec import inspect as types
 from greenroom.gateway.cli.errors import CommandError
 from greenroom.messages.config import Options
 from greenroom.messages.kv_events import parse_kv_events
-from greenroom.messages.speculation import Speculation, parse_speculation
+from greenroom.messages.speculation import parse_speculation
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 
@@ -106,13 +106,6 @@ def for_one_model(values: Mapping[str, Any]) -> list[str]:
 
 def flag_name(field: str) -> str:
     return "MODEL" if field == "model" else "--" + field.replace("_", "-")
-
-
-def to_speculation(config: str | Mapping[str, Any] | None) -> Speculation | None:
-    try:
-        return None if config is None else parse_speculation(config)
-    except ValueError as error:
-        raise CommandError(f"--speculative-config: {error}") from error
 
 
 def spread(words: Sequence[str]) -> list[str]:

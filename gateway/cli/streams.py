@@ -1,7 +1,6 @@
 """A small streaming client that resumes when it is cut off, for `greenroom chaos` and the benchmarks."""
 
 import asyncio
-import json
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 import aiohttp
 
+from greenroom.gateway.cli.replies import Refusal, read_events
 from greenroom.messages.config import KEY_VARIABLES
 
 _MOST_RESUMES = 20
@@ -78,15 +78,13 @@ async def read_stream(
     for transcript.resumes in range(_MOST_RESUMES):
         try:
             async with http.post(path_for(body), json=body, headers=headers) as reply:
-                if reply.status != 200:
-                    raise StreamError(f"HTTP {reply.status}: {await reply.text()}")
-                while (event := await reply.content.readuntil(b"\n\n")).endswith(b"\n\n"):
-                    fields = dict(line.split(": ", 1) for line in event.decode().split("\n") if line)
-                    if fields.get("data") == "[DONE]":
+                async for event in read_events(reply):
+                    if event.data is None:
                         return transcript
-                    if "data" in fields:
-                        on_text(transcript.add(json.loads(fields["data"])))
-                        headers["Last-Event-ID"] = fields["id"]
+                    on_text(transcript.add(event.data))
+                    headers["Last-Event-ID"] = event.id or ""
+        except Refusal as refusal:
+            raise StreamError(str(refusal)) from None
         except aiohttp.ClientConnectorError as error:
             raise StreamError(f"the connection was refused: {error}") from error
         except aiohttp.SocketTimeoutError as error:

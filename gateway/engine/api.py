@@ -14,6 +14,7 @@ from greenroom.actors.runtime.store import Store
 from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.engine.call import Call, Params
 from greenroom.gateway.engine.courier import Courier, Post
+from greenroom.gateway.engine.documents import check_keywords
 from greenroom.gateway.engine.errors import EngineError
 from greenroom.gateway.engine.options import private_options
 from greenroom.gateway.engine.outputs import (
@@ -210,8 +211,7 @@ class Engine:
         return Call(each_prompt(prompts), read_prompt, params, self._catalog)
 
     def _chat(self, messages: Conversations, params: Params, options: ChatOptions) -> Call:
-        for name in options.keys() - ChatOptions.__optional_keys__:
-            raise TypeError(f"A chat has no option {name!r}. It has {', '.join(ChatOptions.__annotations__)}.")
+        check_keywords("A chat", options, ChatOptions)
         return Call(each_conversation(messages), partial(read_conversation, options), params, self._catalog)
 
     def _results(self, call: Call, use_tqdm: bool) -> list[RequestOutput]:

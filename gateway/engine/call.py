@@ -1,25 +1,22 @@
 """One call of an Engine's method, with no I/O: its requests go out, and their messages become chunks and results."""
 
-import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from hashlib import blake2b
 from typing import Any, Literal
 
 import msgspec
 
-from greenroom.gateway import blocks
+from greenroom.gateway.blocks import by_kind
 from greenroom.gateway.catalog import Catalog
+from greenroom.gateway.draws import derived_id, seed_or_drawn
 from greenroom.gateway.engine.courier import Post
-from greenroom.gateway.engine.errors import EngineError, InvalidRequestError
+from greenroom.gateway.engine.errors import EngineError, InvalidRequestError, error_of, refusing
 from greenroom.gateway.engine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput, ToolCall
 from greenroom.gateway.engine.params import EngineOrder, SamplingParams
-from greenroom.gateway.errors import ApiError
-from greenroom.gateway.openai.generation import spell
+from greenroom.gateway.logprobs import by_token_id
 from greenroom.messages.prompts import Prompt, Settings, Text
 from greenroom.messages.requests import Delta, Encoded, Failed, Request, Scoring
-from greenroom.messages.structure import Content, Piece, Thought
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -43,18 +40,14 @@ class Call:
         now_ns = time.time_ns()
         orders: dict[int, tuple[EngineOrder, Settings]] = {}
         for index, (one, own) in enumerate(zip(given, _one_each(params, len(given)), strict=True)):
-            try:
+            with refusing(index):
                 prompt = read(one)
                 if id(own) not in orders:
                     order = EngineOrder.of(own)
-                    orders[id(own)] = (
-                        order,
-                        msgspec.structs.replace(order.settings(), adapter=catalog.find(order.model)),
-                    )
-            except ApiError as error:
-                raise InvalidRequestError(error.message, index, error.param) from None
+                    settings = msgspec.structs.replace(order.settings(), adapter=catalog.find(order.model))
+                    orders[id(own)] = order, settings
             order, settings = orders[id(own)]
-            seed = secrets.randbits(53) if order.seed is None else order.seed
+            seed = seed_or_drawn(order.seed)
             self.requests += [
                 Request("", prompt, settings, seed, choice, now_ns // 10**9, now_ns + index)
                 for choice in range(order.n)
@@ -72,17 +65,17 @@ class Call:
                 case Delta():
                     yield self._chunk(self.requests[place], progress, message)
                 case Failed():
-                    kind = InvalidRequestError if message.kind == "invalid" else EngineError
-                    raise kind(message.reason, progress.index, message.param)
+                    raise error_of(message, progress.index)
 
     def _chunk(self, request: Request, progress: _Progress, delta: Delta) -> Chunk:
         progress.deltas.setdefault(request.choice, []).append(delta)
+        said = by_kind([delta])
         chunk = Chunk(
             prompt_index=progress.index,
             index=request.choice,
             token_id=delta.token,
-            text=_joined(delta.pieces, Content),
-            reasoning=_joined(delta.pieces, Thought),
+            text=said.text,
+            reasoning=said.thought,
             logprobs=_logprobs(delta.scoring) if delta.scoring else None,
             finish_reason=None,
             result=None,
@@ -107,17 +100,17 @@ def _one_each(params: Params, prompts: int) -> Sequence[SamplingParams]:
 
 def _output(request: Request, progress: _Progress, reason: Literal["stop", "length"]) -> CompletionOutput:
     deltas = progress.deltas[request.choice]
-    pieces = [piece for delta in deltas for piece in delta.pieces]
+    said = by_kind(deltas)
     scorings = [delta.scoring for delta in deltas if delta.scoring]
+    answer = request.seed, request.choice, progress.prompt_ids  # So each turn of a conversation has other ids.
     calls = [
-        ToolCall(id=_call_id(request, progress, block.number), name=block.name or "", arguments=block.arguments)
-        for block in blocks.blocks(deltas)
-        if isinstance(block, blocks.ToolCall)
+        ToolCall(id=derived_id("call", *answer, call.number), name=call.name or "", arguments=call.arguments)
+        for call in said.calls
     ]
     return CompletionOutput(
         index=request.choice,
-        text=_joined(pieces, Content),
-        reasoning=_joined(pieces, Thought),
+        text=said.text,
+        reasoning=said.thought,
         tool_calls=calls,
         token_ids=[delta.token for delta in deltas],
         logprobs=list(map(_logprobs, scorings)) if scorings else None,
@@ -142,19 +135,5 @@ def _result(request: Request, progress: _Progress) -> RequestOutput:
     return result
 
 
-def _call_id(request: Request, progress: _Progress, number: int) -> str:
-    """The same whenever the answer is, and another on each turn of a conversation."""
-    place = (request.seed, request.choice, number, progress.prompt_ids)
-    return f"call_{blake2b(repr(place).encode(), digest_size=12).hexdigest()}"
-
-
-def _joined(pieces: Sequence[Piece], kind: type[Content | Thought]) -> str:
-    return "".join(piece.text for piece in pieces if isinstance(piece, kind))
-
-
 def _logprobs(scoring: Scoring) -> dict[int, Logprob]:
-    """The token that stands at the position comes first."""
-    return {
-        entry.token: Logprob(logprob=entry.logprob, rank=rank, decoded_token=spell(entry.data))
-        for rank, entry in scoring.ranked()
-    }
+    return {token: Logprob(**entry) for token, entry in by_token_id(scoring).items()}

@@ -25,6 +25,12 @@ def read(document: Mapping[str, object], schema: type[Schema]) -> Schema:
     return validate(fields, schema)
 
 
+def check_keywords(subject: str, given: Mapping[str, object], known: type) -> None:
+    """Only a type checker holds `**options` to their TypedDict."""
+    for name in given.keys() - known.__annotations__.keys():
+        raise TypeError(f"{subject} has no option {name!r}. It has {', '.join(known.__annotations__)}.")
+
+
 def _plain(value: Any) -> object:
     """Arrays, tensors, pydantic models and dataclasses, none of whose libraries need be imported."""
     if isinstance(value, type):

@@ -1,5 +1,11 @@
 """What the Python API raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from greenroom.gateway.errors import ApiError
+from greenroom.messages.requests import Failed
+
 
 class EngineError(Exception):
     """The engine can't start, has stopped, or could not finish an answer."""
@@ -16,3 +22,17 @@ class EngineError(Exception):
 
 class InvalidRequestError(EngineError, ValueError):
     """A prompt or a parameter is at fault: what the HTTP server answers with a 400."""
+
+
+def error_of(failed: Failed, prompt_index: int) -> EngineError:
+    kind = InvalidRequestError if failed.kind == "invalid" else EngineError
+    return kind(failed.reason, prompt_index, failed.param)
+
+
+@contextmanager
+def refusing(prompt_index: int | None = None) -> Iterator[None]:
+    """Around code that the HTTP server shares."""
+    try:
+        yield
+    except ApiError as error:
+        raise InvalidRequestError(error.message, prompt_index, error.param) from None

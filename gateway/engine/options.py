@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 
 from greenroom.actors.runtime.adapters import Module
-from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.flags import parse_size, to_speculation
+from greenroom.gateway.cli.flags import InvalidOption, read_options
 from greenroom.gateway.engine.errors import EngineError
 from greenroom.messages.config import Options
 
@@ -48,22 +47,20 @@ PRIVATE_OPTIONS = tuple(
 
 def private_options(model: str | os.PathLike[str], given: Mapping[str, Any]) -> Options:
     values: dict[str, Any] = {"model": os.fspath(model), "log_level": "warning"}
+    for name, value in given.items():
+        if name not in PRIVATE_OPTIONS:
+            hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, PRIVATE_OPTIONS, 1))
+            raise TypeError(f"Engine has no option {name!r}.{hint}")
+        if name == "lora_modules" and isinstance(value, Mapping):
+            value = [msgspec.json.encode(Module(key, os.fspath(path))).decode() for key, path in value.items()]
+        values[name] = _without_paths(value)
     try:
-        for name, value in given.items():
-            if name not in PRIVATE_OPTIONS:
-                hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, PRIVATE_OPTIONS, 1))
-                raise TypeError(f"Engine has no option {name!r}.{hint}")
-            if name.endswith("_bytes") and isinstance(value, str):
-                value = parse_size(value)
-            if name == "speculative_config":
-                value = to_speculation(_without_paths(value) if isinstance(value, Mapping) else value)
-            if name == "lora_modules" and isinstance(value, Mapping):
-                value = [msgspec.json.encode(Module(key, os.fspath(path))).decode() for key, path in value.items()]
-            values[name] = value
-        return msgspec.convert(_without_paths(values), Options)
-    except (msgspec.ValidationError, CommandError) as error:
-        raise EngineError(f"Invalid option: {error}") from None
+        return read_options(values)
+    except InvalidOption as error:
+        raise EngineError(f"Invalid option {error.field}: {error.problem}") from None
 
 
-def _without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _without_paths(inner) for name, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any
-
-from msgspec import Meta
+from typing import Any
 
 from greenroom.gateway.engine import documents
-from greenroom.gateway.engine.errors import InvalidRequestError
+from greenroom.gateway.engine.errors import refusing
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.order import MAX_CHOICES, Order, StructuredOutputs, TokenCount, TopLogprobs
+from greenroom.gateway.order import Choices, Order, StructuredOutputs, TokenCount, TopLogprobs
 from greenroom.messages.prompts import Settings
 
 
@@ -48,14 +46,12 @@ class SamplingParams:
     priority: int = 0
 
     def __post_init__(self) -> None:
-        try:
+        with refusing():
             EngineOrder.of(self).settings()
-        except ApiError as error:
-            raise InvalidRequestError(error.message, param=error.param) from None
 
 
 class EngineOrder(Order, kw_only=True):
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    n: Choices = 1
     max_tokens: TokenCount | None = None
     logprobs: TopLogprobs | None = None
     prompt_logprobs: TopLogprobs | None = None

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 import msgspec
@@ -10,7 +9,7 @@ import msgspec
 from greenroom.gateway.catalog import Catalog
 from greenroom.gateway.engine import documents
 from greenroom.gateway.engine.courier import Post
-from greenroom.gateway.engine.errors import EngineError, InvalidRequestError
+from greenroom.gateway.engine.errors import EngineError, InvalidRequestError, error_of, refusing
 from greenroom.gateway.engine.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -83,8 +82,7 @@ class PoolingCall(Generic[Result]):
                     self.unfinished -= 1
                     yield
                 case Failed():
-                    kind = InvalidRequestError if message.kind == "invalid" else EngineError
-                    raise kind(message.reason, place - self._first if place >= self._first else place, message.param)
+                    raise error_of(message, place - self._first if place >= self._first else place)
 
     def results(self) -> list[Result]:
         vectors = [
@@ -130,7 +128,7 @@ class PoolingCalls:
     def rerank(
         self, query: str, texts: OneOrMany, top_n: int | None, options: PoolingOptions
     ) -> PoolingCall[RerankResult]:
-        with _refusing():
+        with refusing():
             if (most := documents.read({"top_n": top_n}, _Top).top_n) < 0:
                 raise ApiError("`top_n` can't be negative.", "top_n")
         given = _texts("documents", texts)
@@ -153,7 +151,7 @@ class PoolingCalls:
     ) -> PoolingCall[PoolingRequestOutput[Output]]:
         order, passages = _order(options), []
         for index, given in enumerate(each_prompt(prompts)):
-            with _refusing(index):
+            with refusing(index):
                 wrapped = documents.read(given if isinstance(given, dict) else {"prompt": given}, _Wrapped)
                 own = wrapped.prompt_token_ids or wrapped.prompt
                 passages.append(order.read("prompt", own, takes_pairs=self._model.task == "classify"))
@@ -168,7 +166,7 @@ class PoolingCalls:
         conclude: Callable[[Comparison, Vectors], list[Result]],
     ) -> PoolingCall[Result]:
         pooler, order = self._pooler(method, "embed", "classify"), _order(options)
-        with _refusing():
+        with refusing():
             comparison = Comparison(order, pooler, queries, texts)
         first = len(comparison.passages) - len(texts.texts)
         return self._call(order, comparison.passages, lambda vectors: conclude(comparison, vectors), first)
@@ -180,32 +178,23 @@ class PoolingCalls:
         conclude: Callable[[Vectors], list[Result]],
         first: int = 0,
     ) -> PoolingCall[Result]:
-        with _refusing():
+        with refusing():
             settings = msgspec.structs.replace(order.settings(), adapter=self._catalog.find(order.model))
         now_ns = time.time_ns()
         requests = [Request("", passage, settings, arrived_ns=now_ns + i) for i, passage in enumerate(passages)]
         return PoolingCall(requests, conclude, first)
 
 
-@contextmanager
-def _refusing(prompt_index: int | None = None) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        raise InvalidRequestError(error.message, prompt_index, error.param) from None
-
-
 def _order(options: PoolingOptions) -> PoolingOrder:
-    for name in options.keys() - PoolingOptions.__optional_keys__:
-        raise TypeError(f"Pooling has no option {name!r}. It has {', '.join(PoolingOptions.__annotations__)}.")
-    with _refusing():
+    documents.check_keywords("Pooling", options, PoolingOptions)
+    with refusing():
         return documents.read(options, PoolingOrder)
 
 
 def _texts(param: str, given: OneOrMany) -> Texts:
     texts = []
     for index, text in enumerate(each_prompt(given)):
-        with _refusing(index):
+        with refusing(index):
             texts.append(documents.read({"text": text}, _Text).text)
     return Texts(param, texts)
 

@@ -11,12 +11,12 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from hashlib import blake2b
 from http import HTTPStatus
 from typing import Self
 
 from xxhash import xxh3_64_hexdigest
 
+from greenroom.gateway.draws import derived_id, seed_or_drawn
 from greenroom.gateway.errors import ApiError
 from greenroom.messages.adapters import Adapter
 from greenroom.messages.media import Medium
@@ -46,9 +46,8 @@ class Ticket:
     @classmethod
     def issue(cls, body: bytes, seed: int | None, fingerprint: str, adapter: Adapter | None = None) -> Self:
         digest = xxh3_64_hexdigest(body)  # Quick, since a body with a video in it is long.
-        seed = secrets.randbits(53) if seed is None else seed  # As many bits as JavaScript reads exactly.
         fingerprint += f"-lora-{adapter.digest[:16]}" if adapter else ""
-        return cls(secrets.token_hex(12), seed, int(time.time()), digest, fingerprint, adapter=adapter)
+        return cls(secrets.token_hex(12), seed_or_drawn(seed), int(time.time()), digest, fingerprint, adapter=adapter)
 
     def resumed(self, last_event_id: str, lanes: int) -> "Ticket":
         """The ticket of the stream that this request, which must be the same again, goes on with."""
@@ -75,7 +74,7 @@ class Ticket:
 
     def derive_id(self, prefix: str, *place: int) -> str:
         """An id for a part of the answer, which is the same when the stream is resumed."""
-        return f"{prefix}_{blake2b(f'{self.nonce}{place}'.encode(), digest_size=12).hexdigest()}"
+        return derived_id(prefix, self.nonce, *place)
 
     @property
     def id_prefix(self) -> str:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from greenroom.gateway.blocks import ToolCall, blocks
+from greenroom.gateway.blocks import ToolCall, by_kind
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import validate
+from greenroom.gateway.logprobs import with_alternatives
 from greenroom.gateway.openai.caching import CacheOptions, Retention
 from greenroom.gateway.openai.conversation import Conversation
-from greenroom.gateway.openai.generation import Choice, Generation, logprob_entry
+from greenroom.gateway.openai.generation import Choice, Generation
 from greenroom.gateway.order import TokenCount, TopLogprobs
 from greenroom.messages.prompts import Prompt, Settings
-from greenroom.messages.requests import Delta, Scored
-from greenroom.messages.structure import Content, Thought
+from greenroom.messages.requests import Delta
 
 
 class ChatCompletion(Generation, kw_only=True):
@@ -76,20 +76,15 @@ class ChatWriter:
         return {"message": {"role": "assistant", **said, "content": content, "refusal": None}, **self._beside(deltas)}
 
     def _said(self, deltas: Sequence[Delta], *, streamed: bool) -> dict[str, Any]:
-        said: dict[str, Any] = {}
-        for block in blocks(deltas):
-            match block:
-                case Content():
-                    said["content"] = said.get("content", "") + block.text
-                case Thought() if self._body.include_reasoning:
-                    said["reasoning"] = said["reasoning_content"] = said.get("reasoning", "") + block.text
-                case ToolCall() if self._calls_field == "function_call":
-                    said["function_call"] = self._call(block)["function"]
-                case ToolCall():
-                    said.setdefault("tool_calls", []).append(
-                        ({"index": block.number} if streamed else {}) | self._call(block)
-                    )
-        self._called |= self._calls_field in said
+        text, thought, calls = by_kind(deltas)
+        said: dict[str, Any] = {"content": text} if text else {}
+        if thought and self._body.include_reasoning:
+            said["reasoning"] = said["reasoning_content"] = thought
+        if calls and self._calls_field == "function_call":
+            said["function_call"] = self._call(calls[-1])["function"]
+        elif calls:
+            said["tool_calls"] = [({"index": call.number} if streamed else {}) | self._call(call) for call in calls]
+        self._called |= bool(calls)
         return said
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
@@ -99,13 +94,9 @@ class ChatWriter:
         return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _beside(self, deltas: Sequence[Delta]) -> dict[str, Any]:
-        scorings = [delta.scoring for delta in deltas if delta.scoring]
-        content = [{**self._entry(s.chosen), "top_logprobs": list(map(self._entry, s.top))} for s in scorings]
+        content = [with_alternatives(delta.scoring, self._body.spell) for delta in deltas if delta.scoring]
         reason = deltas[-1].finish_reason
         return {
             "logprobs": {"content": content, "refusal": None} if content else None,
             "finish_reason": self._calls_field if self._called and reason == "stop" else reason,
         }
-
-    def _entry(self, scored: Scored) -> dict[str, Any]:
-        return logprob_entry(scored, self._body.spell(scored.token, scored.data))

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.openai.generation import Choice, Generation
-from greenroom.gateway.order import PromptList, TopLogprobs
+from greenroom.gateway.order import PromptList, TopLogprobs, is_one_prompt
 from greenroom.messages.prompts import Prompt, Settings, Text, TokenIds
 from greenroom.messages.requests import Delta, Scoring, Spelling
 
@@ -24,9 +24,9 @@ class Completion(Generation, kw_only=True):
     add_special_tokens: bool = True
 
     def prompts(self) -> list[Prompt]:
-        one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        given = [self.prompt] if is_one_prompt(self.prompt) else self.prompt
         try:
-            prompts = msgspec.convert([self.prompt] if one else self.prompt, list[str | tuple[int, ...]])
+            prompts = msgspec.convert(given, list[str | tuple[int, ...]])
         except msgspec.ValidationError as error:
             raise ApiError("`prompt` must be a string, a list of token ids, or a list of those.", "prompt") from error
         return [Text(p, self.add_special_tokens) if isinstance(p, str) else TokenIds(p) for p in prompts]

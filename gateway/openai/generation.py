@@ -1,17 +1,17 @@
 """The fields that chat and completions share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import msgspec
-from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import validate
 from greenroom.gateway.http.resume import Ticket
-from greenroom.gateway.order import MAX_CHOICES, Order, TopLogprobs
+from greenroom.gateway.logprobs import spell
+from greenroom.gateway.order import Choices, Order, TopLogprobs
 from greenroom.messages.prompts import Prompt, Settings
-from greenroom.messages.requests import Delta, Scored, Spelling
+from greenroom.messages.requests import Delta, Spelling
 from greenroom.messages.structure import Constraint
 
 # Fields that would change the answer but aren't built, each with the values that ask for nothing.
@@ -84,7 +84,7 @@ class Generation(Order, kw_only=True):
     lifted: ClassVar[tuple[str, ...]] = ()  # Fields of the first choice that vLLM's clients look for beside `choices`.
 
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    n: Choices = 1
     response_format: ResponseFormat = msgspec.field(default_factory=lambda: ResponseFormat("text"))
     echo: bool = False
     prompt_logprobs: TopLogprobs | None = None
@@ -116,15 +116,3 @@ def refuse_unsupported(document: dict[str, Any]) -> None:
     for name, harmless in _UNSUPPORTED.items():
         if document.get(name) is not None and document[name] not in harmless:
             raise ApiError.unsupported(f"`{name}`", name)
-
-
-def spell(data: bytes) -> str:
-    """A token that is only part of a character is written as OpenAI writes it, so that no two look alike."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def logprob_entry(scored: Scored, token: str) -> dict[str, Any]:
-    return {"token": token, "logprob": scored.logprob, "bytes": list(scored.data)}

@@ -13,8 +13,9 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import error_document, json_response
 from greenroom.gateway.http.events import EventStream
 from greenroom.gateway.http.resume import Ticket
-from greenroom.gateway.openai.generation import Choice, Generation, spell
-from greenroom.messages.requests import Delta, Scoring
+from greenroom.gateway.logprobs import by_token_id
+from greenroom.gateway.openai.generation import Choice, Generation
+from greenroom.messages.requests import Delta
 
 _DONE = msgspec.Raw(b"[DONE]")
 
@@ -83,10 +84,8 @@ class Reply:
             if body.return_token_ids:
                 choice["prompt_token_ids"] = self._answer.jobs[index].prompt_ids
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = [
-                    None,
-                    *(_by_id(s, body.prompt_logprobs) for s in deltas[0].prompt_scorings),
-                ]
+                scored = (by_token_id(scoring, body.prompt_logprobs) for scoring in deltas[0].prompt_scorings)
+                choice["prompt_logprobs"] = [None, *scored]
         return choice
 
     def _document(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
@@ -110,11 +109,3 @@ class Reply:
                 "cache_write_tokens": sum(job.written_tokens(tokens) for job, tokens in cached),
             },
         }
-
-
-def _by_id(scoring: Scoring, top: int) -> dict[int, dict[str, Any]]:
-    """vLLM's form. The prompt's own token comes first."""
-    return {
-        entry.token: {"logprob": entry.logprob, "rank": rank, "decoded_token": spell(entry.data)}
-        for rank, entry in scoring.ranked(top)
-    }

@@ -2,6 +2,8 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from greenroom.gateway.logprobs import RankedLogprob, TokenLogprobs
+
 
 class PromptTokensDetails(TypedDict):
     cached_tokens: int
@@ -13,22 +15,6 @@ class Usage(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
-
-
-class Logprob(TypedDict):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class TokenLogprobs(Logprob):
-    top_logprobs: list[Logprob]
-
-
-class RankedLogprob(TypedDict):
-    logprob: float
-    rank: int
-    decoded_token: str
 
 
 class _OfThePrompt(TypedDict, total=False):

@@ -7,8 +7,9 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json, validate
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.route import Fields, Route
+from greenroom.gateway.logprobs import spell
 from greenroom.gateway.openai.conversation import Conversation
-from greenroom.gateway.openai.generation import refuse_unsupported, spell
+from greenroom.gateway.openai.generation import refuse_unsupported
 from greenroom.messages.prompts import Text, TokenIds
 
 

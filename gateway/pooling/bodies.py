@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.desk import MAX_COPIED_BYTES
-from greenroom.gateway.order import PromptList
+from greenroom.gateway.order import PromptList, Seconds, is_one_prompt
 from greenroom.gateway.pooling import shapes
 from greenroom.gateway.pooling.comparison import Comparison, Texts, ranking
 from greenroom.gateway.pooling.order import Input, PoolingOrder, floats
@@ -30,13 +30,13 @@ class Body(PoolingOrder, kw_only=True):
     summary: ClassVar[str]
     reply: ClassVar[type]
 
-    timeout: Annotated[float, Meta(gt=0, le=1e9)] | None = None  # Seconds.
+    timeout: Seconds | None = None
 
     def work(self, pooler: Pooler) -> Work:
         raise NotImplementedError
 
     def _inputs(self, given: str | list[Any], *, takes_pairs: bool) -> list[Passage]:
-        one = isinstance(given, str) or not given or isinstance(given[0], int)
+        one = is_one_prompt(given)
         _check_count("input", 1 if one else len(given))
         try:
             inputs = msgspec.convert([given] if one else given, list[Input])

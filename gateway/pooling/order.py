@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from greenroom.gateway.errors import ApiError
-from greenroom.gateway.order import Int64, TokenCount, checked_truncation
+from greenroom.gateway.order import Int64, Salt, TokenCount, Truncation, checked_truncation
 from greenroom.messages.pooling import Passage, param_of
 from greenroom.messages.prompts import Settings
 
@@ -16,7 +16,7 @@ Input = str | tuple[int | str, ...]  # A text, token ids, or a pair of texts.
 
 class PoolingOrder(msgspec.Struct, kw_only=True):
     model: str = ""
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncate_prompt_tokens: Truncation | None = None
     truncation_side: Literal["left", "right"] | None = None
     max_tokens_per_doc: TokenCount | None = None
     add_special_tokens: bool = True
@@ -25,7 +25,7 @@ class PoolingOrder(msgspec.Struct, kw_only=True):
     use_activation: bool | None = None
     normalize: bool | None = None  # vLLM's older names for it, for an embedding and for scores.
     activation: bool | None = None
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    cache_salt: Salt = ""
     priority: Int64 = 0
 
     def settings(self) -> Settings:

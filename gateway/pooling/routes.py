@@ -5,11 +5,11 @@ from functools import partial
 
 from aiohttp import web
 
-from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import json_response, read_json, validate
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.resume import Ticket
 from greenroom.gateway.http.route import Route
+from greenroom.gateway.order import refuse_given
 from greenroom.gateway.pooling.bodies import Body, Classify, Embeddings, Rerank, Score
 
 BODIES: dict[str, type[Body]] = {
@@ -34,8 +34,7 @@ class PoolingRoutes:
 
     async def _pool(self, schema: type[Body], request: web.Request) -> web.Response:
         document = await read_json(request)
-        for name in filter(document.get, _UNSUPPORTED):
-            raise ApiError.unsupported(f"`{name}`", name)
+        refuse_given(document, _UNSUPPORTED)
         body = validate(document, schema)
         async with self._reception.desk(body.model, *body.tasks) as desk:
             plan = desk.plan

@@ -11,7 +11,7 @@ from greenroom.gateway.http.bodies import validate
 from greenroom.gateway.http.route import Fields
 from greenroom.gateway.openai.caching import CacheOptions, Retention
 from greenroom.gateway.openai.conversation import effort_arguments
-from greenroom.gateway.order import Order, TokenCount, TopLogprobs
+from greenroom.gateway.order import Order, TokenCount, TopLogprobs, refuse_given
 from greenroom.gateway.responses.items import Id, Item, Message, Reference, turns, typed
 from greenroom.gateway.responses.tools import Toolbox, ToolChoice, ToolSpec
 from greenroom.messages.prompts import Chat, Settings, Turn
@@ -69,8 +69,7 @@ class CreateResponse(Order, kw_only=True):
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> Self:
-        if name := next(filter(document.get, _UNSUPPORTED), None):
-            raise ApiError.unsupported(f"`{name}`", name)
+        refuse_given(document, _UNSUPPORTED)
         return validate(document | {"input": typed(document.get("input"))}, cls)
 
     @property

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from greenroom.gateway.logprobs import TokenLogprobs
 from greenroom.gateway.responses.tools import Target, custom_input
 
 Json = dict[str, Any]
@@ -26,7 +27,7 @@ class Output(ABC):
         return []
 
     @abstractmethod
-    def extend(self, text: str, logprobs: list[Json]) -> list[Step]: ...
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> list[Step]: ...
 
     @abstractmethod
     def closing(self) -> list[Step]: ...
@@ -40,7 +41,7 @@ class Prose(Output):
     def opening(self) -> list[Step]:
         return [("content_part.added", {"content_index": 0, "part": self._part()})]
 
-    def extend(self, text: str, logprobs: list[Json]) -> list[Step]:
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> list[Step]:
         self._pieces.append(text)
         return [(f"{self.part_type}.delta", {"content_index": 0, "delta": text})]
 
@@ -71,13 +72,13 @@ class MessageOutput(Prose):
 
     def __init__(self, item_id: str) -> None:
         super().__init__(item_id)
-        self._logprobs: list[Json] = []
+        self._logprobs: list[TokenLogprobs] = []
 
     def item(self) -> Json:
         head = {"type": "message", "id": self.id, "status": self.status}
         return {**head, "role": "assistant", "content": self._content()}
 
-    def extend(self, text: str, logprobs: list[Json]) -> list[Step]:
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> list[Step]:
         self._logprobs += logprobs
         return [(name, {**fields, "logprobs": logprobs}) for name, fields in super().extend(text, logprobs)]
 
@@ -96,7 +97,7 @@ class CallOutput(Output):
     def item(self) -> Json:
         return {"type": "function_call", **self._head, "status": self.status, "arguments": self.text}
 
-    def extend(self, text: str, logprobs: list[Json]) -> list[Step]:
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> list[Step]:
         self._pieces.append(text)
         return [("function_call_arguments.delta", {"delta": text})]
 
@@ -110,7 +111,7 @@ class CustomCallOutput(CallOutput):
     def item(self) -> Json:
         return {"type": "custom_tool_call", **self._head, "status": self.status, "input": custom_input(self.text)}
 
-    def extend(self, text: str, logprobs: list[Json]) -> list[Step]:
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> list[Step]:
         self._pieces.append(text)
         return []
 

@@ -7,7 +7,7 @@ from itertools import count
 from greenroom.gateway.blocks import Block, ToolCall, blocks
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.resume import Ticket
-from greenroom.gateway.openai.generation import logprob_entry, spell
+from greenroom.gateway.logprobs import with_alternatives
 from greenroom.gateway.responses.body import CreateResponse
 from greenroom.gateway.responses.output import (
     CallOutput,
@@ -130,7 +130,7 @@ class Reply:
                 kind, prefix = (CustomCallOutput, "ctc") if target.custom else (CallOutput, "fc")
                 self._begin(kind(self._next_id(prefix), self.ticket.derive_id("call", 0, block.number), target))
         if text := block.arguments if isinstance(block, ToolCall) else block.text:
-            self._emit_steps(self._outputs[-1].extend(text, [_logprob(scoring) for scoring in scorings]))
+            self._emit_steps(self._outputs[-1].extend(text, list(map(with_alternatives, scorings))))
 
     def _next_id(self, prefix: str) -> str:
         return self.ticket.derive_id(prefix, len(self._outputs))
@@ -165,8 +165,3 @@ def _spelling(text: str, scorings: list[Scoring]) -> list[Scoring]:
         first -= 1
         missing_bytes -= len(scorings[first].chosen.data)
     return scorings[first:]
-
-
-def _logprob(scoring: Scoring) -> Json:
-    chosen, *top = (logprob_entry(scored, spell(scored.data)) for scored in (scoring.chosen, *scoring.top))
-    return {**chosen, "top_logprobs": top}

@@ -5,8 +5,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 from msgspec import UNSET, Struct, UnsetType
 
 from greenroom.gateway.http.route import ErrorDetail
+from greenroom.gateway.logprobs import TokenLogprobs
 from greenroom.gateway.openai.caching import Retention
-from greenroom.gateway.openai.shapes import PromptTokensDetails, TokenLogprobs
+from greenroom.gateway.openai.shapes import PromptTokensDetails
 from greenroom.gateway.responses.body import Metadata, ReasoningOptions, TextOptions
 from greenroom.gateway.responses.items import Item
 from greenroom.gateway.responses.tools import ToolChoice, ToolSpec

@@ -14,6 +14,7 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.bodies import error_document, json_response
 from greenroom.gateway.http.events import EventStream
 from greenroom.gateway.http.resume import Ticket
+from greenroom.gateway.logprobs import logprob_of
 from greenroom.gateway.speech.form import Form
 from greenroom.gateway.speech.subtitles import srt, vtt
 from greenroom.gateway.speech.window import Heard, Segment
@@ -86,8 +87,7 @@ class Reply:
         if not self._form.include:
             return {}
         scored = (word.scoring.chosen for word in words if word.scoring)
-        entries = [{"token": x.data.decode(errors="replace"), "logprob": x.logprob, "bytes": [*x.data]} for x in scored]
-        return {"logprobs": entries}
+        return {"logprobs": [logprob_of(one, one.data.decode(errors="replace")) for one in scored]}
 
     def _describe(self, number: int, segment: Segment) -> dict[str, Any]:
         data = segment.text.encode()

@@ -3,7 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from greenroom.gateway.http.route import ErrorDocument
-from greenroom.gateway.openai.shapes import Logprob
+from greenroom.gateway.logprobs import Logprob
 from greenroom.messages.speech import SpeechTask
 
 
