@@ -22,6 +22,8 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     top_p: Share | None = None
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, lt=1e38)] | None = None
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+    suppress_tokens: tuple[int, ...] = ()
 
     @property
     def eos_ids(self) -> tuple[int, ...]:

@@ -110,7 +110,7 @@ class TextEncoder:
     def _render(self, chat: Chat, messages: list[Message], tools: list[Message] | None, now_s: int) -> str:
         """A template that prints the date gets the request's, so that the prompt is the same on every attempt."""
         if not self._tokenizer.chat_template:
-            raise ChatError("This model has no chat template. Use /v1/completions.")
+            raise ChatError("This model has no chat template, so it takes a `prompt` of text and no messages.")
         arguments = chat.template_arguments or {}
         if clash := self._reserved.intersection(arguments):
             raise ChatError(f"chat_template_kwargs may not set {', '.join(sorted(clash))}.")

@@ -200,7 +200,8 @@ class JobMaker:
 
     def _stopping(self, settings: Settings, prompt_tokens: int, *, must_end: bool) -> Stopping:
         room_tokens = self._context_tokens - prompt_tokens
-        max_tokens = settings.max_tokens or room_tokens
+        usual_tokens = max(self._defaults.max_new_tokens or room_tokens, settings.min_tokens)
+        max_tokens = settings.max_tokens or min(usual_tokens, room_tokens)
         if max_tokens > room_tokens and not settings.fit_max_tokens:
             reason = f"a prompt of {prompt_tokens} leaves {room_tokens} for the answer, not {max_tokens}"
             raise Unrunnable(f"{self._context_limit}, so {reason}.", "max_tokens")
@@ -239,6 +240,8 @@ class JobMaker:
         spellings = [space + word.lstrip() for word in settings.bad_words for space in ("", " ")]
         bad_words = {tuple(self._encoder.encode(text, add_special_tokens=False)) for text in spellings}
         self._check_ids((token for word in bad_words for token in word), "bad_words")
+        if settings.allowed_token_ids is None:  # A client's own list outranks the checkpoint's.
+            bad_words |= {(token,) for token in self._defaults.suppress_tokens if 0 <= token < self._vocab_size}
         return Rules(grammar, settings.allowed_token_ids, tuple(sorted(bad_words - {()})), settings.min_tokens)
 
     def _check_length(self, length: int, unit: str, most: int, param: str) -> None:

@@ -20,7 +20,7 @@ class SamplingParams:
 
     model: str | None = None  # The name of one of the engine's `lora_modules`.
     n: int = 1
-    max_tokens: int | None = None  # None is as many as the context leaves.
+    max_tokens: int | None = None  # If the model has no default, None is as many as the context leaves.
     min_tokens: int = 0
     seed: int | None = None
     temperature: float | None = None

@@ -90,6 +90,18 @@ def test_defaults_come_from_the_checkpoint(copy):
     assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.repetition_penalty) == (0.6, 0, 0.9, 1.1)
 
 
+def test_the_checkpoints_length_and_suppressed_tokens_yield_to_a_requests_own(copy):
+    defaults = {"max_new_tokens": 20, "suppress_tokens": [7, -1, 49152], "do_sample": False}
+    (copy / "generation_config.json").write_text(json.dumps(defaults))
+    jobs = maker(copy)
+    lengths = [{}, {"max_tokens": 30}, {"min_tokens": 25}]
+    assert [job(jobs, Text("Hi"), **asked).stopping.max_tokens for asked in lengths] == [20, 30, 25]
+    assert job(jobs, TokenIds((1,) * 500)).stopping.max_tokens == 12
+    assert job(jobs, Text("Hi")).rules.bad_words == ((7,),)
+    assert job(jobs, Text("Hi"), allowed_token_ids=(7,)).rules.bad_words == ()
+    assert job(jobs, Text("Hi")).sampling.temperature == 1
+
+
 def test_an_answer_may_fill_the_context_and_no_more(smol):
     prompt = TokenIds((1,) * 500)
     assert job(smol, prompt).stopping.max_tokens == 12

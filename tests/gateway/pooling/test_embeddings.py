@@ -138,6 +138,7 @@ def test_a_score_is_the_cosine(post, reference):
 
 
 def test_other_routes_and_models_are_refused(post):
+    assert "takes a `prompt`" in post("/tokenize", 400, messages=[{"role": "user", "content": "Hi"}])["message"]
     assert "makes embeddings" in post("/classify", 400, input="Hi")["message"]
     assert "makes embeddings" in post("/v1/completions", 400, prompt="Hi")["message"]
     assert post("/v1/embeddings", 404, input="Hi", model="another")["code"] == "model_not_found"
