@@ -2,6 +2,9 @@
 
 import msgspec
 
+# All that msgspec raises for bytes that it can't decode, as JSON or as msgpack.
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     """Part of a message. Fields go by name, so that the debug commands can read any version."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from greenroom.messages.base import Message, Value
+from greenroom.messages.base import UNREADABLE, Message, Value
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 24)]
 _ENDPOINT = re.compile(r"tcp://(\*|[\w.-]+|\[[0-9a-f:]+\]):(\d{1,5})", re.ASCII | re.IGNORECASE)
@@ -89,7 +89,7 @@ def parse_kv_events(config: str | Mapping[str, Any]) -> KvEventsConfig:
         parsed = msgspec.convert(msgspec.json.decode(config) if isinstance(config, str) else config, KvEventsConfig)
     except msgspec.ValidationError as error:
         raise ValueError(str(error).replace("$.", "").replace("`", "")) from None
-    except (msgspec.DecodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise ValueError(f"it isn't JSON: {error}") from None
     parsed.endpoints(0)
     return parsed

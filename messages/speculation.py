@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta
 
-from greenroom.messages.base import Value
+from greenroom.messages.base import UNREADABLE, Value
 from greenroom.messages.model import Quantization
 
 Method = Literal["none", "ngram", "draft_model", "eagle3", "mtp"]
@@ -52,7 +52,7 @@ def parse_speculation(config: str | Mapping[str, Any]) -> Speculation:
     """Raises a `ValueError` that names the cause."""
     try:
         fields = msgspec.json.decode(config) if isinstance(config, str) else config
-    except (msgspec.DecodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise ValueError(f"it isn't JSON: {error}") from None
     if not isinstance(fields, Mapping):
         raise ValueError('it must be a JSON object, such as {"method": "ngram"}')

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from greenroom.messages.base import UNREADABLE
 from greenroom.models.config import decode_options
 from greenroom.models.errors import ModelError
 
@@ -53,7 +54,7 @@ def read_processor_template(folder: Path) -> str | None:
     path = folder / "chat_template.json"
     try:
         return msgspec.json.decode(path.read_bytes(), type=_ProcessorTemplate).chat_template if path.is_file() else None
-    except (OSError, msgspec.DecodeError, UnicodeError) as error:
+    except (OSError, *UNREADABLE) as error:
         raise ModelError(f"can't read {path}: {error}") from error
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from greenroom.messages.base import UNREADABLE
 from greenroom.models.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
@@ -66,7 +67,7 @@ def list_files(folder: Path) -> list[Path]:
         raise ModelError(f"{folder} has no safetensors weights: neither {SINGLE_FILE} nor {INDEX_FILE}")
     try:
         index = msgspec.json.decode((folder / INDEX_FILE).read_bytes(), type=_Index)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except UNREADABLE as error:
         raise ModelError(f"{folder / INDEX_FILE} is corrupt: {error}") from None
     return [folder / name for name in sorted(set(index.weight_map.values()))]
 
@@ -84,7 +85,7 @@ def read_header(path: Path) -> dict[str, Entry]:
             header = msgspec.json.decode(file.read(header_bytes), type=dict[str, object])
             header.pop("__metadata__", None)
             entries = msgspec.convert(header, dict[str, _HeaderEntry])
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except UNREADABLE as error:
             raise ModelError(f"{path} is corrupt: {error}") from None
 
     tensors, end = {}, 0

@@ -6,6 +6,7 @@ from typing import Self
 import msgspec
 
 from greenroom.kernels.memfd import create_memfd
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.layout import Rank
 from greenroom.messages.model import ModelInfo
 from greenroom.models.errors import ModelError
@@ -34,5 +35,5 @@ class Manifest(msgspec.Struct, frozen=True):
     def read(cls, fd: int) -> Self:
         try:
             return msgspec.msgpack.decode(os.pread(fd, os.fstat(fd).st_size, 0), type=cls)
-        except msgspec.DecodeError as error:
+        except UNREADABLE as error:
             raise ModelError(f"the arena was written by another version of Greenroom: {error}") from None

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import msgspec
 from jinja2 import TemplateSyntaxError
 
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.media import MediaKind
 from greenroom.messages.prompts import Call, Chat, Turn, media_of
 from greenroom.models.dialects import Dialect
@@ -172,7 +173,7 @@ def _message(turn: Turn, media_numbers: Iterator[int]) -> Message:
 def _tool_call(call: Call) -> dict[str, Any]:
     try:
         arguments = msgspec.json.decode(call.arguments or "{}")
-    except (msgspec.DecodeError, RecursionError):
+    except UNREADABLE:
         arguments = None
     function = {"name": call.name, "arguments": arguments if isinstance(arguments, dict) else call.arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -11,6 +11,7 @@ import msgspec
 
 from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.store import Files, Store, Table
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.config import Options
 from greenroom.models.errors import ModelError
 from greenroom.models.hub import ADAPTER_FILES
@@ -69,7 +70,7 @@ def _read_module(word: str) -> Module:
     if word.lstrip().startswith("{"):
         try:
             module = msgspec.json.decode(word, type=Module)
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except UNREADABLE as error:
             raise ModelError(f"--lora-modules {word}: {error}") from error
     else:
         name, _, path = word.partition("=")

@@ -8,9 +8,8 @@ from contextlib import suppress
 from typing import Self
 
 import anyio
-import msgspec
 
-from greenroom.messages.base import Message
+from greenroom.messages.base import UNREADABLE, Message
 from greenroom.messages.control import Refused
 from greenroom.messages.wire import decode_message, encode
 
@@ -52,7 +51,7 @@ class Link:
             os.set_inheritable(fd, False)
         try:
             return (decode_message(data) if data else None), fds
-        except msgspec.DecodeError as error:
+        except UNREADABLE as error:
             return Refused(f"the other side speaks another message version ({error})"), fds
 
     async def receive(self) -> Message | None:

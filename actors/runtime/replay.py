@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import Core, import_core
 from greenroom.actors.runtime.journal import Header, JournalError, Received, Sent, decode_record, read_records, segments
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.cast import Actor
 from greenroom.messages.wire import MESSAGE_VERSION, CoreMessage, encode
 
@@ -71,5 +72,5 @@ def _typed_records(path: Path) -> Iterator[Header | Received | Sent]:
                     f"{path} has messages of version {version}; this Greenroom replays {MESSAGE_VERSION}"
                 )
             yield decode_record(record)
-        except msgspec.DecodeError as error:
+        except UNREADABLE as error:
             raise JournalError(f"{path} has a record that can't be read: {error}") from error

@@ -11,6 +11,7 @@ from greenroom.gateway.anthropic.conversation import HOUR_S
 from greenroom.gateway.anthropic.signatures import sign
 from greenroom.gateway.blocks import Block, ToolCall, blocks
 from greenroom.gateway.http.resume import Ticket
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.requests import Delta, Job
 from greenroom.messages.structure import Content, Thought
 
@@ -138,5 +139,5 @@ def _input(arguments: str) -> dict[str, Any]:
     """It has to be an object, even if the model was cut off or wrote something else."""
     try:
         return msgspec.json.decode(arguments, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
+    except UNREADABLE:
         return {}

@@ -14,6 +14,7 @@ import msgspec
 
 from greenroom.gateway.batch.source import Line, Source
 from greenroom.gateway.cli.errors import CommandError
+from greenroom.messages.base import UNREADABLE
 
 FORMAT_VERSION = 1
 
@@ -92,7 +93,7 @@ class Results:
             if version != FORMAT_VERSION:
                 raise CommandError(f"{self._path} has format version {version}, not {FORMAT_VERSION}. {_ELSEWHERE}")
             row = msgspec.json.decode(data, type=Row)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             reason = f"{self._path} exists, and its line {number} is not a row that `greenroom batch` wrote"
             raise CommandError(f"{reason}. {_ELSEWHERE}") from None
         if line is None or row.id != _row_id(line):
@@ -156,6 +157,6 @@ def _is_torn(data: bytes, line: Line) -> bool:
         return False
     try:
         msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeError):
+    except UNREADABLE:
         return True
     return False

@@ -10,6 +10,7 @@ import typer
 from msgspec import inspect as types
 
 from greenroom.gateway.cli.errors import CommandError
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.config import Options
 from greenroom.messages.kv_events import parse_kv_events
 from greenroom.messages.speculation import parse_speculation
@@ -114,7 +115,7 @@ def spread(words: Sequence[str]) -> list[str]:
     for word in words:
         try:
             items += msgspec.json.decode(word, type=list[str])
-        except msgspec.DecodeError:
+        except UNREADABLE:
             items.append(word)
     return items
 

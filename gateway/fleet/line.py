@@ -7,8 +7,7 @@ hears from us however much there is to send.
 from collections import deque
 from collections.abc import Callable, Sequence
 
-import msgspec
-
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.requests import Delta, Encoded, Failed
 from greenroom.messages.sessions import Frame, Letter, Packet
 from greenroom.messages.wire import decode_letters, encode
@@ -106,7 +105,7 @@ class Line:
         data, self._beginning = self._beginning, bytearray()
         try:
             return decode_letters(data)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except UNREADABLE as error:
             self.fault = f"a message couldn't be read, so the two ends have different releases ({error})"
             return []
 

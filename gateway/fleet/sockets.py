@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
-import msgspec
 import zmq
 
 from greenroom.actors.runtime.keyed import adopt_listener, keyed_client, keyed_server
 from greenroom.gateway.fleet.line import FRAME_BYTES, WINDOW_FRAMES
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.sessions import Packet
 from greenroom.messages.wire import decode_packet, encode
 
@@ -121,6 +121,6 @@ def connect(failed: "asyncio.Future[None]", address: str, take: Callable[[Packet
 def _decode(data: bytes) -> Packet | None:
     try:
         packet: Packet = decode_packet(data)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except UNREADABLE:
         return None
     return packet

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -75,6 +76,7 @@ class HttpServer:
 
     async def run(self) -> None:
         logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # It would quote the bytes of a malformed request.
+        warnings.filterwarnings("ignore", module="aiohttp.multipart")  # And so would these, and keep each for good.
         runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=_LAST_WORDS_S)
         await runner.setup()
         assert runner.server

@@ -7,6 +7,7 @@ import msgspec
 
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.tools import ToolName, toolset
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.structure import Tool, Toolset
 
 _CALLABLE = ("function", "custom")
@@ -107,7 +108,7 @@ def custom_input(arguments: str) -> str:
     """Arguments that were cut off are passed on as they are."""
     try:
         return msgspec.json.decode(arguments, type=dict[str, str])["input"]
-    except (msgspec.DecodeError, KeyError):
+    except (KeyError, *UNREADABLE):
         return arguments
 
 

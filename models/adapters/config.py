@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from greenroom.messages.base import UNREADABLE
 from greenroom.models.errors import AdapterError
 
 CONFIG_FILE = "adapter_config.json"
@@ -62,7 +63,7 @@ def read_config(folder: Path) -> LoraConfig:
         config = msgspec.convert(options, LoraConfig)
     except OSError as error:
         raise AdapterError(f"can't read the adapter's {CONFIG_FILE}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise AdapterError(f"{CONFIG_FILE} is not valid: {error}") from None
     start = config.init_lora_weights
     if isinstance(start, str) and start.lower() not in _STARTS_THAT_KEEP_THE_BASE:

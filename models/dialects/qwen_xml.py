@@ -64,7 +64,10 @@ class QwenXml(MarkedFormat):
             out.content.write(name if opener == OPEN else opener + name)
             return
         out.call(name)
-        yield from _read_parameters(scanner, out, tools.get(name, Tool(name)).parameters or {})
+        stray: list[str] = []  # Words between the parameters wait, since no protocol can go back to a call.
+        yield from _read_parameters(scanner, out, stray.append, tools.get(name, Tool(name)).parameters or {})
+        out.content.write("".join(stray))
+        out.content.markup()
         yield from scanner.run()
         yield from scanner.expect(CLOSE)
 
@@ -83,32 +86,30 @@ def _as_mapping(arguments: Any) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {"arguments": arguments} if arguments else {}
 
 
-def _read_parameters(scanner: Scanner, out: Transcript, schema: dict[str, Any]) -> Parse[None]:
+def _read_parameters(scanner: Scanner, out: Transcript, stray: Sink, schema: dict[str, Any]) -> Parse[None]:
     out.arguments("{")
     comma = ""
     while True:
         yield from scanner.run()
-        marker = (yield from scanner.expect(*_AFTER_VALUE)) or (
-            yield from scanner.until(_AFTER_VALUE, out.content.write)
-        )
+        marker = (yield from scanner.expect(*_AFTER_VALUE)) or (yield from scanner.until(_AFTER_VALUE, stray))
         if marker == PARAMETER:
             key = yield from scanner.run(_KEY)
             yield from scanner.accept(">")
             yield from scanner.accept("\n")
             out.arguments(f"{comma}{quoted(key)}: ")
-            marker, comma = (yield from _read_value(scanner, out, shape_of(schema, key))), ", "
+            marker, comma = (yield from _read_value(scanner, out, stray, shape_of(schema, key))), ", "
         if marker != END_PARAMETER:
             out.arguments("}" if marker else "")
             return
 
 
-def _read_value(scanner: Scanner, out: Transcript, shape: Shape) -> Parse[str | None]:
+def _read_value(scanner: Scanner, out: Transcript, stray: Sink, shape: Shape) -> Parse[str | None]:
     """Streams a value whose first character settles its type, and holds any other until its end."""
     initial = yield from scanner.peek()
     others = {kind for kind in shape.kinds - {"string"} if initial in _INITIALS[kind]}
     if "string" not in shape.kinds and others & {"object", "array"}:
         yield from copy_value(scanner, out.arguments, (END_PARAMETER, *_AFTER_VALUE))
-        return (yield from _read_text(scanner, out.content.write))
+        return (yield from _read_text(scanner, stray))
     if "string" in shape.kinds and not others and (shape.is_bare or initial != '"'):
         out.arguments('"')
         marker = yield from _read_text(scanner, lambda text: out.arguments(quoted(text)[1:-1]))

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from greenroom.messages.base import UNREADABLE
 from greenroom.models.errors import ModelError
 
 T = TypeVar("T")
@@ -26,5 +27,5 @@ def read_settings(folder: Path, kind: type[T], part: str = "image_processor") ->
 def _read(path: Path) -> dict[str, Any]:
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, Any]) if path.exists() else {}
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, *UNREADABLE) as error:
         raise ModelError(f"can't read {path}: {error}") from None

@@ -203,5 +203,7 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, spanish, subtests)
         with subtests.test(word=word), cheaply(bystander):
             reply = call(bystander, PATH, body, MULTIPART)
             assert reply.status == 400 and word in reply.json["error"]["message"], reply.text
+    assert call(bystander, PATH, form(('x"; a private matter', b"y")), MULTIPART).status == 400
+    assert "a private matter" not in bystander.log
     assert "multipart/form-data" in call(bystander, PATH, {"file": "a.wav"}).json["error"]["message"]
     assert call(bystander, PATH, with_audio(model="other"), MULTIPART).status == 404

@@ -17,6 +17,7 @@ from greenroom.actors.kv_manager.ferry.transport import KvTransport, Parcel
 from greenroom.actors.kv_manager.tree import page_identity
 from greenroom.actors.runtime.core import Submit
 from greenroom.actors.runtime.mover import Frames
+from greenroom.messages.base import UNREADABLE
 from greenroom.messages.config import KvTransportName, Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.handoff import Ask, Borrow, Fetch, Fetched, Lent, Manifest, Moored, Question, Returned
@@ -65,7 +66,7 @@ class Ferry:
             with anyio.fail_after(_patience_s(order.ask)):
                 async with turns:
                     fetched = await self._fetch(order)
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, *UNREADABLE) as error:
             cause = "it took too long" if isinstance(error, TimeoutError) else str(error)
             log.warning("pages could not be fetched, and will be computed", cause=cause)
             fetched = Fetched(order.ticket, failed=True)
@@ -109,7 +110,7 @@ class Ferry:
         """Returns None unless it is of pages like this cast's."""
         try:
             question = msgspec.msgpack.decode(data, type=Question)
-        except msgspec.DecodeError:
+        except UNREADABLE:
             return None
         groups = len(self._plan.model.cache_groups)
         fits = question.identity == self._identity and all(key and key[-1] < groups for key in question.ask.keys)

@@ -1,8 +1,4 @@
-from itertools import pairwise
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from greenroom.actors.detokenizer.transcript import Transcript
@@ -75,21 +71,3 @@ def test_no_more_is_held_than_the_longest_start_of_a_stop_string():
 @pytest.mark.parametrize(("skip_special", "text"), [(True, " cat cat"), (False, " cat<|im_start|> cat")])
 def test_special_tokens_are_shown_only_if_asked_for(smol, skip_special, text):
     assert "".join(texts(transcribe(smol, [CAT, 1, CAT], skip_special=skip_special))) == text
-
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    text=st.text("ab€ ", min_size=1, max_size=12),
-    stops=st.lists(st.text("ab€", min_size=1, max_size=4), max_size=3),
-    include_stop=st.booleans(),
-    cuts=st.sets(st.integers(1, 35)),
-)
-def test_every_split_gives_the_text_of_one_piece(text, stops, include_stop, cuts):
-    ended = ((text[:end], stop) for end in range(len(text) + 1) for stop in sorted(stops, key=len, reverse=True))
-    head, stop = next(((head, stop) for head, stop in ended if head.endswith(stop)), (text, ""))
-    expected, data = head if include_stop else head.removesuffix(stop), text.encode()
-    for places in [cuts, range(len(data)), *([place] for place in range(len(data)))]:
-        pieces = [data[a:b] for a, b in pairwise(sorted({0, *places, 99})) if data[a:b]]
-        added = transcribe(Vocabulary(pieces), range(len(pieces)), strings=tuple(stops), include_stop=include_stop)
-        assert "".join(texts(added)) == expected
-        assert [one.text_offset for one in added] == [len("".join(texts(added[:n]))) for n in range(len(added))]

@@ -1,5 +1,6 @@
 """A chat template in each family's shape, with the family's demands on a history, and a way to read answers."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from greenroom.messages.structure import CallArguments, CallStart, Content, Thought, Tool, Toolset
@@ -93,7 +94,7 @@ def reading_of(name, *, thinks=False, prompt=None, constraint=None, tools=(ADD, 
 
 def join(pieces):
     content, thought, calls = "", "", []
-    for piece in pieces:
+    for before, piece in pairwise([None, *pieces]):
         match piece:
             case Content(text):
                 content += text
@@ -104,6 +105,7 @@ def join(pieces):
                 calls.append((text, ""))
             case CallArguments(index, text):
                 assert index == len(calls) - 1
+                assert isinstance(before, CallStart | CallArguments), "no protocol can go back to a call"
                 calls[-1] = (calls[-1][0], calls[-1][1] + text)
         assert text
     return Answer(content, tuple(calls), thought)

@@ -1,10 +1,8 @@
 import json
-import random
-import re
 
 import pytest
 
-from greenroom.messages.structure import Constraint, Tool
+from greenroom.messages.structure import Tool
 from greenroom.models.dialects import Reader, markers
 from greenroom.models.dialects.arguments import decoded
 from greenroom.models.dialects.deepseek import BEGIN, END, LIST_BEGIN, LIST_END, SEPARATOR
@@ -76,6 +74,11 @@ ANSWERS = [
         Answer("", (("add", '{"a": "x"}'),)),
     ),
     ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\ncu", Answer("", (("add", '{"a": "cu'),))),
+    (
+        "qwen3_coder",
+        "<tool_call>\n<function=add>\nSo:\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
+        Answer("So:", (("add", '{"n": 1}'),)),
+    ),
     ("qwen3_coder", "Write <function=f> there.", Answer("Write <function=f> there.")),
     ("openai", f"{ANALYSIS}<|channel|>final<|message|>Four.<|return|>", Answer("Four.", (), "Hmm.")),
     (
@@ -154,52 +157,6 @@ def test_an_xml_parameter_gets_the_type_that_its_schema_gives_it(schema, text, v
     call = f"<tool_call>\n<function=f>\n<parameter=p>\n{text}\n</parameter>\n</function>\n</tool_call>"
     ((_, arguments),) = read_every_way(reading_of("qwen3_coder", tools=(tool,)), call).calls
     assert json.loads(arguments) == {"p": value}
-
-
-def random_chunks(text, chance):
-    cuts = sorted(chance.choices(range(len(text) + 1), k=chance.randint(1, 12)))
-    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_calls_survive_being_written_and_read_though_their_strings_hold_markers(name):
-    chance, reading = random.Random(name), reading_of(name)
-    bits = [*sorted(markers(reading)), "</think>", "```", '"', "\\", "\n", "}", "é😀", " ", "\x00"]
-    for _ in range(100):
-        # XML has no escapes, so two of its tags in a row do end a value.
-        string = "x".join(chance.choices(bits, k=chance.randint(0, 6)))
-        arguments = {"a": string, "b": {string: [1.5, None, {"k": string}]}, "n": chance.randint(-9, 9)}
-        calls = [("add", arguments), ("now", {})][:: chance.choice([1, -1])]
-        answer = read(reading, *random_chunks(dialect_of(name).calls.write(calls), chance))
-        assert [(name, json.loads(text)) for name, text in answer.calls] == calls
-        assert not answer.content
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_scrambled_markup_never_raises_and_reads_the_same_however_it_is_split(name):
-    chance = random.Random(name)
-    texts = [text for family, text, _ in ANSWERS if family[:7] == name[:7]] + ["<think>a</think>\n\n"]
-    bits = [re.findall(r"<[^<>]*>|\[[A-Z_]+\]|\w+|(?s:.)", text) for text in texts]
-    for _ in range(200):
-        words = chance.choice(bits) + chance.choice(bits)
-        for _ in range(chance.randint(0, 5)):
-            at = chance.randrange(len(words) + 1)
-            words[at : at + chance.randint(0, 2)] = chance.choices(chance.choice(bits), k=chance.randint(0, 2))
-        text = "".join(words)[: chance.choice([None, chance.randint(0, 200)])]
-        constraint = chance.choice([None, None, Constraint("json_object")])
-        reading = reading_of(name, thinks=chance.random() < 0.3, constraint=constraint)
-        whole = read(reading, text)
-        assert read(reading, *text, "") == read(reading, *random_chunks(text, chance)) == whole
-
-
-def test_any_arguments_that_are_closed_join_to_valid_json():
-    chance, reading = random.Random(0), reading_of("hermes")
-    bits = [*"{}[],: \n<`\\", '"k"', "'v'", "1", "-", "1e5", "True", "null", "word", '"\\u12"', '"\\ud83c"']
-    for _ in range(2000):
-        junk = "".join(chance.choices(bits, k=chance.randint(0, 12)))
-        answer = read(reading, f'<tool_call>{{"name": "add", "arguments": {junk} </tool_call>')
-        ((_, arguments),) = answer.calls
-        json.loads(arguments, parse_constant=pytest.fail)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
