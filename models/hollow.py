@@ -1,13 +1,16 @@
 """A hub model with the headers of its weights and holes for the rest: enough to size it, with no long download."""
 
 import json
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from greenroom.models.errors import ModelError
 from greenroom.models.headers import INDEX_FILE, LENGTH_BYTES, list_files
 from greenroom.models.hub import WEIGHT_FILES, find_model
+
+_MOST_INDEX_BYTES = 8 << 20  # A million inputs.
 
 
 class Hollow(NamedTuple):
@@ -47,14 +50,22 @@ def _add_headers(model: str, commit: str, folder: Path) -> int:
             (folder / name).symlink_to(str(hub.hf_hub_download(model, name, revision=commit)))
             continue
         tensors = hub.parse_safetensors_file_metadata(model, name, revision=commit).tensors
-        entries = {
+        header = {
             key: {"dtype": x.dtype, "shape": x.shape, "data_offsets": x.data_offsets} for key, x in tensors.items()
         }
-        header = json.dumps(entries).encode()
-        with _place(folder, Path(name)).open("xb") as file:
-            file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
-            total_bytes += file.truncate(file.tell() + max((x.data_offsets[1] for x in tensors.values()), default=0))
+        total_bytes += write_hollow(_place(folder, Path(name)), header)
     return total_bytes
+
+
+def write_hollow(path: Path, header: Mapping[str, Any]) -> int:
+    """Returns the file's size. A g_idx is read while sizing, so it is filled with -1, which is no reordering."""
+    text, places = json.dumps(header).encode(), {name: entry["data_offsets"] for name, entry in header.items()}
+    with path.open("xb") as file:
+        data_start = file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+        for start, stop in (place for name, place in places.items() if name.endswith("g_idx")):
+            file.seek(data_start + start)
+            file.write(b"\xff" * min(stop - start, _MOST_INDEX_BYTES))
+        return file.truncate(data_start + max((stop for _, stop in places.values()), default=0))
 
 
 def _place(folder: Path, name: Path) -> Path:
