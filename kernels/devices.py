@@ -26,7 +26,7 @@ def open_device(choice: Choice = "cpu") -> Device:
     if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
         return Cpu()
     if not find_spec("triton"):
-        raise ValueError("a GPU needs Triton: pip install 'greenroom[gpu]', or use --device cpu")
+        raise ValueError("a GPU needs Triton: use --device cpu, or in Greenroom's clone, pip install '.[gpu]'")
     from greenroom.kernels.gpu.device import Gpu
     from greenroom.kernels.triton.chips import INTERPRETED
 

@@ -104,7 +104,7 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
     if plot and plot.suffix.lower() not in _PICTURES:
         raise CommandError(f"--plot must end in one of {', '.join(_PICTURES)}")
     if plot and not find_spec("matplotlib"):
-        raise CommandError("--plot needs matplotlib: pip install 'greenroom[bench]'")
+        raise CommandError("--plot needs matplotlib: in Greenroom's clone, pip install '.[bench]'")
 
 
 def _save(report: Report, json: Path | None, plot: Path | None) -> None:

@@ -107,7 +107,7 @@ def _extras(server: Options) -> Iterator[Line]:
     missing = [name for name in EXTRAS if name not in installed]
     yield Line("extras", (", ".join(installed) or "none") + f". Not installed: {', '.join(missing)}" * bool(missing))
     if server.ray_address and "ray" in missing:
-        yield error("--ray-address needs Ray: pip install 'greenroom[ray]'")
+        yield error("--ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'")
     try:
         choose_parts(server)
     except StartError as refusal:

@@ -47,6 +47,8 @@ def choose_parts(options: Options) -> Callable[[], Parts]:
         exporter = import_module(f"opentelemetry.exporter.otlp.proto.{package}.trace_exporter").OTLPSpanExporter
         from greenroom.gateway.tracing.parts import TracedParts
     except ImportError as error:
-        raise StartError("--otlp-traces-endpoint needs OpenTelemetry: pip install 'greenroom[tracing]'") from error
+        raise StartError(
+            "--otlp-traces-endpoint needs OpenTelemetry: in Greenroom's clone, pip install '.[tracing]'"
+        ) from error
     security = {"insecure": not endpoint.startswith("https:")} if protocol == "grpc" else {}
     return lambda: TracedParts(exporter(endpoint=endpoint, **security))

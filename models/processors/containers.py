@@ -27,7 +27,7 @@ def open_stream(path: Path, kind: Literal["video", "audio"]) -> Iterator[tuple["
     try:
         import av
     except ImportError:
-        raise MediaError(f"Reading {kind} needs PyAV: pip install 'greenroom[{kind}]'.") from None
+        raise MediaError(f"Reading {kind} needs PyAV: in Greenroom's clone, pip install '.[{kind}]'.") from None
 
     if not path.stat().st_size:
         raise MediaError(f"The {kind} file is empty.")

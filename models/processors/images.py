@@ -44,7 +44,7 @@ def read_image(path: Path) -> "Image":
     try:
         from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
     except ImportError:
-        raise MediaError("Reading images needs Pillow: pip install 'greenroom[images]'.") from None
+        raise MediaError("Reading images needs Pillow: in Greenroom's clone, pip install '.[images]'.") from None
 
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # An editor's history can pass the usual 1 MB.
     with path.open("rb") as file:

@@ -104,7 +104,7 @@ def _upright(frame: "VideoFrame", pose: _Pose) -> "Image":
     try:
         from PIL import Image
     except ImportError:
-        raise MediaError("Reading video needs Pillow: pip install 'greenroom[video]'.") from None
+        raise MediaError("Reading video needs Pillow: in Greenroom's clone, pip install '.[video]'.") from None
 
     pixels = frame.reformat(format="rgb24", threads=1).to_ndarray()
     return Image.fromarray((pixels.swapaxes(0, 1) if pose.swapped else pixels)[:: pose.down, :: pose.across])

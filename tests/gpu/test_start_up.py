@@ -97,7 +97,7 @@ def test_a_missing_gpu_or_triton_is_named(monkeypatch):
     with pytest.raises(ModelError, match="--device cuda needs a GPU, but torch"):
         find_device("cuda")
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ModelError, match=r"needs Triton: pip install 'greenroom\[gpu\]'"):
+    with pytest.raises(ModelError, match=r"needs Triton: .* pip install '\.\[gpu\]'"):
         find_device("cuda")
 
 

@@ -31,7 +31,7 @@ _LOST = "this gateway has lost touch with Ray's head"
 class RayPlacer:
     def __init__(self, address: str, models: Sequence[Options]) -> None:
         if not importlib.util.find_spec("ray"):
-            raise StartError("--ray-address needs Ray: pip install 'greenroom[ray]'")
+            raise StartError("--ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'")
         self._models = {options.name: options for options in models}
         self._enlist = Enlist(
             address, tuple(map(_with_its_template, models)), str(Path.cwd()), operators_key(models[0])

@@ -183,4 +183,4 @@ def test_without_ray_the_server_imports_and_says_what_to_install():
     code = "import sys; sys.modules['ray'] = None; from greenroom.gateway.cli.app import main; main()"
     command = [sys.executable, "-P", "-c", code, "serve", "--ray-address", "127.0.0.1:1"]
     ended = subprocess.run(command, capture_output=True, text=True)
-    assert ended.stderr == "error: --ray-address needs Ray: pip install 'greenroom[ray]'\n"
+    assert ended.stderr == "error: --ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'\n"

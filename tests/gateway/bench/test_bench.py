@@ -131,7 +131,7 @@ def test_the_figures_follow_from_the_arrival_times():
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (["--plot", "plot.png"], "pip install 'greenroom[bench]'"),
+        (["--plot", "plot.png"], "pip install '.[bench]'"),
         (["--plot", "plot.doc"], ".png"),
         (["--json", "gone/report.json"], "can't write"),
         (["--only", "singel"], "single, batch"),

@@ -253,5 +253,5 @@ def test_without_pillow_an_image_names_the_extra_and_text_works(folder, tmp_path
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['PIL'] = None")
     with serve(folder, *ONE_THREAD, "--served-model-name", "tiny", env={"PYTHONPATH": str(tmp_path)}) as server:
         reply = call(server, CHAT, {"messages": user_says(RED)})
-        assert reply.status == 400 and "pip install 'greenroom[images]'" in reply.text
+        assert reply.status == 400 and "pip install '.[images]'" in reply.text
         assert chat(server, user_says("Hi"))[0]

@@ -98,4 +98,4 @@ def test_a_gateway_needs_the_extra_only_to_trace():
         choose_parts(Options(otlp_traces_endpoint="127.0.0.1:1"))
     """
     ended = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
-    assert ended.stderr.endswith("needs OpenTelemetry: pip install 'greenroom[tracing]'\n")
+    assert ended.stderr.endswith("needs OpenTelemetry: in Greenroom's clone, pip install '.[tracing]'\n")
