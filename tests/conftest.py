@@ -12,6 +12,7 @@ if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/kfd")):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads would spin on the other worker's core.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Or a test's collector would act in each later fork.
 pytest.register_assert_rewrite("tests.servers", "tests.chaos.workload")
 
 from tests.checkpoints import real_checkpoint, tiny_checkpoint  # noqa: E402

@@ -115,7 +115,7 @@ class TracedBooth(Booth):
         self._trails = trails
 
     def deliver(self, message: CoreMessage) -> None:
-        replica = self._replica
+        replica = self.replica
         if isinstance(message, Sighting):
             if message.id in replica.running and (trail := self._trails.get(message.id)):
                 trail.sight(message, replica.number)
@@ -125,7 +125,7 @@ class TracedBooth(Booth):
         super().deliver(message)
 
     def _note_restarts(self, roster: Roster) -> None:
-        replica = self._replica
+        replica = self.replica
         known = {(member.actor, member.epoch) for member in replica.roster.members}
         spans = {trail.parent for one in replica.running | replica.encoding if (trail := self._trails.get(one))}
         for member in roster.members:
