@@ -5,6 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from greenroom.messages.media import Span, spans_within, unsplit
 from greenroom.messages.model import PAGE_TOKENS, CacheKind, first_visible, pages_for
 from greenroom.messages.sampling import MAX_TOP_LOGPROBS, Logprobs, Sampling
@@ -19,6 +22,11 @@ ALL_RULED_OUT = -2
 PICKED = -3
 NO_SEAT = -1
 NO_ADAPTER = -1
+
+
+def biases_of(sampling: Sampling) -> NDArray[np.float64]:
+    """A view with two rows: the token ids, and their biases."""
+    return np.frombuffer(sampling.logit_bias, np.float64).reshape(2, -1)
 
 
 class Draft(NamedTuple):
@@ -239,7 +247,9 @@ class StepLimits:
     def _check_sampling(self, chunk: Chunk, sampling: Sampling) -> None:
         if not _in_range(sampling):
             raise ValueError(f"a setting is out of range in {sampling}")
-        _check_range("biased token", [token for token, _ in sampling.logit_bias], self.vocab_size)
+        if sampling.logit_bias:
+            tokens = biases_of(sampling)[0]
+            _check_range("biased token", (int(tokens.min()), int(tokens.max())), self.vocab_size)
         _check_range("banned token", chunk.banned, self.vocab_size)
         _check_range("counted token", chunk.counts or (), self.vocab_size)
         if not 0 <= chunk.rivals < self.vocab_size:
@@ -264,5 +274,5 @@ def _in_range(sampling: Sampling) -> bool:
         and 0 < sampling.repetition_penalty < math.inf
         and math.isfinite(sampling.frequency_penalty)
         and math.isfinite(sampling.presence_penalty)
-        and all(math.isfinite(bias) for _, bias in sampling.logit_bias)
+        and (not sampling.logit_bias or bool(np.isfinite(biases_of(sampling)).all()))
     )

@@ -1,5 +1,8 @@
 """How a token is chosen, and what is reported about it."""
 
+from array import array
+from collections.abc import Mapping
+
 from greenroom.messages.base import Value
 
 MAX_TOP_LOGPROBS = 20
@@ -18,7 +21,12 @@ class Sampling(Value, frozen=True):
     repetition_penalty: float = 1.0  # Divides the positive logits of tokens seen so far, and multiplies the negative.
     frequency_penalty: float = 0.0  # Taken from a token's logit for each time that it is in the output.
     presence_penalty: float = 0.0  # Taken once from the logit of each token in the output.
-    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, what is added to its logit)
+    logit_bias: bytes = b""  # From `pack_biases`.
+
+
+def pack_biases(biases: Mapping[int, float]) -> bytes:
+    """Doubles: the token ids, and then what is added to each one's logit. Every step hands them to the kernels so."""
+    return array("d", [*biases, *biases.values()]).tobytes()
 
 
 class Logprobs(Value, frozen=True):

@@ -19,7 +19,7 @@ from greenroom.messages.media import Span
 from greenroom.messages.pages import Mark
 from greenroom.messages.prompts import Canary, Chat, Settings, Text, TokenIds
 from greenroom.messages.requests import Encoded, Job, Request, Spelling, Stopping
-from greenroom.messages.sampling import Sampling
+from greenroom.messages.sampling import Sampling, pack_biases
 from greenroom.messages.steps import Grammar, Rules
 from greenroom.messages.structure import Reading
 from greenroom.models.dialects import Dialect
@@ -231,7 +231,7 @@ class JobMaker:
             repetition_penalty=_first(asked.repetition_penalty, defaults.repetition_penalty, otherwise=1.0),
             frequency_penalty=asked.frequency_penalty,
             presence_penalty=asked.presence_penalty,
-            logit_bias=asked.logit_bias,
+            logit_bias=pack_biases(dict(asked.logit_bias)),
         )
 
     def _rules(self, settings: Settings, grammar: Grammar | None) -> Rules:

@@ -112,7 +112,7 @@ class Edits:
     def __init__(
         self,
         allowed: bytes | None,
-        bias: Sequence[tuple[int, float]],
+        biases: bytes,
         banned: Sequence[int],
         counts: Sequence[tuple[int, int]],
         repetition_penalty: float,

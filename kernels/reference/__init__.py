@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.operations import Activation
-from greenroom.kernels.step import Chunk
+from greenroom.kernels.step import Chunk, biases_of
 from greenroom.messages.media import Span
 from greenroom.messages.model import AttentionKind, first_visible
 from greenroom.messages.sampling import Sampling
@@ -111,8 +111,8 @@ def edit_logits(logits: Tensor, chunk: Chunk, sampling: Sampling) -> Tensor:
     if chunk.allowed is not None:
         mask = int.from_bytes(chunk.allowed, "little")
         logits[[token for token in range(len(logits)) if not mask >> token & 1]] = -torch.inf
-    for token, bias in sampling.logit_bias:
-        logits[token] += bias
+    for token, bias in biases_of(sampling).T.tolist():
+        logits[int(token)] += bias
     logits[list(chunk.banned)] = -torch.inf
     for token, count in (chunk.counts or {}).items():
         logits[token] *= 1 / sampling.repetition_penalty if logits[token] > 0 else sampling.repetition_penalty

@@ -14,7 +14,7 @@ from greenroom.kernels.checks import require
 from greenroom.kernels.device import Picks
 from greenroom.kernels.noise import noise_key
 from greenroom.kernels.operations import PackedMatrix
-from greenroom.kernels.step import NO_SEAT, NOT_FINITE, Chunk, Pick, Steer
+from greenroom.kernels.step import NO_SEAT, NOT_FINITE, Chunk, Pick, Steer, biases_of
 from greenroom.kernels.triton import sampling as kernels
 from greenroom.kernels.triton.adapters import Adapters
 from greenroom.kernels.triton.inputs import Integers, Layout
@@ -198,12 +198,11 @@ def _signed(word: int) -> int:
 
 def _edits(steer: Steer, sampling: Sampling, vocab: int) -> bytes:
     """In the layout that `sampling.edit` reads."""
-    biases: dict[int, float] = {}
-    for token, bias in sampling.logit_bias:
-        biases[token] = biases.get(token, 0.0) + bias
-    biases |= dict.fromkeys(steer.banned, -math.inf)
+    biases = biases_of(sampling)
+    if banned := [*set(steer.banned)]:  # A token is listed once, since the kernel edits them side by side.
+        biases = np.hstack([biases[:, ~np.isin(biases[0], banned)], [banned, [-math.inf] * len(banned)]])
     counts, mask = steer.counts or {}, b"" if steer.allowed is None else steer.allowed[: -(-vocab // 8)]
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    header = -1 if steer.allowed is None else len(mask), len(biases), len(counts), *penalties, steer.rivals
-    numbers = np.array([*header, *biases, *biases.values(), *counts, *counts.values()], np.float64)
+    header = -1 if steer.allowed is None else len(mask), biases.shape[1], len(counts), *penalties, steer.rivals
+    numbers = np.concatenate([header, *biases, [*counts, *counts.values()]], dtype=np.float64)
     return numbers.tobytes() + mask + bytes(-len(mask) % 8)

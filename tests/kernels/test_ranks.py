@@ -22,7 +22,7 @@ from greenroom.kernels.triton.chips import INTERPRETED
 from greenroom.kernels.triton.program import Program
 from greenroom.kernels.triton.recorder import Call, Launch
 from greenroom.messages.layout import Layout, Rank
-from greenroom.messages.sampling import Sampling
+from greenroom.messages.sampling import Sampling, pack_biases
 from tests.kernels import programs as cpu
 from tests.kernels.experts import STYLES, Layer
 from tests.kernels.test_adapters import random_patch
@@ -167,7 +167,7 @@ def test_every_slice_of_the_vocabulary_picks_as_one_sampler_does(kit):
             chunk(Sampling(seed=1, top_k=5, top_logprobs=20)),
             chunk(Sampling(seed=2, choice=1, temperature=2, top_p=0.9, min_p=0.01)),
             chunk(penalties, counts=dict.fromkeys(range(0, VOCAB, 2), 2), banned=[1, last]),
-            chunk(Sampling(logit_bias=((last, 50.0),))),
+            chunk(Sampling(logit_bias=pack_biases({last: 50.0}))),
             chunk(allowed=(1 << 2 | 1 << last).to_bytes(6, "little")),
             chunk(rivals=20),
         ],
@@ -193,7 +193,7 @@ def test_every_slice_of_the_vocabulary_picks_as_one_sampler_does(kit):
 
 def test_a_pick_reaches_the_slice_that_embeds_it_before_the_host_has_seen_it(interpreter):
     def forcing(token):
-        return Sampling(logit_bias=((token, 50.0),))
+        return Sampling(logit_bias=pack_biases({token: 50.0}))
 
     speaker = Speaker()
     steps = [

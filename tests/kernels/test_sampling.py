@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from greenroom.kernels import reference
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick
-from greenroom.messages.sampling import Sampling
+from greenroom.messages.sampling import Sampling, pack_biases
 from tests.kernels.programs import packed, program
 
 GREEDY = Sampling(temperature=0)
@@ -54,9 +54,9 @@ CASES = {
     "every filter": chunk(Sampling(temperature=1.5, top_k=12, top_p=0.8, min_p=0.05)),
     "mask": chunk(Sampling(), allowed=b"\xa5\xff\x00\x0f"),
     "top_k past the mask": chunk(Sampling(top_k=20), allowed=b"\x07"),
-    "bias and ban": chunk(Sampling(logit_bias=((3, 2.5), (44, 3.0), (9, 50.0))), banned=[9, 10]),
+    "bias and ban": chunk(Sampling(logit_bias=pack_biases({3: 2.5, 44: 3.0, 9: 50.0})), banned=[9, 10]),
     "rivals that win": chunk(Sampling(temperature=0.5), rivals=10),
-    "rivals that lose": chunk(Sampling(temperature=3, logit_bias=((5, 9.0),)), rivals=40),
+    "rivals that lose": chunk(Sampling(temperature=3, logit_bias=pack_biases({5: 9.0})), rivals=40),
     "repetition": chunk(Sampling(repetition_penalty=2.5), counts=dict.fromkeys(range(0, VOCAB, 2), 0)),
     "frequency and presence": chunk(Sampling(frequency_penalty=-0.7, presence_penalty=1.1), counts=COUNTS),
     "everything": chunk(
@@ -68,7 +68,7 @@ CASES = {
             repetition_penalty=1.8,
             frequency_penalty=0.3,
             presence_penalty=-0.9,
-            logit_bias=((1, 5.0), (7, 4.0)),
+            logit_bias=pack_biases({1: 5.0, 7: 4.0}),
         ),
         allowed=b"\xef\xff\xf7\xff\x7f\xff\xff",
         banned=[2],
@@ -110,9 +110,9 @@ RIVALRIES = [  # The edits, and the token that wins when the last three are riva
     ({"banned": [3, 4, 5]}, 1),
     ({"banned": [0, 1, 2, 3]}, 4),
     ({"allowed": b""}, ALL_RULED_OUT),
-    ({"sampling": replace(GREEDY, logit_bias=((0, 2.2),))}, 0),
-    ({"sampling": replace(GREEDY, logit_bias=((5, 1e300), (0, -1e300)))}, 5),
-    ({"sampling": replace(GREEDY, logit_bias=((3, 1.0),)), "banned": [4, 5]}, 1),  # A tie.
+    ({"sampling": replace(GREEDY, logit_bias=pack_biases({0: 2.2}))}, 0),
+    ({"sampling": replace(GREEDY, logit_bias=pack_biases({5: 1e300, 0: -1e300}))}, 5),
+    ({"sampling": replace(GREEDY, logit_bias=pack_biases({3: 1.0})), "banned": [4, 5]}, 1),  # A tie.
     ({"sampling": Sampling(temperature=0.01, top_logprobs=2)}, 3),
 ]
 
@@ -135,7 +135,7 @@ def test_rivals_win_if_they_are_together_likelier_after_the_edits_and_before_the
 def test_logprobs_are_the_models_own_whatever_the_edits(path):
     logits = 3 * torch.randn(5003)
     token = int(logits.argsort(descending=True)[99])
-    sampling = Sampling(temperature=0.5, top_k=3, logit_bias=((token, 100.0),), top_logprobs=20)
+    sampling = Sampling(temperature=0.5, top_k=3, logit_bias=pack_biases({token: 100.0}), top_logprobs=20)
     picked = pick(path, logits, sampling, banned=[int(logits.argmax())])
     expected = logits.double().log_softmax(0)
     assert (picked.token, picked.logprobs.rank) == (token, 100)
@@ -144,7 +144,7 @@ def test_logprobs_are_the_models_own_whatever_the_edits(path):
     assert [logprob for _, logprob in picked.logprobs.top] == pytest.approx(expected.topk(20).values.tolist(), abs=2e-6)
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(top_logprobs=2, logit_bias=((1, 100.0),))])
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(top_logprobs=2, logit_bias=pack_biases({1: 100.0}))])
 @pytest.mark.parametrize("edits", [{"allowed": b""}, {"allowed": b"\xf8\xff"}, {"allowed": b"\x02", "banned": [1]}])
 def test_ruling_out_every_token_is_reported(path, sampling, edits):
     assert pick(path, [1, 2, 3], sampling, **edits) == Pick(ALL_RULED_OUT, None)
@@ -165,7 +165,13 @@ def test_extreme_settings_still_pick_an_allowed_token(path, temperature, size):
     base = Sampling(temperature=temperature, repetition_penalty=size, top_logprobs=1)
     chunks = [
         chunk(
-            replace(base, frequency_penalty=a * size, presence_penalty=b * size, logit_bias=((1, a * size),), **cut),
+            replace(
+                base,
+                frequency_penalty=a * size,
+                presence_penalty=b * size,
+                logit_bias=pack_biases({1: a * size}),
+                **cut,
+            ),
             allowed=b"\x0e",
             counts={0: 1, 1: 1000, 2: 5, 3: 1},
         )
@@ -180,7 +186,7 @@ def test_extreme_settings_still_pick_an_allowed_token(path, temperature, size):
 
 def test_a_target_scores_as_if_it_had_been_picked(path):
     logits, targets = torch.randn(VOCAB), [i % VOCAB for i in range(149)]
-    forced = [chunk(Sampling(top_logprobs=3, logit_bias=((target, 100.0),))) for target in targets]
+    forced = [chunk(Sampling(top_logprobs=3, logit_bias=pack_biases({target: 100.0}))) for target in targets]
     scores = tuple(pick.logprobs for pick in picks(path, logits, forced))
     scored = Chunk([0] * 150, 0, [], None, targets=targets, target_top=3)
     sampled = scored._replace(sampling=GREEDY)
@@ -195,14 +201,14 @@ def test_a_target_scores_as_if_it_had_been_picked(path):
 @pytest.mark.parametrize(
     ("bad", "complaint"),
     [
-        (chunk(Sampling(logit_bias=((3, 1.0),))), "biased token 3"),
+        (chunk(Sampling(logit_bias=pack_biases({3: 1.0}))), "biased token 3"),
         (chunk(GREEDY, banned=[-1]), "banned token -1"),
         (chunk(GREEDY, counts={3: 1}), "counted token 3"),
         (chunk(GREEDY, rivals=3), "first rival"),
         (chunk(None, targets=[3]), "target 3"),
         (chunk(None, targets=[1, 1]), "at most a target"),
         (chunk(None, targets=[1], target_top=21), "at most 20"),
-        (chunk(Sampling(logit_bias=((0, math.nan),))), "out of range"),
+        (chunk(Sampling(logit_bias=pack_biases({0: math.nan}))), "out of range"),
         (chunk(Sampling(repetition_penalty=0)), "out of range"),
         (chunk(Sampling(frequency_penalty=math.inf)), "out of range"),
         (chunk(Sampling(temperature=math.nan)), "out of range"),

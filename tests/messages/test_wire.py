@@ -6,7 +6,7 @@ from greenroom.messages.sessions import Letter, Packet
 from greenroom.messages.wire import MESSAGE_VERSION, ControlMessage, CoreMessage, Post, Probe, Receipt
 
 WITHIN_A_SERVER = CoreMessage | ControlMessage | Post | Probe | Receipt
-DIGESTS = {1: "2fecb3a2e56fb657"}
+DIGESTS = {1: "3b7e3ad8689fbb2c"}
 
 
 def without_prose(schema):

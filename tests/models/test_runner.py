@@ -8,7 +8,7 @@ import pytest
 
 from greenroom.kernels.cpu.paths import PATH_VARIABLE, runnable_paths
 from greenroom.messages.model import Quantization, pages_for
-from greenroom.messages.sampling import Sampling
+from greenroom.messages.sampling import Sampling, pack_biases
 from greenroom.models.errors import ModelError
 from greenroom.models.runner import Chunk
 from tests.checkpoints import TINY_CONFIG, tiny_checkpoint
@@ -86,7 +86,7 @@ def test_sequences_that_share_pages_pick_as_if_they_did_not(arena):
 @pytest.mark.parametrize("size", [7, 200])
 def test_targets_score_with_the_bits_of_a_pick_under_any_chunking(arena, size):
     runner, tokens, pages = arena.runner(), random_tokens(150), [range(10)]
-    forced = [Sampling(temperature=0, top_logprobs=2, logit_bias=((token, 1e3),)) for token in tokens[1:]]
+    forced = [Sampling(temperature=0, top_logprobs=2, logit_bias=pack_biases({token: 1e3})) for token in tokens[1:]]
     picked = [runner.run([Chunk([tokens[i]], i, pages, forced[i])])[0].logprobs for i in range(149)]
     scores = []
     for start in range(0, 150, size):

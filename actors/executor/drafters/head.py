@@ -85,4 +85,4 @@ class HeadDrafter(Drafter):
 
 def _for_head(sampling: Sampling) -> Sampling:
     """The model's noise and filters, so that a like distribution gives a like pick. A bias would name other tokens."""
-    return replace(sampling, logit_bias=(), top_logprobs=0)
+    return replace(sampling, logit_bias=b"", top_logprobs=0)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from greenroom.actors.executor.drafters.confidence import RIVALS, chance_of
 from greenroom.actors.executor.drafters.drafter import Ask, Draft, Drafter
 from greenroom.actors.executor.drafters.reader import Reader
-from greenroom.kernels.step import Chunk
+from greenroom.kernels.step import Chunk, biases_of
 from greenroom.models.grammar import GrammarError
 from greenroom.models.runner import Runner
 
@@ -66,7 +66,8 @@ class DraftModel(Drafter):
     def _chunk(self, ask: Ask, drafted: Sequence[int]) -> Chunk | None:
         """None if the sequence's grammar can't go on from there."""
         sampling, steering, size = ask.terms.sampling, ask.steering, self._vocab_size
-        bias = tuple([pair for pair in sampling.logit_bias if pair[0] < size])
+        biases = biases_of(sampling)
+        bias = biases.compress(biases[0] < size, axis=1).tobytes()
         chunk = self._reader.next_chunk(ask, drafted)
         chunk = chunk._replace(sampling=replace(sampling, top_logprobs=RIVALS, logit_bias=bias))
         if steering.idle:

@@ -94,9 +94,12 @@ void bind_step(nb::module_& module) {
   nb::enum_<Rows>(module, "Rows").value("TOKENS", Rows::kTokens).value("SAMPLES", Rows::kSamples);
   using Ints = std::vector<int>;
   nb::class_<Edits>(module, "Edits")
-      .def("__init__", [](Edits* self, std::optional<nb::bytes> allowed, decltype(Edits::bias) bias, Ints banned,
+      .def("__init__", [](Edits* self, std::optional<nb::bytes> allowed, nb::bytes packed, Ints banned,
                           decltype(Edits::counts) counts, double repetition, double frequency, double presence,
                           int rivals) {
+        const auto* numbers = static_cast<const double*>(packed.data());  // As `pack_biases` lays them out.
+        decltype(Edits::bias) bias(packed.size() / (2 * sizeof(double)));
+        for (size_t i = 0; i < bias.size(); i++) bias[i] = {static_cast<int>(numbers[i]), numbers[bias.size() + i]};
         new (self)
             Edits{{}, std::move(bias), std::move(banned), std::move(counts), repetition, frequency, presence, rivals};
         if (allowed) self->allowed.emplace(allowed->c_str(), allowed->size());

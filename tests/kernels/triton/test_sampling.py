@@ -10,7 +10,7 @@ from greenroom.kernels import reference
 from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, Chunk, Pick
 from greenroom.kernels.triton import sampler, sizes
 from greenroom.kernels.triton.chips import INTERPRETED
-from greenroom.messages.sampling import Sampling
+from greenroom.messages.sampling import Sampling, pack_biases
 from tests.kernels import test_sampling as cpu
 from tests.kernels.test_sampling import CASES, GREEDY, VOCAB, chunk
 from tests.kernels.triton.programs import packed, placed, program, run
@@ -69,7 +69,7 @@ def test_logprobs_are_the_models_own_whatever_the_edits():
     inputs, bias = 3 * torch.randn(9001), torch.randn(9001)
     logits = reference.cap(inputs.double() + bias, 20)
     token = int(logits.argsort(descending=True)[99])
-    sampling = Sampling(temperature=0.5, top_k=3, logit_bias=((token, 100.0),), top_logprobs=20)
+    sampling = Sampling(temperature=0.5, top_k=3, logit_bias=pack_biases({token: 100.0}), top_logprobs=20)
     (picked,) = picks(inputs, [chunk(sampling, banned=[int(logits.argmax())])], bias=bias, softcap=20)
     expected = logits.log_softmax(0)
     assert (picked.token, picked.logprobs.rank) == (token, 100)
@@ -84,7 +84,7 @@ def test_a_small_vocabulary_lists_all_its_tokens_with_ties_in_order():
 
 def test_ruling_out_every_token_is_reported():
     edits = [{"allowed": b""}, {"allowed": b"\xf8\xff"}, {"allowed": b"\x02", "banned": [1]}]
-    samplings = [GREEDY, Sampling(top_logprobs=2, logit_bias=((1, 100.0),))]
+    samplings = [GREEDY, Sampling(top_logprobs=2, logit_bias=pack_biases({1: 100.0}))]
     chunks = [chunk(sampling, **fields) for sampling in samplings for fields in edits]
     assert picks([1, 2, 3], chunks) == [Pick(ALL_RULED_OUT, None)] * 6
 
@@ -102,7 +102,13 @@ def test_extreme_settings_still_pick_an_allowed_token(temperature, size):
     base = Sampling(temperature=temperature, repetition_penalty=size, top_logprobs=0)
     chunks = [
         chunk(
-            replace(base, frequency_penalty=a * size, presence_penalty=b * size, logit_bias=((1, a * size),), **cut),
+            replace(
+                base,
+                frequency_penalty=a * size,
+                presence_penalty=b * size,
+                logit_bias=pack_biases({1: a * size}),
+                **cut,
+            ),
             allowed=b"\x0e",
             counts={0: 1, 1: 1000, 2: 5, 3: 1},
         )
@@ -117,7 +123,7 @@ def test_a_target_scores_as_if_it_had_been_picked_in_any_slice_of_rows(monkeypat
     for module in (sampler, sizes):
         monkeypatch.setattr(module, "SLICE_ROWS", 4)
     logits, targets = torch.randn(VOCAB), [3, 44, 0]
-    forced = [chunk(replace(GREEDY, top_logprobs=2, logit_bias=((target, 100.0),))) for target in targets]
+    forced = [chunk(replace(GREEDY, top_logprobs=2, logit_bias=pack_biases({target: 100.0}))) for target in targets]
     scores = tuple(pick.logprobs for pick in picks(logits, forced))
     scored = Chunk([0] * 5, 0, [], None, targets=targets, target_top=2)
     sampled = scored._replace(sampling=GREEDY)

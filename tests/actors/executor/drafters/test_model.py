@@ -15,7 +15,7 @@ from greenroom.actors.executor.lane import Bookmark
 from greenroom.actors.executor.steering import Steering
 from greenroom.kernels.noise import exponential_noise, noise_key
 from greenroom.messages.config import Options
-from greenroom.messages.sampling import Sampling
+from greenroom.messages.sampling import Sampling, pack_biases
 from greenroom.messages.speculation import Speculation
 from greenroom.messages.steps import Grammar, Rules, Terms
 from greenroom.models.errors import ModelError
@@ -107,7 +107,10 @@ def test_it_makes_the_targets_picks_under_every_setting_and_in_one_pass_a_token(
         (GREEDY, None),
         (Sampling(seed=1, choice=2), None),
         (Sampling(seed=-2, temperature=1.4, top_k=30, top_p=0.8, min_p=0.01), None),
-        (Sampling(seed=3, logit_bias=((7, 12.0), (9, 11.0)), frequency_penalty=1.5, repetition_penalty=1.2), None),
+        (
+            Sampling(seed=3, logit_bias=pack_biases({7: 12.0, 9: 11.0}), frequency_penalty=1.5, repetition_penalty=1.2),
+            None,
+        ),
         (Sampling(seed=4), Rules(allowed_ids=(5, 6, 7, 8), bad_words=((5, 6), (7, 7), (8,)))),
         (Sampling(seed=5), Rules(grammar=Grammar("", ()))),
     ]
@@ -189,7 +192,7 @@ def test_it_drafts_through_triton(tiny_model):
 
 @pytest.mark.parametrize("config", [{"vocab_size": 400}, {"vocab_size": 900}, {"head_dim": 64}, SLIDING])
 def test_a_draft_of_another_shape_leaves_the_targets_tokens_alone(tiny_model, tmp_path, runner, config):
-    sampling = Sampling(seed=1, logit_bias=((505, 1.0),), repetition_penalty=1.1)
+    sampling = Sampling(seed=1, logit_bias=pack_biases({505: 1.0}), repetition_penalty=1.1)
     other = runner_of(opened(tiny_model, tiny_checkpoint(tmp_path, seed=1, **config), None))
     assert other.draft.info.quantization == "int8"
     plain, drafted = (
