@@ -49,7 +49,7 @@ class Terminal:
         key = ' -H "Authorization: Bearer $KEY"' if self._keyed else ""
         sound = [one for one in bill.listings if one.name in self._plans and not one.problem]
         examples = [_example(url, one, self._plans[one.name], key) for one in sound] or [f"curl {url}/v1/models{key}"]
-        print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Try:\n")
+        print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Open that in a browser, or try:\n")
         print("\n\n".join(examples), flush=True)
 
     def _say(self, model: str, line: str, end: str = "\n") -> None:

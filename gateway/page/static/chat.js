@@ -11,7 +11,9 @@ let latest = null; // The last answer.
 let running = null; // Aborts the one request that may be open.
 
 onMessage(send);
-for (const example of welcome.querySelectorAll("button")) example.onclick = () => send(example.textContent, []);
+for (const example of welcome.querySelectorAll("button")) {
+  example.onclick = () => send(example.textContent, []) && turns.parentElement.focus();
+}
 byId("new-chat").onclick = () => {
   running?.abort();
   history = [];

@@ -4,26 +4,38 @@ import { drawArrows } from "./arrows.js";
 import { byId, html, mirror, say } from "./dom.js";
 import { actorName, counted, processName } from "./words.js";
 
-const ACTORS = ["gateway", "tokenizer", "scheduler", "kv_manager", "executor", "detokenizer"];
+const JOBS = {
+  tokenizer: "text to tokens",
+  gateway: "serves HTTP",
+  detokenizer: "tokens to text",
+  kv_manager: "owns pages",
+  scheduler: "plans steps",
+  executor: "runs the model",
+};
 const cards = byId("cards");
 let doomed = new Set(); // The pids that this page has asked to have killed, and has yet to see gone.
 
 /** There are kill buttons only if there is an `onKill`. It gets the figure, and says whether it died. */
 export function drawCast(lineup, gateway, traffic, onKill) {
   const figures = lineup?.figures.length ? lineup.figures : [gateway];
-  const actors = !lineup?.figures.length ? ["gateway"] : "node" in lineup ? ["gateway", "replica"] : ACTORS;
   doomed = new Set(figures.map(({ pid }) => pid).filter((pid) => doomed.has(pid)));
-  mirror(cards, actors, String, makeCard, (card, actor) => {
-    const [, place, rows] = card.children;
+  mirror(cards, actorsOf(lineup), String, makeCard, (card, actor) => {
+    const [, note, rows] = card.children;
     const own = figures.filter((figure) => figure.actor === actor).sort((a, b) => a.rank - b.rank);
-    const restarts = own[0]?.restarts ? counted(own[0].restarts, "restart") : "";
-    const node = actor === "replica" && lineup.node;
-    say(place, own.length ? [node, restarts].filter(Boolean).join(" · ") : "starting");
+    const restarts = own[0]?.restarts && counted(own[0].restarts, "restart");
+    const facts = actor === "replica" ? [lineup.node, restarts] : [restarts || JOBS[actor]];
+    say(note, own.length ? facts.filter(Boolean).join(" · ") : "starting");
+    note.classList.toggle("eventful", Boolean(restarts));
     // A row outlasts its process, so that its button keeps the focus while the actor is replaced.
     if (own.length) mirror(rows, own, ({ rank }) => rank, makeRow, (row, figure) => showProcess(row, figure, onKill));
     else for (const row of rows.children) showAsDead(row, true);
   });
   drawArrows(traffic);
+}
+
+function actorsOf(lineup) {
+  if (!lineup?.figures.length) return ["gateway"];
+  return "node" in lineup ? ["gateway", "replica"] : Object.keys(JOBS);
 }
 
 function makeCard(actor) {

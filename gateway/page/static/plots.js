@@ -9,10 +9,10 @@ const LONGEST_STEP_S = 5; // Samples further apart, as when the tab was hidden, 
 // `least` is the lowest top of the scale, so that an idle server's noise isn't drawn large.
 const PLOTS = [
   { title: "Output tokens", lines: { output: "a second" }, spell: amount, least: 10 },
-  { title: "Time between tokens", lines: { betweenTokens: "mean" }, spell: duration, least: 0.01 },
+  { title: "Between tokens", lines: { betweenTokens: "mean" }, spell: duration, least: 0.01 },
   { title: "Queue", lines: { running: "running", waiting: "waiting" }, spell: amount, least: 2 },
   { title: "Prompt tokens", lines: { prompt: "a second", cached: "cached" }, spell: amount, least: 10 },
-  { title: "Time to first token", lines: { firstToken: "mean" }, spell: duration, least: 0.1 },
+  { title: "To the first token", lines: { firstToken: "mean" }, spell: duration, least: 0.1 },
   { title: "KV cache", lines: { cache: "in use" }, spell: percent, least: 0.01 },
 ];
 
@@ -27,9 +27,10 @@ export function plot(sample) {
 function addPlot({ title, lines, spell, least }) {
   const series = Object.entries(lines).map(([name, words], at) => {
     const [value, area, line] = [html("b", {}, "–"), svg("path", { class: "area" }), svg("path", { class: "line" })];
+    const dots = svg("path", { class: "line dots" });
     const colour = { class: `series-${at}`, "data-series": name };
-    const [legend, marks] = [html("span", colour, value, ` ${words}`), svg("g", colour, area, line)];
-    return { name, value, area, line, legend, marks };
+    const [legend, marks] = [html("span", colour, value, ` ${words}`), svg("g", colour, area, line, dots)];
+    return { name, value, area, line, dots, legend, marks };
   });
   const scale = html("span", { class: "scale", "aria-hidden": true });
   const frame = { viewBox: `0 0 ${WINDOW_S} 1`, preserveAspectRatio: "none", role: "img", "aria-label": title };
@@ -42,17 +43,18 @@ function addPlot({ title, lines, spell, least }) {
     const top = roundUp(Math.max(least, peak));
     say(scale, spell(top));
     canvas.setAttribute("aria-label", `${title} in the last minute: at most ${spell(peak)}`);
-    for (const { name, value, area, line } of series) {
+    for (const { name, value, area, line, dots } of series) {
       const latest = samples.findLast((sample) => sample[name] !== null);
       say(value, latest ? spell(latest[name]) : "–");
       const runs = runsOf(name, top);
       line.setAttribute("d", runs.map((run) => `M${run[0]}L${run.join("L")}`).join(""));
+      dots.setAttribute("d", runs.map((run) => (run.length === 1 ? `M${run[0]}h0` : "")).join(""));
       area.setAttribute("d", runs.map((run) => `M${run[0][0]},1L${run.join("L")}V1Z`).join(""));
     }
   };
 }
 
-/** The stretches of a series with no gap in them, as points. One of a single point is drawn as a dot. */
+/** The stretches of a series with no gap in them, as points. */
 function runsOf(name, top) {
   const runs = [];
   samples.forEach((sample, at) => {

@@ -198,7 +198,7 @@ def test_a_log_that_nobody_reads_any_more_costs_no_request(tiny_model):
     command = [*GREENROOM, "serve", tiny_model, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            url = next(filter(None, (re.search(r"(http://\S+)\. Try", line) for line in process.stdout)))[1]
+            url = next(filter(None, (re.search(r"(http://\S+)\. Open", line) for line in process.stdout)))[1]
             process.stderr.close()
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
             assert client.completions.create(model=str(tiny_model), prompt="Hi", max_tokens=1).choices

@@ -305,9 +305,9 @@ def test_replicas_on_ray_are_drawn_whole_with_the_rates_of_their_sessions(tab, s
     assert page.get_by_role("button", name="Kill").count() == 0
 
 
-def test_a_plain_server_has_no_kill_buttons_and_a_hidden_page_asks_it_nothing(tab, tiny_server):
-    page, asked = tab.page, []
-    with closing(page.context.browser.new_page()) as page:
+def test_a_plain_server_has_no_kill_buttons_and_a_hidden_page_asks_it_nothing(browser, tiny_server):
+    asked = []
+    with closing(browser.new_page()) as page:
         page.clock.install()
         page.goto(tiny_server.url)
         expect(page.locator("#chaos-note")).to_contain_text("--allow-chaos")
