@@ -136,5 +136,5 @@ def test_too_many_pixels_are_refused_by_the_header_alone(read, size):
 def test_without_pillow_the_extra_is_named(read, monkeypatch):
     data = file_of(PICTURE)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(MediaError, match=r"pip install 'greenroom\[images\]'"):
+    with pytest.raises(MediaError, match=r"pip install '\.\[images\]'"):
         read(data)

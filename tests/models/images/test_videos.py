@@ -165,5 +165,5 @@ def test_a_playlist_is_not_followed(tmp_path, playlist):
 def test_a_missing_library_names_the_extra(stored, monkeypatch, library):
     path = stored(video_bytes(2))
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(MediaError, match=r"pip install 'greenroom\[video\]'"):
+    with pytest.raises(MediaError, match=r"pip install '\.\[video\]'"):
         read_all(path)
