@@ -2,11 +2,14 @@
 
 import json
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from hashlib import blake2b
 from pathlib import Path
 
+from greenroom.models.adapters.files import ADAPTER_FILES
 from greenroom.models.errors import ModelError
+from greenroom.models.headers import AUTO_GPTQ_FILE, INDEX_FILE, SINGLE_FILE
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -25,13 +28,11 @@ _TOKENIZER_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-_INDEX = "model.safetensors.index.json"
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]_*/config.json")
 _SMALL_FILES = ["config.json", *_QUANTIZATION_FILES, *_POOLING_FILES, *_TOKENIZER_FILES]
-WEIGHT_FILES = ["model*.safetensors", "gptq_model-*g.safetensors", "[0-9]_*/model.safetensors", _INDEX]
+WEIGHT_FILES = ["model*.safetensors", AUTO_GPTQ_FILE, "[0-9]_*/model.safetensors", INDEX_FILE]
 _CODE_FILES = "*.py"
-ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
@@ -66,7 +67,7 @@ def tokenizer_digest(folder: Path, *, code: bool = False) -> str:
     return digest.hexdigest()
 
 
-def _whole_snapshot(name: str, revision: str, files: list[str]) -> Path | None:
+def _whole_snapshot(name: str, revision: str, files: Sequence[str]) -> Path | None:
     """The usual case, read from the hub's cache without its client, whose import would hold up every actor's start."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -82,18 +83,18 @@ def _whole_snapshot(name: str, revision: str, files: list[str]) -> Path | None:
         return None
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
+def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder doesn't need it.
 
     try:
-        cached = Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True))
+        cached = Path(snapshot_download(name, revision=revision, allow_patterns=list(files), local_files_only=True))
         has_code = _CODE_FILES not in files or any(cached.glob(_CODE_FILES))
         if _looks_complete(cached, files) and has_code and not _may_pool(cached):
             return cached
     except (OSError, ValueError):
         pass
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated: accept its terms on Hugging Face, then set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -112,12 +113,13 @@ def _may_pool(folder: Path) -> bool:
     return config.exists() and ((folder / "modules.json").exists() or not re.search(generates, config.read_bytes()))
 
 
-def _looks_complete(folder: Path, files: list[str]) -> bool:
+def _looks_complete(folder: Path, files: Sequence[str]) -> bool:
     """An interrupted download, or another program's, leaves a snapshot with only some of the files."""
     if files == ADAPTER_FILES:
         return all((folder / name).exists() for name in files)
-    index = folder / _INDEX
-    shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
+    index = folder / INDEX_FILE
+    shards = json.loads(index.read_bytes()).get("weight_map", {}).values() if index.exists() else [SINGLE_FILE]
     present = {path.name for path in folder.iterdir() if path.exists()}
     has_vocabulary = bool({"tokenizer.json", "tokenizer.model", "vocab.txt"} & present)
-    return has_vocabulary and {"config.json", "tokenizer_config.json", *(shards if _INDEX in files else ())} <= present
+    needed = {"config.json", "tokenizer_config.json", *(shards if INDEX_FILE in files else ())}
+    return has_vocabulary and needed <= present

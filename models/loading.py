@@ -3,11 +3,8 @@
 import hashlib
 import json
 import math
-import mmap
-import threading
 from collections import Counter
 from collections.abc import Callable, Container
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
@@ -31,7 +28,7 @@ from greenroom.models.quantized.codings import Codings
 from greenroom.models.quantized.registry import find_format, to_apply, with_quantization
 from greenroom.models.quantized.sources import CodedSource
 from greenroom.models.shards import DTYPES, Shards, StoredTensor
-from greenroom.models.sources import Piece, Source, find_codings, find_sources
+from greenroom.models.sources import Source, copy_all, find_codings, find_sources
 from greenroom.models.weights import Matrix, WholeCopy
 
 HEAD = "lm_head.weight"
@@ -81,14 +78,7 @@ class Checkpoint:
         self._catalog = Catalog(format, self._shards) if format else None
         if as_head:
             self.config_json = as_head(self.config_json, self._catalog or self._shards)
-        architecture = registry.find_architecture(parse_config(self.config_json, Config))
-        lacks_vision = isinstance(self._shards, Shards) and not self._shards.has_vision
-        if recipe or (lacks_vision and registry.has_family(architecture)):  # The fallback's config is transformers'.
-            self.config_json = blinded(self.config_json)
-        matrices = self._find_matrices()
-        if not recipe and self._overlooks_a_head(matrices):
-            self.config_json = untied(self.config_json)
-            matrices = self._find_matrices()
+        matrices = self._fit_config_to_tensors(pools=recipe is not None)
         codings: Codings = {}
         if self._catalog:
             declared = dict.fromkeys(source.weight for source in matrices)
@@ -102,29 +92,12 @@ class Checkpoint:
         self.blueprint: registry.Blueprint = registry.build(
             self.config_json, precision, quantization, device, code, kv_coding, codings, self._target, rank
         )
-        model, self.weights, cache = self.blueprint
+        self.weights = self.blueprint.weights
         self._sources: list[Source | CodedSource] = []
         for weight in self.weights.declared:
             home = target if target and isinstance(weight, WholeCopy) else self
             self._sources += find_sources([weight], home._shards, home._catalog)
-        self.info = ModelInfo(
-            architecture=architecture,
-            dtype=precision,
-            vocab_size=model.vocab_size,
-            context_tokens=model.context_tokens,
-            cache_groups=cache.describe(),
-            weight_bytes=self.weights.size_bytes,
-            page_bytes=cache.page_bytes,
-            kernel_path=device.path,
-            kernel_build=device.build,
-            weights_digest="",
-            quantization=quantization,
-            kv_coding=kv_coding,
-            slot_bytes=cache.slot_bytes,
-            short_rope_tokens=model.short_rope_tokens,
-            fallback=model.software if isinstance(model, Guest) else None,
-            **getattr(model, "traits", Traits())._asdict(),
-        )
+        self.info = _describe(self.blueprint, self._architecture)
 
     @property
     def manifest(self) -> Manifest:
@@ -162,27 +135,28 @@ class Checkpoint:
         return memory
 
     def _fill(self, memory: Tensor, threads: int, on_progress: Callable[[float], None]) -> None:
-        pieces: list[Piece | CodedSource] = [piece for source in self._sources for piece in source.pieces()]
-        buffer_bytes = max(piece.size_bytes for piece in pieces)
-        # Each thread holds a piece, and perhaps a rearranged copy. Together they must stay within a shard.
-        threads = max(1, min(threads, self._shards.largest_bytes // (2 * buffer_bytes)))
-        worker = threading.local()
-
-        def start_worker() -> None:
-            worker.buffer = mmap.mmap(-1, buffer_bytes, flags=mmap.MAP_PRIVATE)
-
-        def pack(piece: Piece | CodedSource) -> None:
-            piece.copy(worker.buffer)
-
         self.weights.memory = memory
-        pool = ThreadPoolExecutor(threads, initializer=start_worker)
         try:
-            for done, _ in enumerate(pool.map(pack, pieces), 1):
-                on_progress(done / len(pieces))
+            copy_all(self._sources, threads, self._shards.largest_bytes, on_progress)
         finally:
-            pool.shutdown(cancel_futures=True)
             del self.weights.memory
         self.info = replace(self.info, weights_digest=self._digest())
+
+    @property
+    def _architecture(self) -> str:
+        return registry.find_architecture(parse_config(self.config_json, Config))
+
+    def _fit_config_to_tensors(self, *, pools: bool) -> list[Source | CodedSource]:
+        """Where the two disagree on a vision tower or on a tied head, the tensors are right. Returns the matrices."""
+        lacks_vision = isinstance(self._shards, Shards) and not self._shards.has_vision
+        has_family = registry.has_family(self._architecture)  # The fallback's config is transformers'.
+        if pools or (lacks_vision and has_family):
+            self.config_json = blinded(self.config_json)
+        matrices = self._find_matrices()
+        if pools or not self._overlooks_a_head(matrices):
+            return matrices
+        self.config_json = untied(self.config_json)
+        return self._find_matrices()
 
     def _find_matrices(self) -> list[Source | CodedSource]:
         code, target = self._code_folder, self._target
@@ -220,3 +194,26 @@ class Checkpoint:
             digest.update(tensor.digest())
         digest.update("".join(held.orders_digest for held in self.weights.codings.values()).encode())
         return digest.hexdigest()[:16]
+
+
+def _describe(blueprint: registry.Blueprint, architecture: str) -> ModelInfo:
+    """All but the digest, which needs the weights to be read."""
+    model, weights, cache = blueprint
+    return ModelInfo(
+        architecture=architecture,
+        dtype=weights.precision,
+        vocab_size=model.vocab_size,
+        context_tokens=model.context_tokens,
+        cache_groups=cache.describe(),
+        weight_bytes=weights.size_bytes,
+        page_bytes=cache.page_bytes,
+        kernel_path=weights.device.path,
+        kernel_build=weights.device.build,
+        weights_digest="",
+        quantization=weights.quantization,
+        kv_coding=cache.coding,
+        slot_bytes=cache.slot_bytes,
+        short_rope_tokens=model.short_rope_tokens,
+        fallback=model.software if isinstance(model, Guest) else None,
+        **getattr(model, "traits", Traits())._asdict(),
+    )

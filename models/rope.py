@@ -17,7 +17,7 @@ from greenroom.models.config import FULL, AttentionConfig, Count, convert_config
 from greenroom.models.errors import ModelError
 
 Frequencies = NDArray[np.float32]
-Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
+Proportion = Annotated[float, msgspec.Meta(gt=0, le=1)]
 Theta = Annotated[float, msgspec.Meta(gt=1, lt=1e38)]
 Factor = Annotated[float, msgspec.Meta(gt=1e-6, lt=1e9)]
 Weighting = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]  # 0 means the default.
@@ -38,7 +38,7 @@ class RopeParameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     rope_type: str = "default"
     rope_theta: Theta
     original_max_position_embeddings: Count
-    partial_rotary_factor: Share = 1.0
+    partial_rotary_factor: Proportion = 1.0
     factor: Factor | None = None
     attention_factor: Factor | None = None
     low_freq_factor: Factor | None = None
@@ -70,7 +70,7 @@ class RopeConfig(AttentionConfig, frozen=True, kw_only=True):
     rope_parameters: dict[str, Any] | None = None  # One set, or a set for each type of layer.
     rope_scaling: dict[str, Any] | None = None
     rope_theta: Theta = 10_000.0
-    partial_rotary_factor: Share | None = None
+    partial_rotary_factor: Proportion | None = None
     original_max_position_embeddings: Count | None = None
 
     def rope_options(self, layer_type: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from greenroom.kernels.device import Device, Launcher, Memory, Picks
+from greenroom.kernels.operations import Operations
 from greenroom.kernels.operations.adapters import PackedAdapter
 from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE, Chunk, Pick, StepLimits
@@ -11,7 +12,7 @@ from greenroom.messages.model import NO_PAGE, pages_for
 from greenroom.models import registry
 from greenroom.models.adapters.resident import Resident
 from greenroom.models.errors import ModelError
-from greenroom.models.family import Stager
+from greenroom.models.family import Model, Stager
 from greenroom.models.heads.head import Mounted
 from greenroom.models.layers.decoder import Decoder
 from greenroom.models.manifest import Manifest
@@ -49,27 +50,7 @@ class Runner:
         peers: Peers | None = None,
     ) -> None:
         self.info = info = manifest.info
-        if (info.kernel_build, info.kernel_path) != (device.build, device.path):
-            raise ModelError(
-                f"the arena was packed for kernel build {info.kernel_build} on {info.kernel_path}, "
-                f"but this process runs build {device.build} on {device.path}"
-            )
-        code_folder = Path(manifest.code_folder) if manifest.code_folder else None
-        self.blueprint = blueprint = registry.build(
-            manifest.config_json,
-            info.dtype,
-            info.quantization,
-            device,
-            code_folder,
-            info.kv_coding,
-            manifest.codings,
-            target,
-            manifest.rank,
-        )
-        if manifest.draft:
-            blueprint.cache.page_bytes = info.page_bytes
-        if (blueprint.weights.table(), blueprint.cache.page_bytes) != (manifest.table, info.page_bytes):
-            raise ModelError("the arena was laid out by another version of this model's code")
+        self.blueprint = blueprint = _rebuild(manifest, device, target)
         cache_bytes = info.cache_bytes(kv_pages, state_slots)
         cache = cache or device.store.allocate(cache_bytes)
         if not 0 < cache_bytes <= len(cache.tensor):
@@ -103,25 +84,16 @@ class Runner:
             self._program, slots = blueprint.model.stage(routines), routines.adapters
         else:
             program = device.program(self.limits, info.dtype, threads, progress, peers)
-            head = self.draft and self.draft.blueprint.model
-            if isinstance(head, Mounted):
-                head.issue_model(program)
-            elif manifest.taps and isinstance(blueprint.model, Decoder):
-                blueprint.model.tapped(program, manifest.taps)
-            else:
-                blueprint.model(program)
+            self._issue(blueprint.model, program, manifest.taps)
             self._program, slots = program, program.adapters
         self.adapters = Resident(blueprint.weights, slots)
-        self._feed: Callable[[Sequence[Chunk]], None] = lambda chunks: None
+        self._perceiver = model = blueprint.model if isinstance(blueprint.model, Perceiver) else None
         self._gallery: Gallery | None = None
         self._studio: Studio | None = None
-        if isinstance(model := blueprint.model, Perceiver) and manifest.rank.stage:  # Only the first has the tower.
-            self._feed = lambda chunks: model.feed(chunks, {})
-        elif info.senses and isinstance(model, Perceiver):
+        if model and info.senses and blueprint.weights.share.is_first:  # No later stage has the tower.
             rows, scratch = max(info.senses.piece_patches, supply.step_patches), model.tower.scratch
             self._studio = Studio(device, info.dtype, scratch, rows=rows, threads=threads, progress=progress)
-            self._gallery = gallery = Gallery(model.tower.stage(self._studio), supply)
-            self._feed = lambda chunks: model.feed(chunks, gallery.encodings_for(chunks))
+            self._gallery = Gallery(model.tower.stage(self._studio), supply)
         self._announces = device.name == "cpu" and info.page_bytes > 0  # Only the host's memory has pages to ready.
 
     def warm_up(self) -> None:
@@ -148,11 +120,22 @@ class Runner:
         self.adapters.check(chunks)
         for chunk in chunks if self._announces else ():
             self._announce_pages(chunk)
-        self._feed(chunks)
+        if self._perceiver:
+            self._perceiver.feed(chunks, self._gallery.encodings_for(chunks) if self._gallery else {})
         return self._program.launch(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> Picks:
         return self.launch(chunks)()
+
+    def _issue(self, model: Model, ops: Operations, taps: tuple[int, ...]) -> None:
+        """A pass that a head drafts from also keeps hidden states, on the head's rank and on the other slices."""
+        head = self.draft and self.draft.blueprint.model
+        if isinstance(head, Mounted):
+            head.issue_model(ops)
+        elif taps and isinstance(model, Decoder):
+            model.tapped(ops, taps)
+        else:
+            model(ops)
 
     def _announce_pages(self, chunk: Chunk) -> None:
         first, end = pages_for(chunk.start), pages_for(chunk.start + len(chunk.tokens))
@@ -160,3 +143,29 @@ class Runner:
             for page in table[first:end] if group.kind != "recurrent" else ():
                 if page != NO_PAGE:
                     self._cache.will_write(page * self.info.page_bytes, self.info.page_bytes)
+
+
+def _rebuild(manifest: Manifest, device: Device, target: registry.Blueprint | None) -> registry.Blueprint:
+    """The model that the arena was filled for. After a swap, the code that builds it may no longer agree."""
+    info = manifest.info
+    if (info.kernel_build, info.kernel_path) != (device.build, device.path):
+        raise ModelError(
+            f"the arena was packed for kernel build {info.kernel_build} on {info.kernel_path}, "
+            f"but this process runs build {device.build} on {device.path}"
+        )
+    blueprint = registry.build(
+        manifest.config_json,
+        info.dtype,
+        info.quantization,
+        device,
+        Path(manifest.code_folder) if manifest.code_folder else None,
+        info.kv_coding,
+        manifest.codings,
+        target,
+        manifest.rank,
+    )
+    if manifest.draft:
+        blueprint.cache.page_bytes = info.page_bytes
+    if (blueprint.weights.table(), blueprint.cache.page_bytes) != (manifest.table, info.page_bytes):
+        raise ModelError("the arena was laid out by another version of this model's code")
+    return blueprint

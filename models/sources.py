@@ -1,9 +1,11 @@
-"""Matches the parts of a model's weights with a checkpoint's tensors, and cuts the copying into pieces."""
+"""Matches the parts of a model's weights with a checkpoint's tensors, and copies them a piece at a time."""
 
 import math
 import mmap
+import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -74,6 +76,25 @@ def find_sources(
 ) -> Iterator[Source | CodedSource]:
     for weight in weights:
         yield from _sources_of(weight, weight.parts, shards, catalog)
+
+
+def copy_all(
+    sources: Iterable[Source | CodedSource], threads: int, budget_bytes: int, on_progress: Callable[[float], None]
+) -> None:
+    """Each thread holds a piece, and perhaps a rearranged copy. So large pieces get fewer threads."""
+    pieces: list[Piece | CodedSource] = [piece for source in sources for piece in source.pieces()]
+    buffer_bytes = max(piece.size_bytes for piece in pieces)
+    worker = threading.local()
+
+    def start_worker() -> None:
+        worker.buffer = mmap.mmap(-1, buffer_bytes, flags=mmap.MAP_PRIVATE)
+
+    pool = ThreadPoolExecutor(max(1, min(threads, budget_bytes // (2 * buffer_bytes))), initializer=start_worker)
+    try:
+        for done, _ in enumerate(pool.map(lambda piece: piece.copy(worker.buffer), pieces), 1):
+            on_progress(done / len(pieces))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def find_codings(

@@ -16,7 +16,7 @@ from greenroom.actors.runtime.store import Missing, Store, digest_of
 from greenroom.kernels.device import DeviceError
 from greenroom.messages.adapters import Place, Placed
 from greenroom.messages.config import Options
-from greenroom.models.adapters.config import CONFIG_FILE
+from greenroom.models.adapters.files import CONFIG_FILE
 from greenroom.models.errors import ModelError
 from greenroom.models.hub import find_adapter
 

@@ -13,8 +13,8 @@ from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.store import Files, Store, Table
 from greenroom.messages.base import UNREADABLE
 from greenroom.messages.config import Options
+from greenroom.models.adapters.files import ADAPTER_FILES
 from greenroom.models.errors import ModelError
-from greenroom.models.hub import ADAPTER_FILES
 
 MAX_ADAPTERS = 4096
 MAX_NAME_CHARACTERS = 256

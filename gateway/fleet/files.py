@@ -13,7 +13,7 @@ from greenroom.actors.runtime.store import Missing, Store
 from greenroom.gateway.fleet.line import FRAME_BYTES
 from greenroom.messages.media import MediaKind
 from greenroom.messages.sessions import Portion
-from greenroom.models.hub import ADAPTER_FILES
+from greenroom.models.adapters.files import ADAPTER_FILES
 
 MAX_CONTENT_BYTES = 16 << 30
 

@@ -22,11 +22,11 @@ class Recurrent(RecurrentOperations):
         recorder, width, taps = self._recorder, x.shape[1], convolution_taps(x, weight)
         out = recorder.new(Rows.TOKENS, width)
         recorder.native.convolve(
-            self._recorder.tokens(x),
+            recorder.tokens(x),
             recorder.vector(weight, taps * width),
             recorder.vector(bias, width),
             self._slots(state, (taps - 1) * width),
-            self._recorder.tokens(out),
+            recorder.tokens(out),
         )
         return out
 
@@ -43,14 +43,14 @@ class Recurrent(RecurrentOperations):
         recorder, width, key_dim = self._recorder, x.shape[1], keys.shape[1]
         out = recorder.new(Rows.TOKENS, width)
         recorder.native.selective_scan(
-            self._recorder.tokens(x),
-            self._recorder.tokens(steps, width),
-            self._recorder.tokens(keys),
-            self._recorder.tokens(queries, key_dim),
+            recorder.tokens(x),
+            recorder.tokens(steps, width),
+            recorder.tokens(keys),
+            recorder.tokens(queries, key_dim),
             recorder.vector(log_rates, key_dim * width),
             recorder.vector(skip, width),
             self._slots(state, key_dim * width),
-            self._recorder.tokens(out),
+            recorder.tokens(out),
         )
         return out
 
@@ -93,15 +93,15 @@ class Recurrent(RecurrentOperations):
         recorder, shape = self._recorder, HeadShape.of(values, steps, keys, groups)
         out = recorder.new(Rows.TOKENS, values.shape[1])
         scan = _native.HeadScan(
-            self._recorder.tokens(values),
-            self._recorder.tokens(steps),
-            self._recorder.tokens(keys),
-            self._recorder.tokens(queries, keys.shape[1]),
+            recorder.tokens(values),
+            recorder.tokens(steps),
+            recorder.tokens(keys),
+            recorder.tokens(queries, keys.shape[1]),
             recorder.vector(decay.log_rates, shape.heads),
             recorder.vector(decay.step_bias, shape.heads),
             groups,
             self._slots(state, shape.state_elements),
-            self._recorder.tokens(out),
+            recorder.tokens(out),
         )
         return scan, out
 

@@ -1,4 +1,4 @@
-"""Slow and obvious versions of the operations, on one sequence and plain matrices. Only tests use them."""
+"""Slow and obvious versions of the operations, on one sequence and plain matrices."""
 
 from collections.abc import Sequence
 

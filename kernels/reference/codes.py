@@ -1,4 +1,4 @@
-"""The plain matrix that coded rows stand for."""
+"""The plain matrix that coded rows stand for. Loading uses it too, for those that must be expanded."""
 
 import torch
 from torch import Tensor

@@ -71,10 +71,8 @@ def coded_tile_for(rows: int, outputs: int, bits: int, x_bytes: int, chip: Chip)
     programs = -(-rows // height) * -(-outputs // 64)
     if height == 128 and 2 * programs >= 3 * chip.processors:
         tile = Tile(height, 128, line_inputs, 8, 4, swapped=True)
-    elif (
-        height <= 32 and programs <= chip.processors and not chip.is_amd
-    ):  # Alone on its processor, it loads far ahead.
-        tile = Tile(height, 64, 256, 4, 6, swapped=True)
+    elif height <= 32 and programs <= chip.processors and not chip.is_amd:
+        tile = Tile(height, 64, 256, 4, 6, swapped=True)  # Alone on its processor, it loads far ahead.
     else:
         tile = Tile(height, 64, 128, 4, 2 if chip.is_amd else 4, swapped=True)
     stage_bytes = tile.inputs * (x_bytes * tile.rows + (bits + 1) * tile.outputs // 8)

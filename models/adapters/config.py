@@ -9,9 +9,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from greenroom.messages.base import UNREADABLE
+from greenroom.models.adapters.files import CONFIG_FILE
 from greenroom.models.errors import AdapterError
-
-CONFIG_FILE = "adapter_config.json"
 
 Rank = Annotated[int, msgspec.Meta(gt=0)]
 Alpha = Annotated[float, msgspec.Meta(gt=-1e30, lt=1e30)]

@@ -10,13 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from greenroom.messages.linears import ANY_EXPERT, LinearLayer
-from greenroom.models.adapters.config import CONFIG_FILE, LoraConfig, read_config
+from greenroom.models.adapters.config import LoraConfig, read_config
+from greenroom.models.adapters.files import CONFIG_FILE, WEIGHTS_FILE
 from greenroom.models.adapters.numbers import Floats, read_stretches, read_whole, require_floats
 from greenroom.models.errors import AdapterError, ModelError
 from greenroom.models.headers import Entry, list_files, read_header, spellings
-
-WEIGHTS_FILE = "adapter_model.safetensors"
-ADAPTER_FILES = (CONFIG_FILE, WEIGHTS_FILE)  # All that is read of a folder.
 
 _PICKLE_FILE = "adapter_model.bin"
 _PREFIX = "base_model.model."

@@ -4,10 +4,10 @@ from greenroom.kernels.operations.experts import Routing
 from greenroom.messages.model import AttentionKind
 from greenroom.models.cache import Cache
 from greenroom.models.config import Count, Natural, SmallCount, sliding
+from greenroom.models.families.qwen3 import qwen3_attention
 from greenroom.models.family import Family, Model
-from greenroom.models.layers.attention import Attention, keys_and_values, projections
+from greenroom.models.layers.attention import Attention
 from greenroom.models.layers.experts import Experts, Mixture, MixtureConfig, Router
-from greenroom.models.layers.norms import RmsNorm
 from greenroom.models.layers.protocols import Residual
 from greenroom.models.layers.standard import standard_decoder, standard_mlp
 from greenroom.models.weights import Weights
@@ -47,13 +47,7 @@ def mixture(config: Qwen3MoeConfig, weights: Weights, name: str) -> Mixture:
 
 def build(config: Qwen3MoeConfig, weights: Weights, cache: Cache) -> Model:
     def layers(layer: int, name: str) -> tuple[Attention, Residual]:
-        attention = Attention(
-            projections(config, weights, f"{name}.self_attn", bias=config.attention_bias),
-            keys_and_values(config, cache, layer),
-            config.rope(),
-            query_norm=RmsNorm(weights, f"{name}.self_attn.q_norm", config.head_size, config.rms_norm_eps),
-            key_norm=RmsNorm(weights, f"{name}.self_attn.k_norm", config.head_size, config.rms_norm_eps),
-        )
+        attention = qwen3_attention(config, weights, cache, layer, name, config.rope(), bias=config.attention_bias)
         if config.has_experts(layer):
             return attention, mixture(config, weights, f"{name}.mlp")
         return attention, standard_mlp(config, weights, f"{name}.mlp")

@@ -19,7 +19,7 @@ from greenroom.models.layers.norms import RmsNorm
 from greenroom.models.layers.protocols import Mixer, Residual, Shared
 from greenroom.models.layers.recurrent import GatedDeltaNet, Silu, Site, ungroup
 from greenroom.models.layers.standard import StandardConfig, standard_decoder, standard_mlp
-from greenroom.models.rope import Share
+from greenroom.models.rope import Proportion
 from greenroom.models.weights import Weights
 
 
@@ -30,7 +30,7 @@ class Qwen35Config(StandardConfig, frozen=True, kw_only=True):
     max_position_embeddings: Count = 32_768
     num_key_value_heads: Count | None = 4
     head_dim: SmallCount | None = 256
-    partial_rotary_factor: Share | None = 0.25
+    partial_rotary_factor: Proportion | None = 0.25
     attention_bias: bool = False
     attn_output_gate: bool = True
     hidden_act: Silu = "silu"

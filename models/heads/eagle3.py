@@ -15,6 +15,7 @@ from greenroom.models.layers.attention import Attention, keys_and_values, projec
 from greenroom.models.layers.decoder import Decoder
 from greenroom.models.layers.linear import Linear, table
 from greenroom.models.layers.norms import RmsNorm
+from greenroom.models.layers.protocols import sharing
 from greenroom.models.layers.standard import standard_mlp
 from greenroom.models.parts import Part
 from greenroom.models.weights import Vector, Weights
@@ -61,7 +62,7 @@ class Eagle3:
     def __call__(self, ops: Operations, embedded: Tensor, states: Tensor) -> Tensor:
         normed = self.state_norm(ops, states)
         both = ops.concatenate([self.token_norm(ops, embedded), normed])
-        mixed = ops.keep_sampled(self.attention(ops, both, lambda source: source(ops)))
+        mixed = ops.keep_sampled(self.attention(ops, both, sharing(ops)))
         hidden = ops.keep_sampled(normed if self.config.norm_before_residual else states)
         hidden = self.attention.output(ops, mixed, add_to=hidden)
         hidden = self.mlp(ops, self.mlp_norm(ops, hidden), add_to=hidden)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +12,7 @@ from greenroom.models.config import parse_config
 from greenroom.models.heads.head import METHOD_KEY, Tables
 from greenroom.models.layers.decoder import Decoder, Layer
 from greenroom.models.layers.linear import Linear
-from greenroom.models.layers.protocols import Norm
+from greenroom.models.layers.protocols import Norm, sharing
 from greenroom.models.weights import Vector
 
 
@@ -39,7 +38,7 @@ class MultiTokenLayer:
 
     def __call__(self, ops: Operations, embedded: Tensor, states: Tensor) -> Tensor:
         both = ops.concatenate([self.token_norm(ops, embedded), self.state_norm(ops, states)])
-        hidden = self.norm(ops, self.block(ops, self.merge(ops, both), cache(lambda source: source(ops)), last=True))
+        hidden = self.norm(ops, self.block(ops, self.merge(ops, both), sharing(ops), last=True))
         ops.guess(hidden, self._head.packed)
         return hidden
 

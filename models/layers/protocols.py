@@ -1,6 +1,7 @@
 """What a block asks of the layers within it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Protocol
 
 from torch import Tensor
@@ -11,6 +12,11 @@ Norm = Callable[[Operations, Tensor], Tensor]
 
 # Gives what several layers need, such as RoPE's angles, computed once in a pass for each distinct source.
 Shared = Callable[[Callable[[Operations], Tensor]], Tensor]
+
+
+def sharing(ops: Operations) -> Shared:
+    """For one pass."""
+    return cache(lambda source: source(ops))
 
 
 class Residual(Protocol):

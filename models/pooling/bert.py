@@ -17,6 +17,7 @@ from greenroom.models.layers.attention import Attention, Projections, keys_and_v
 from greenroom.models.layers.linear import Linear, look_up, table
 from greenroom.models.layers.mlp import Mlp, find_activation
 from greenroom.models.layers.norms import LayerNorm
+from greenroom.models.layers.protocols import sharing
 from greenroom.models.parts import Part
 from greenroom.models.pooling.recipe import Dense, Mode
 from greenroom.models.pooling.trunk import brief_of
@@ -68,7 +69,7 @@ class _Block:
     mlp_norm: LayerNorm
 
     def __call__(self, ops: Operations, hidden: Tensor, *, last: bool) -> Tensor:
-        mixed = self.attention(ops, hidden, lambda source: source(ops))
+        mixed = self.attention(ops, hidden, sharing(ops))
         if last:
             hidden, mixed = ops.keep_sampled(hidden), ops.keep_sampled(mixed)
         hidden = self.attention_norm(ops, self.attention.output(ops, mixed, add_to=hidden))

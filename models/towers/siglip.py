@@ -1,7 +1,6 @@
 """SigLIP's vision transformer, and the projection of its rows into a decoder's."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from greenroom.models.layers.decoder import Block
 from greenroom.models.layers.linear import Linear
 from greenroom.models.layers.mlp import Mlp, find_activation
 from greenroom.models.layers.norms import LayerNorm
-from greenroom.models.layers.protocols import Shared
+from greenroom.models.layers.protocols import sharing
 from greenroom.models.parts import Part
 from greenroom.models.processors.processor import Arrays
 from greenroom.models.processors.tiles import Tiling, tile_name
@@ -89,7 +88,7 @@ class SiglipTower:
 
     def _issue(self, ops: Operations, patches: Tensor) -> Tensor:
         """Patches don't overlap, so their convolution is a matmul. No tile is padded, so none needs a mask."""
-        shared: Shared = cache(lambda source: source(ops))
+        shared = sharing(ops)
         hidden = ops.embed_positions(self._positions.packed)
         hidden = ops.matmul(patches, self._kernel.packed, self._bias.data, add_to=hidden)
         for block in self._blocks:

@@ -11,6 +11,7 @@ from greenroom.messages.speech import FRAMES_PER_TIMESTAMP
 from greenroom.models.cache import Cache
 from greenroom.models.layers.linear import Matmul, Projection
 from greenroom.models.layers.norms import LayerNorm
+from greenroom.models.layers.protocols import sharing
 from greenroom.models.layers.whisper import NORM_EPSILON, SelfAttention, closing_block
 from greenroom.models.parts import Part
 from greenroom.models.processors.whisper import read_window
@@ -71,7 +72,7 @@ class WhisperTower:
         hidden = ops.activate(self._second_convolution(ops, joined), "gelu")
         hidden = ops.add(hidden, ops.embed_positions(self._positions.packed))
         for block in self._blocks:
-            hidden = block(ops, hidden, lambda source: source(ops), last=False)
+            hidden = block(ops, hidden, sharing(ops), last=False)
         return self._norm(ops, hidden)
 
 

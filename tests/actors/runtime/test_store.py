@@ -7,8 +7,8 @@ import pytest
 from greenroom.actors.runtime.adapters import NoAdapter, OutOfBounds, open_adapter, read_modules
 from greenroom.actors.runtime.store import Label, Missing, Store
 from greenroom.actors.runtime.supervisor.keeper import Keeper
+from greenroom.models.adapters.files import ADAPTER_FILES
 from greenroom.models.errors import ModelError
-from greenroom.models.hub import ADAPTER_FILES
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from greenroom.models.adapters.peft import CONFIG_FILE, WEIGHTS_FILE
+from greenroom.models.adapters.files import CONFIG_FILE, WEIGHTS_FILE
 from greenroom.models.errors import AdapterError
 from greenroom.models.runner import NO_ADAPTER, Chunk
 from tests.models.adapters.serving import check, errors_of, runner_with
