@@ -1,7 +1,6 @@
 """A small streaming client that resumes when it is cut off, for `greenroom chaos` and the benchmarks."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,8 +9,8 @@ from typing import Any
 
 import aiohttp
 
+from greenroom.gateway.cli.remote import key_from
 from greenroom.gateway.cli.replies import Refusal, read_events
-from greenroom.messages.config import KEY_VARIABLES
 
 _MOST_RESUMES = 20
 _STALL_S = 120.0
@@ -56,7 +55,7 @@ class Transcript:
 
 def open_session(url: str) -> aiohttp.ClientSession:
     """For a server of our own on this machine, whose certificate, if any, is for a name that `url` doesn't use."""
-    key = next(filter(None, map(os.getenv, KEY_VARIABLES)), None)
+    key = key_from(None)
     return aiohttp.ClientSession(
         url,
         headers={"Authorization": f"Bearer {key}"} if key else {},

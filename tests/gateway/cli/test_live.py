@@ -121,7 +121,8 @@ def test_tap_follows_a_restart_and_ends_with_the_server(tiny_model):
 
 
 def test_chaos_starts_a_server_kills_its_actors_and_finds_the_answers_unchanged(tiny_model):
-    result = greenroom("chaos", tiny_model, "--kills", 6, "--seed", 1, env=os.environ | {"GREENROOM_API_KEY": "k"})
+    keys = {"GREENROOM_API_KEY": "first,second"}
+    result = greenroom("chaos", tiny_model, "--kills", 6, "--seed", 1, env=os.environ | keys)
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"\[SIG[A-Z]+ \w+\]", result.stdout)) == 6
     assert "identical to the calm run" in result.stdout
