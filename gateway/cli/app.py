@@ -19,7 +19,7 @@ _MODULES = {
     "chat": "chat",
     "batch": "batch",
     "bench": "bench",
-    "ps": "live",
+    "ps": "ps",
     "swap": "live",
     "scale": "live",
     "roll": "live",

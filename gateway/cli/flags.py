@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -62,9 +62,10 @@ def signature() -> inspect.Signature:
     return inspect.Signature(parameters)
 
 
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Has typer pass every flag but MODEL to a command's last parameter, which is `**values`."""
-    own, added = [*inspect.signature(command).parameters.values()][:-1], [*signature().parameters.values()][1:]
+def with_flags(command: Callable[..., None], fields: Container[str] = Options.__struct_fields__) -> Callable[..., None]:
+    """Has typer pass the flags of these fields, and never MODEL, to a command's last parameter, which takes `**`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    added = [flag for name, flag in signature().parameters.items() if name in fields and name != "model"]
     command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     return command
 

@@ -1,68 +1,22 @@
 """The commands that look into, or change, a running server."""
 
 import os
-from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 import zmq
 
-from greenroom.actors.runtime.machine import proportional_bytes
-from greenroom.actors.runtime.planning import size
 from greenroom.gateway.cli.connection import connect
 from greenroom.gateway.cli.documents import about, one_line, to_json, unpack
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.printable import printable
+from greenroom.gateway.cli.parameters import Full, Model, Port, Replica, RequestId
 from greenroom.messages.cast import Actor
-from greenroom.messages.config import MAX_PLACED_REPLICAS, MAX_REPLICAS
-from greenroom.messages.control import Done, Inspect, ListProcesses, Processes, Roll, Scale, Swap, Tap
-from greenroom.messages.placements import Placement
-
-Port = Annotated[int, typer.Option(help="The server's HTTP port.")]
-Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if the server has several.")]
-Replica = Annotated[
-    int | None, typer.Option(metavar="N", min=0, max=MAX_REPLICAS, help="Which replica, if the model has several.")
-]
-Full = Annotated[bool, typer.Option("--full", help="Don't shorten long lists and texts.")]
-RequestId = Annotated[str | None, typer.Option(metavar="ID", help="Only what concerns this request: a response's id.")]
+from greenroom.messages.config import MAX_PLACED_REPLICAS
+from greenroom.messages.control import Done, Inspect, Roll, Scale, Swap, Tap
 
 _INSPECT_TIMEOUT_MS = 60_000  # An executor answers between steps.
-
-
-def ps(port: Port = 8000, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """List the server's processes: epochs, restarts, queue depth and memory."""
-    with connect(port) as server:
-        answer = server.ask(ListProcesses(), Processes)
-    rows = answer.rows
-    if as_json:
-        here = [{**msgspec.to_builtins(row), "memory_bytes": proportional_bytes(row.pid)} for row in rows]
-        elsewhere = [{"actor": "replica", **msgspec.structs.asdict(one)} for one in answer.placed]
-        print(to_json(here + [{k: v for k, v in one.items() if k != "known_to"} for one in elsewhere], 2))
-        return
-    places = [name for name in ("replica", "role", "rank") if any(getattr(row, name) is not None for row in rows)]
-    heads = ("ACTOR", "PID", "EPOCH", "RESTARTS", "QUEUE", "MEMORY", *map(str.upper, places))
-    line = "{:<24}{:>8}{:>7}{:>10}{:>7}{:>12}" + "{:>9}" * len(places) + "  {}"
-    print(line.format(*heads, "MODEL" * any(row.model for row in rows)).rstrip())
-    for row in rows:
-        numbers = (row.pid, row.epoch, row.restarts, row.queue_depth, size(proportional_bytes(row.pid)))
-        cells = ("-" if cell is None else cell for cell in (*numbers, *(getattr(row, name) for name in places)))
-        print(line.format(row.actor, *cells, row.model or "").rstrip())
-    if answer.placed:
-        _print_placed(answer.placed)
-
-
-def _print_placed(replicas: Sequence[Placement]) -> None:
-    table: list[tuple[str, ...]] = [("REPLICA", "ROLE", "STATE", "ADDRESS", "PID", "RESTARTS", "MODEL", "PROBLEM")]
-    for one in replicas:
-        cells = (one.replica, one.role, one.state, one.address or one.node, one.pid, one.restarts, one.model)
-        table.append((*("-" if cell in (None, "") else str(cell) for cell in cells), printable(one.problem or "")))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    print()
-    for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def swap(

@@ -1,22 +1,19 @@
 """A server that `chat` or `batch` starts for itself, and the flags for it."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import typer
 
 from greenroom.actors.runtime.supervisor.company import IMPLEMENTATIONS
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.flags import signature, to_options
+from greenroom.gateway.cli.flags import flag_name, signature, to_options, with_flags
 from greenroom.gateway.cli.printable import printable
 from greenroom.gateway.cli.remote import Remote, key_from
 from greenroom.gateway.engine.options import PRIVATE_OPTIONS
 from greenroom.gateway.engine.private import PrivateServer
 from greenroom.messages.cast import Actor
-
-Command = TypeVar("Command", bound=Callable[..., None])
 
 
 @contextmanager
@@ -27,17 +24,14 @@ def own_server(model: str, flags: Mapping[str, Any]) -> Iterator[Remote]:
         yield Remote("http://localhost", key_from(None), server.socket_path)
 
 
-def with_server_flags(command: Command) -> Command:
-    """Adds the flags of `serve` that suit a server of the command's own. They arrive as its `**flags`."""
-    own = [one for one in inspect.signature(command).parameters.values() if one.kind is not one.VAR_KEYWORD]
-    served = [one for one in signature().parameters.values() if one.name in PRIVATE_OPTIONS]
-    command.__signature__ = inspect.Signature([*own, *served])  # type: ignore[attr-defined]
-    return command
+def with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags of `serve` that suit a server of the command's own."""
+    return with_flags(command, PRIVATE_OPTIONS)
 
 
 def refuse_server_flags(flags: Mapping[str, Any]) -> None:
     for name in _changed(flags):
-        raise CommandError(f"--{name.replace('_', '-')} is for a server that this command starts, not a running one")
+        raise CommandError(f"{flag_name(name)} is for a server that this command starts, not a running one")
 
 
 def _defaults() -> dict[str, Any]:

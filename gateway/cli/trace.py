@@ -11,8 +11,8 @@ import typer
 from greenroom.actors.runtime.journal import read_records, segments
 from greenroom.gateway.cli.documents import about, one_line, request_ids, to_json, unpack
 from greenroom.gateway.cli.errors import CommandError
-from greenroom.gateway.cli.live import Full, Model, Replica, RequestId
-from greenroom.gateway.cli.replay import Folder, journal_of
+from greenroom.gateway.cli.journals import journal_of
+from greenroom.gateway.cli.parameters import Folder, Full, Model, Replica, RequestId
 from greenroom.messages.cast import Actor
 
 _NOTHING_SENT: Any = {"time_ns": None, "sends": []}

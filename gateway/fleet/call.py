@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from greenroom.gateway.fleet.line import Line, is_last
+from greenroom.gateway.fleet.line import Line
+from greenroom.gateway.fleet.stays import is_last, only_encodes
 from greenroom.gateway.fleet.supplies import Read, Supplier, needs_of
 from greenroom.gateway.replicas.replica import Replica
 from greenroom.messages.cast import Drain, Roster
@@ -113,8 +114,7 @@ class Call:
         for message in messages:
             if isinstance(message, Request | Handover):
                 self._numbers[cast, message.id] = number = next(self._next_numbers)
-                encode_only = isinstance(message, Handover) and not message.job
-                self._stays[number] = stay = _Stay(message.id, encode_only, tuple(needs_of(message)))
+                self._stays[number] = stay = _Stay(message.id, only_encodes(message), tuple(needs_of(message)))
                 self._supplier.needed.update(stay.needs)
                 letters.append(Letter(message, cast, number))
             elif isinstance(message, Cancel) and (cast, message.id) in self._numbers:

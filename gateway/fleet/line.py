@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from greenroom.messages.base import UNREADABLE
-from greenroom.messages.requests import Delta, Encoded, Failed
 from greenroom.messages.sessions import Frame, Letter, Packet
 from greenroom.messages.wire import decode_letters, encode
 
@@ -113,13 +112,6 @@ class Line:
 def patience_beats(hang_timeout_s: float) -> int:
     """For how many a session may be silent. The two ends' beats aren't in step, so fewer than three won't do."""
     return max(3, round(hang_timeout_s / BEAT_S))
-
-
-def is_last(news: Encoded | Delta | Failed, *, encode_only: bool) -> bool:
-    """Whether a ledger closes a request with this."""
-    if isinstance(news, Delta):
-        return news.finish_reason is not None
-    return isinstance(news, Failed) or encode_only or news.job is None
 
 
 def _cost(data: bytes) -> int:

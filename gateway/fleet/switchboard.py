@@ -10,7 +10,8 @@ import structlog
 from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import Submit
-from greenroom.gateway.fleet.line import Line, is_last
+from greenroom.gateway.fleet.line import Line
+from greenroom.gateway.fleet.stays import is_last, only_encodes
 from greenroom.gateway.fleet.supplies import Delivery, Pantry, Shelves, needs_of
 from greenroom.messages.cast import Drain, Roster
 from greenroom.messages.config import Plan
@@ -236,13 +237,12 @@ class Switchboard:
             self._casts[stay.cast].turn.append(stay.steps[0])
 
     def _pass_on(self, stay: _Stay, news: Encoded | Delta | Failed) -> None:
-        step = stay.steps[0]
         if isinstance(news, Encoded) and stay.steps[1:]:
             del stay.steps[0]
             self._advance(stay)
             return
         self._tell(stay.session, Letter(replace(news, id=""), stay.cast, stay.number))
-        if is_last(news, encode_only=isinstance(step, Handover) and not step.job):
+        if is_last(news, encode_only=only_encodes(stay.steps[0])):
             self._close(stay)
 
     def _cancel(self, stay: _Stay) -> None:
