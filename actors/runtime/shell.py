@@ -108,10 +108,10 @@ class Shell:
             self._recorder.sent(sends)
         if self._witness:
             self._dispatch(self._witness.watch(messages, sends, self._core.roster, time.time_ns()))
-        self._dispatch(sends)
         for to, message, _ in sends:
             if isinstance(to, Actor) and type(message) not in CENSUS_MESSAGES:
                 self._core.board.count_sent(to)
+        self._dispatch(sends)
         if self._taps:
             self._copy_to_taps(sends)
 
