@@ -48,6 +48,8 @@ class LedgerState(msgspec.Struct):
 
 class Ledger(Core[LedgerState]):
     actor = Actor.GATEWAY
+    # Each pass of the loop writes to every stream, so a gateway that has fallen behind catches up only in batches.
+    envelopes_at_once = 32
 
     def __init__(self, plan: Plan, board: Board) -> None:
         super().__init__(plan, board, LedgerState())

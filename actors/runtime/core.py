@@ -74,6 +74,7 @@ class Core(ABC, Generic[State]):
 
     actor: ClassVar[Actor]
     message_version: ClassVar[int] = MESSAGE_VERSION
+    envelopes_at_once: ClassVar[int] = 1  # How many of a backlog it opens before its process does anything else.
 
     def __init__(self, plan: Plan, board: Board, state: State) -> None:
         self.plan = plan

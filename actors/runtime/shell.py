@@ -45,7 +45,9 @@ class Shell:
     async def run(self) -> None:
         """Stand by until cued, then act until the supervisor goes or the front has drained."""
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._transport.listen, lambda data: self._open(decode_envelope(data)))
+            tasks.start_soon(
+                self._transport.listen, lambda data: self._open(decode_envelope(data)), self._core.envelopes_at_once
+            )
             tasks.start_soon(self._probe_quiet_edges)
             tasks.start_soon(self._serve_clients, tasks.cancel_scope)
             while message := await self._link.receive():

@@ -48,8 +48,8 @@ class Transport:
         self.keep_only(())
         self._inbox.close()
 
-    async def listen(self, take: Callable[[bytes], None]) -> None:
-        """Hands over each arrival until cancelled, or until `take` raises.
+    async def listen(self, take: Callable[[bytes], None], at_once: int = 1) -> None:
+        """Hands over each arrival until cancelled, or until `take` raises. The loop gets a pass after `at_once`.
 
         This is a bare callback because an actor wakes with cold caches, on a core that it takes from the kernels, and
         pays for every line of code that it runs. zmq.asyncio has worse faults: a busy receive there never yields, and
@@ -59,18 +59,19 @@ class Transport:
         ended: asyncio.Future[None] = loop.create_future()
         recv, getsockopt = self._inbox.recv, self._inbox.get
 
-        def take_one() -> None:
-            if ended.done() or not cast(int, getsockopt(_EVENTS)) & _POLLIN:
-                return
-            try:
-                take(recv())
-            except Exception as error:
-                ended.set_exception(error)
+        def take_some() -> None:
+            for _ in range(at_once):
+                if ended.done() or not cast(int, getsockopt(_EVENTS)) & _POLLIN:
+                    return
+                try:
+                    take(recv())
+                except Exception as error:
+                    ended.set_exception(error)
             if cast(int, getsockopt(_EVENTS)) & _POLLIN:  # The descriptor won't tell of these again.
-                loop.call_soon(take_one)
+                loop.call_soon(take_some)
 
-        loop.add_reader(signal_fd, take_one)
-        loop.call_soon(take_one)
+        loop.add_reader(signal_fd, take_some)
+        loop.call_soon(take_some)
         try:
             await ended
         finally:

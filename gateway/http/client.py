@@ -1,4 +1,4 @@
-"""One client's connection, which can neither stay for nothing nor take the last descriptors."""
+"""One client's connection, which may not idle or stall for long."""
 
 import asyncio
 import math
@@ -10,8 +10,12 @@ from contextlib import suppress
 from aiohttp import web
 
 _SPARE_DESCRIPTORS = 256  # A connection that gets one of these is answered with 503.
-_LAST_DESCRIPTORS = 64  # For reaching an actor's replacement. A connection that gets one of these is closed at once.
 _MOST_UNSENT_BYTES = 128 << 10  # In the kernel, which would otherwise keep megabytes for each stalled reader.
+
+
+def free_descriptors(connection: socket.socket) -> int:
+    """A connection gets the lowest free descriptor, so its number tells how many were in use."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - connection.fileno()
 
 
 class Client(web.RequestHandler):
@@ -29,15 +33,11 @@ class Client(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         connection = transport.get_extra_info("socket")
-        # A connection gets the lowest free descriptor, so its number tells how many were in use.
-        free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - connection.fileno()
-        self.is_one_too_many = free <= _SPARE_DESCRIPTORS
+        self.is_one_too_many = free_descriptors(connection) <= _SPARE_DESCRIPTORS
         with suppress(OSError):  # A private server's Unix socket has neither.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
             # Only the kernel sees whether a client is still taking what was written.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(self.keepalive_timeout * 1000))
-        if free <= _LAST_DESCRIPTORS:
-            self.force_close()
 
     def data_received(self, data: bytes) -> None:
         if self.admits is None or self.admits(len(data)):

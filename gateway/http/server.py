@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,12 +13,12 @@ from aiohttp import WSCloseCode, web
 from aiohttp.typedefs import Handler, Middleware
 
 from greenroom.actors.runtime.logs import describe
-from greenroom.actors.runtime.supervisor.listener import BACKLOG
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.access import TENANT, Access
 from greenroom.gateway.http.bodies import ErrorShape, error_document, error_response
 from greenroom.gateway.http.client import Client
+from greenroom.gateway.http.door import Door
 from greenroom.gateway.http.reception import Reception
 from greenroom.gateway.http.route import Route
 from greenroom.gateway.http.upload import UPLOAD, Upload
@@ -80,20 +79,15 @@ class HttpServer:
         runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=_LAST_WORDS_S)
         await runner.setup()
         assert runner.server
-        listener = await asyncio.get_running_loop().create_server(
-            partial(Client, runner.server, self._patience_s),
-            sock=socket.socket(fileno=self._listener_fd),
-            ssl=self._access.tls,
-            backlog=BACKLOG,
-        )
+        door = Door(self._listener_fd, partial(Client, runner.server, self._patience_s), self._access.tls)
         await self._draining.wait()
         if self._deadline_s is None:  # New connections are for the next gateway.
-            listener.close()
+            door.close()
         await self._finish_open_requests()
         self._reception.cut_short(_SHUTTING_DOWN)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._flush(runner), _LAST_WORDS_S)
-        listener.close()
+        door.close()
         await runner.cleanup()
 
     async def _finish_open_requests(self) -> None:

@@ -4,17 +4,19 @@ import asyncio
 import gzip
 import json
 import socket
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from unittest.mock import Mock
 
 import aiohttp
 import pytest
+import uvloop
 from aiohttp import WSCloseCode, web
 
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.http.access import Access
 from greenroom.gateway.http.bodies import MAX_BODY_BYTES, json_response, read_json
+from greenroom.gateway.http.door import Door
 from greenroom.gateway.http.route import Route
 from greenroom.gateway.http.server import HttpServer
 from greenroom.gateway.http.upload import MIN_BYTES_A_SECOND
@@ -130,6 +132,23 @@ async def test_an_idle_connection_is_closed(sent):
     async with serving(**IMPATIENT) as site:
         reader, _ = await site.send(sent)
         assert (await reader.read()).startswith(b"HTTP/1.1 200" if sent else b"")
+
+
+def test_a_crowd_of_connections_is_accepted_in_a_few_passes_of_the_loop():
+    async def accepted_of(count):
+        listener, clients = socket.create_server(("127.0.0.1", 0), backlog=count), []
+        with ExitStack() as stack:
+            for _ in range(count):
+                stack.enter_context(socket.create_connection(listener.getsockname()))
+            door = Door(listener.detach(), lambda: Mock(asyncio.Protocol, connection_made=clients.append), None)
+            for _ in range(10):
+                await asyncio.sleep(0)
+            door.close()
+        for transport in clients:
+            transport.close()
+        return len(clients)
+
+    assert uvloop.run(accepted_of(100)) == 100
 
 
 async def test_a_trickle_of_headers_is_cut_off():
