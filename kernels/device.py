@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import Operations, PackedMatrix, WeightFormat
 from greenroom.kernels.operations.codes import CodedRows
-from greenroom.kernels.step import Chunk, Pick, StepLimits
+from greenroom.kernels.step import Chunk, Pick
 from greenroom.messages.model import DeviceName, Precision, Quantization
 
 if TYPE_CHECKING:

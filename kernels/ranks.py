@@ -14,11 +14,11 @@ from torch import Tensor
 
 from greenroom.kernels.checks import require
 from greenroom.kernels.circle import Circle
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import Operations, PackedMatrix
 from greenroom.kernels.operations.experts import Choices, ExpertMlps
 from greenroom.kernels.operations.ranks import RankOperations
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import StepLimits
 from greenroom.messages.layout import Layout
 
 Exchange = Callable[[int], None]  # It is told how many rows to move, which is at least one.

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from greenroom.kernels.device import Device, Launcher, Memory, Picks
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import Operations
 from greenroom.kernels.operations.adapters import PackedAdapter
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE, Chunk, Pick, StepLimits
+from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE, Chunk, Pick
 from greenroom.messages.model import NO_PAGE, pages_for
 from greenroom.models import registry
 from greenroom.models.adapters.resident import Resident

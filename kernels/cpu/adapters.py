@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from greenroom.kernels.checks import require
 from greenroom.kernels.cpu import _native
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations.adapters import AdapterSlots, PackedAdapter, Patch, in_order
-from greenroom.kernels.step import StepLimits
 from greenroom.messages.model import Precision
 
 

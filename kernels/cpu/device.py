@@ -8,8 +8,9 @@ from greenroom.kernels.cpu.memory import HostStore
 from greenroom.kernels.cpu.paths import KERNEL_BUILD, choose_path
 from greenroom.kernels.cpu.routines import Routines
 from greenroom.kernels.device import Device, Picks, Program
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.peers import HOST, Peers
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.messages.model import Precision
 
 

@@ -18,9 +18,10 @@ from greenroom.kernels.cpu.ranks import Ranks
 from greenroom.kernels.cpu.recorder import Recorder
 from greenroom.kernels.cpu.recurrent import Recurrent
 from greenroom.kernels.cpu.steps import native_chunks, picks_of
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import Activation, KVPages, Operations, PackedMatrix
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import Chunk, Pick, StepLimits
+from greenroom.kernels.step import Chunk, Pick
 from greenroom.messages.model import Precision
 
 

@@ -10,8 +10,8 @@ from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu._native import Rows
 from greenroom.kernels.cpu.buffers import Buffers
 from greenroom.kernels.cpu.packing import native_matrix
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import PackedMatrix
-from greenroom.kernels.step import StepLimits
 from greenroom.messages.model import Precision
 
 Interlude = tuple[int, Callable[[], None]]  # It follows so many native operations.

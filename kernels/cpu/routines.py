@@ -9,8 +9,9 @@ from greenroom.kernels import device
 from greenroom.kernels.cpu import _native
 from greenroom.kernels.cpu.program import Program
 from greenroom.kernels.cpu.steps import picks_of
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.messages.model import Precision
 
 

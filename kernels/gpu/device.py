@@ -14,8 +14,9 @@ from greenroom.kernels.cpu.memory import HostStore
 from greenroom.kernels.device import Device, DeviceError, Picks, Store
 from greenroom.kernels.gpu.driver import Driver
 from greenroom.kernels.gpu.memory import GpuStore
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.kernels.triton import packing
 from greenroom.kernels.triton.chips import INTERPRETED, chip_of
 from greenroom.kernels.triton.program import Program

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from greenroom.kernels.step import PICKED, Chunk, StepLimits
+from greenroom.kernels.limits import StepLimits
+from greenroom.kernels.step import PICKED, Chunk
 from greenroom.kernels.triton.sizes import Rows, Size
 from greenroom.kernels.triton.tables import Tables, table_rows
 from greenroom.kernels.triton.transfers import upload

@@ -9,9 +9,10 @@ from torch import Tensor
 from greenroom.kernels import device as devices
 from greenroom.kernels.checks import require
 from greenroom.kernels.device import Picks
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import Activation, KVPages, PackedMatrix
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.kernels.triton import attention, matmul, rope, rowwise
 from greenroom.kernels.triton.adapters import Adapters
 from greenroom.kernels.triton.chips import INTERPRETER, Chip, chip_of

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.checks import require
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import PackedMatrix
-from greenroom.kernels.step import StepLimits
 from greenroom.kernels.triton.buffers import Buffers
 from greenroom.kernels.triton.chips import Chip
 from greenroom.kernels.triton.inputs import Inputs

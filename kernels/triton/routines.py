@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels import device as devices
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.program import Program
 from greenroom.kernels.triton.recorder import Work

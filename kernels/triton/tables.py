@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.kernels.step import NO_SEAT, Chunk, StepLimits
+from greenroom.kernels.limits import StepLimits
+from greenroom.kernels.step import NO_SEAT, Chunk
 from greenroom.kernels.triton.transfers import upload
 from greenroom.messages.model import pages_for
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from greenroom.kernels.device import Device, Routine
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.limits import StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.messages.media import Span
 from greenroom.messages.model import Precision, pages_for
 from greenroom.models.cache import Cache

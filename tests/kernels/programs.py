@@ -4,8 +4,9 @@ import torch
 
 from greenroom.kernels.cpu.packing import pack_rows, packed_bytes
 from greenroom.kernels.cpu.program import Program
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import PackedMatrix
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 
 
 def program(path, rows, threads=2, precision="float32"):

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from greenroom.kernels import reference
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import KVPages
 from greenroom.kernels.operations.kv_codes import vector_bytes
 from greenroom.kernels.reference.kv_codes import round_keys, round_vectors
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.messages.media import Span
 from greenroom.messages.model import NO_PAGE, PAGE_TOKENS, first_visible, pages_for
 from tests.kernels.programs import same_bits

@@ -3,9 +3,10 @@ import torch
 
 from greenroom.kernels import reference
 from greenroom.kernels.cpu.program import Program
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations.adapters import Patch
 from greenroom.kernels.reference.adapters import adapt
-from greenroom.kernels.step import NO_ADAPTER, Chunk, StepLimits
+from greenroom.kernels.step import NO_ADAPTER, Chunk
 from tests.kernels.experts import STYLES, Layer
 from tests.kernels.programs import computed, packed, same_bits
 

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, PICKED, Chunk, Draft, StepLimits
+from greenroom.kernels.limits import StepLimits
+from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, PICKED, Chunk, Draft
 from greenroom.messages.sampling import Sampling
 from tests.drafting import Speaker, decode, speculate
 from tests.kernels import programs as cpu

@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from greenroom.kernels.circle import Circle
 from greenroom.kernels.cpu.device import CpuProgram
 from greenroom.kernels.cpu.paths import runnable_paths
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations.experts import ExpertMlps, Projections
 from greenroom.kernels.peers import Peers
-from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, PICKED, Chunk, Draft, StepLimits
+from greenroom.kernels.step import ALL_RULED_OUT, NOT_FINITE, PICKED, Chunk, Draft
 from greenroom.kernels.triton import recorder
 from greenroom.kernels.triton.chips import INTERPRETED
 from greenroom.kernels.triton.program import Program

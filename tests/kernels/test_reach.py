@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from greenroom.kernels.cpu.routines import Routines
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.limits import StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.messages.media import Span
 from tests.kernels.programs import same_bits
 from tests.kernels.reach import Case, check_cross_attention, check_whole_spans

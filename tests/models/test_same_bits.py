@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.kernels.step import Pick, StepLimits
+from greenroom.kernels.limits import StepLimits
+from greenroom.kernels.step import Pick
 from greenroom.kernels.triton.inputs import Layout
 from greenroom.kernels.triton.sizes import ladder
 from greenroom.messages.sampling import Logprobs

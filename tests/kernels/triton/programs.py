@@ -2,8 +2,9 @@
 
 import torch
 
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import PackedMatrix
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.kernels.triton.chips import INTERPRETED
 from greenroom.kernels.triton.packing import pack_rows, packed_bytes
 from greenroom.kernels.triton.program import Program

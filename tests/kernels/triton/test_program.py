@@ -6,8 +6,9 @@ import pytest
 import torch
 import triton
 
+from greenroom.kernels.limits import StepLimits
 from greenroom.kernels.operations import KVPages
-from greenroom.kernels.step import NOT_FINITE, PICKED, Chunk, Draft, StepLimits
+from greenroom.kernels.step import NOT_FINITE, PICKED, Chunk, Draft
 from greenroom.kernels.triton import replay
 from greenroom.kernels.triton.chips import INTERPRETED
 from greenroom.kernels.triton.inputs import Layout

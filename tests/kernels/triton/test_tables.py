@@ -1,4 +1,5 @@
-from greenroom.kernels.step import Chunk, StepLimits
+from greenroom.kernels.limits import StepLimits
+from greenroom.kernels.step import Chunk
 from greenroom.kernels.triton.tables import Tables, table_rows
 from tests.kernels.triton.programs import DEVICE
 
