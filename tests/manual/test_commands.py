@@ -21,7 +21,7 @@ def lines(page):
     for block in blocks(page, "", "sh"):
         for line in block.replace("\\\n", " ").splitlines():
             line = line.replace("scripts/serve", "greenroom serve")
-            if (found := re.search(r"(?:^|^\$ |\| )greenroom ([^|#]*)", line)) and not SYNOPSIS.search(found[1]):
+            if (found := re.search(r"(?:^|^\$ |\| )greenroom (\S[^|#]*)", line)) and not SYNOPSIS.search(found[1]):
                 yield " ".join(found[1].split())
 
 
