@@ -37,5 +37,11 @@ def check_reply(document, method, path, status, media_type, text):
             check_value(document, payloads, json.loads(data))
 
 
+def check_post(server, path, body, headers=None):
+    reply = call(server, path, body, headers)
+    assert reply.status == 200, reply.text
+    check_reply(description_of(server), "POST", path, 200, reply.headers["Content-Type"], reply.text)
+
+
 def check_value(document, schema, value):
     Draft202012Validator({**schema, "components": document["components"]}).validate(value)

@@ -47,6 +47,9 @@ class Form(Order, kw_only=True):
         given = {name: [x] if name in lists and isinstance(x, str) else x for name, x in fields.items()}
         try:
             form = msgspec.convert({**given, "task": task}, cls, strict=False)  # Numbers come as text.
+            msgspec.msgpack.encode(form)  # As it must be for the actors.
+        except OverflowError as error:
+            raise ApiError("The form has an integer that doesn't fit in 64 bits.") from error
         except msgspec.ValidationError as error:
             raise ApiError.invalid(error) from error
         form._check()

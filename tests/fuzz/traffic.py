@@ -20,7 +20,7 @@ from greenroom.gateway.http.bodies import parse_json
 from greenroom.gateway.http.events import EventStream
 from greenroom.gateway.http.resume import Ticket
 from greenroom.gateway.media import inline
-from greenroom.gateway.speech.form import Form
+from greenroom.gateway.speech.form import FIELDS, Form
 from greenroom.gateway.speech.multipart import Parts, _read_form
 from greenroom.messages.prompts import Chat, Settings, Turn
 from greenroom.messages.requests import Cancel, Failed, Request
@@ -37,6 +37,7 @@ _FORM_BITS += [
     b"\r\nContent-Length: 1",
     b"\r\nContent-Encoding: gzip",
 ]
+_FIELD_NAMES = [name for name in Form.__struct_fields__ if name not in {*FIELDS.hidden, "file"}]
 _FIELD_VALUES = ["1", "0.5", "true", "json", "segment", "en", "nan", "1e999", "9" * 30]
 
 
@@ -94,7 +95,7 @@ def data_urls(chance):
 
 def forms(chance):
     """A form reads as it was written, however it arrives. One that is damaged is refused, or reads as some form."""
-    names = some(chance, Form.__struct_fields__[:3] + Form.__struct_fields__[-7:], 3)
+    names = some(chance, _FIELD_NAMES, 3)
     fields = {name: chance.choice([*_FIELD_VALUES, f"x{text(chance)}"]) for name in names}
     file = b"x".join([b"", *some(chance, [b"\r\n", b"\r\n--cu", b"--cut", b"\0\xff"], 5), b""])
     parts = [(name, value.encode()) for name, value in fields.items()]
@@ -102,6 +103,8 @@ def forms(chance):
     head = b'--cut\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
     data = b"".join(head % (name.encode(), value) for name, value in parts) + b"--cut--\r\n"
     assert _upload(pieces(chance, data)) == Parts(file, fields)
+    with suppress(ApiError):
+        encode(Form.read(fields, "transcribe").settings())
     with suppress(ApiError):
         encode(Form.read(_upload(pieces(chance, damaged(chance, data, _FORM_BITS))).fields, "transcribe").settings())
 

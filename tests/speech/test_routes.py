@@ -12,6 +12,7 @@ from greenroom.gateway.media.intake import MAX_FILE_BYTES
 from tests.calls import call, metric
 from tests.checkpoints import real_checkpoint
 from tests.costs import cheaply
+from tests.description import check_post
 from tests.servers import serve
 from tests.speech.reference import as_compared, logprobs_after, segments_of
 from tests.speech.sounds import CONTAINERS, SPANISH, clip, encode, silence, slow_wav
@@ -117,6 +118,11 @@ def test_the_formats_agree(server, spanish):
     assert [delta.logprobs[0].logprob for delta in deltas] == [entry.logprob for entry in whole.logprobs]
 
 
+@pytest.mark.parametrize("field", [("response_format", b"verbose_json"), ("include", b"logprobs"), ("stream", b"true")])
+def test_a_reply_fits_the_description(server, spanish, field):
+    check_post(server, PATH, form(field, ("max_completion_tokens", b"4"), ("file", spanish)), MULTIPART)
+
+
 def test_languages_narrow_the_detection(server, spanish):
     options = {"response_format": "verbose_json", "extra_body": {"max_completion_tokens": 2}}
     assert transcribe(server, spanish, languages=["de", "es"], **options).language == "spanish"
@@ -191,6 +197,7 @@ def test_bad_input_gets_a_400_that_names_the_cause(bystander, spanish, subtests)
         (with_audio(language="en", **{"languages[]": "es"}), "not both"),
         (with_audio(temperature="nan"), "temperature"),
         (with_audio(temperature="hot"), "temperature"),
+        (with_audio(top_k="9" * 30), "64 bits"),
         (with_audio(response_format="diarized_json"), "response_format"),
         (with_audio(response_format="verbose_json", **{"timestamp_granularities[]": "word"}), "`word`"),
         (with_audio(**{"timestamp_granularities[0]": "segment"}), "verbose_json"),

@@ -9,6 +9,7 @@ import pytest
 
 from tests.commands import command
 from tests.costs import cheaply
+from tests.description import check_post
 from tests.pooling import LONG_TEXT, MINI_LM, TEXTS, VECTOR_TOLERANCE
 from tests.servers import ONE_THREAD, serve
 
@@ -135,6 +136,11 @@ def test_a_score_is_the_cosine(post, reference):
     assert_close([item["score"] for item in paired], (vectors[:2] * vectors[2:4]).sum(1))
     [best] = post("/v1/rerank", query=TEXTS[1], documents=TEXTS, top_n=1)["results"]
     assert (best["index"], best["relevance_score"]) == (1, scores[1])
+
+
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+def test_a_reply_fits_the_description(server, encoding):
+    check_post(server, "/v1/embeddings", {"input": "Hi", "encoding_format": encoding})
 
 
 def test_other_routes_and_models_are_refused(post):

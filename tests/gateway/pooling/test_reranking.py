@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.description import check_post
 from tests.pooling import LONG_TEXT, MS_MARCO, SCORE_TOLERANCE, TEXTS
 from tests.servers import ONE_THREAD, serve
 
@@ -86,3 +87,8 @@ def test_a_text_or_a_pair_is_classified(post, score):
 def test_bad_input_is_named(post, path, body, param, complaint):
     error = post(path, 400, **body)
     assert (error["param"], complaint in error["message"]) == (param, True), error
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/score", "/classify"])
+def test_a_reply_fits_the_description(server, path):
+    check_post(server, path, {"query": QUERY, "queries": QUERY, "documents": ["Hi"], "input": "Hi"})
