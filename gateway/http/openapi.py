@@ -152,7 +152,7 @@ def _request_body(fields: Fields, schemas: _Schemas) -> Json:
 
 
 def _or_null(schema: Json) -> Json:
-    notes = {name: schema[name] for name in ("default", "description", "examples") if name in schema}
+    notes: Json = {name: schema[name] for name in ("default", "description", "examples") if name in schema}
     options = schema.get("anyOf") or [{name: x for name, x in schema.items() if name not in notes}]
     null = {"type": "null"}
     return schema if null in options else {"anyOf": [*options, null], **notes}
