@@ -112,7 +112,12 @@ def test_refusals_are_traced_and_a_caller_may_ask_for_no_trace(server, collector
 
 def test_a_crash_shows_in_the_trace_and_the_log_and_changes_no_token(server, collector, untraced):
     victims = []
-    trace_id, text = stream_through(server, lambda replica: victims.append(replica.kill("executor", signal.SIGSEGV)))
+
+    def crash(replica):
+        victims.append(replica.kill("executor", signal.SIGSEGV))
+        assert server.probes() == (200, 200)
+
+    trace_id, text = stream_through(server, crash)
     assert text == untraced
     spans = collector.trace(trace_id)
     computing = [stage for stage in stages(spans, "epoch") if stage[0] in ("prefill", "decode")]
