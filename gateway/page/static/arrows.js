@@ -4,7 +4,7 @@ import { byId, html, mirror, say, svg } from "./dom.js";
 import { actorName, amount } from "./words.js";
 
 const [cards, canvas] = ["cards", "arrows"].map(byId);
-const [GAP_PX, LANE_PX, LABEL_PX, DETOUR_PX] = [4, 7, 12, 26];
+const [GAP_PX, LANE_PX, LABEL_PX, DETOUR_PX] = [4, 7, 12, 18];
 
 // These are drawn even when nothing passes. Any other pair gets an arrow while it has messages.
 const USUAL = [
@@ -66,12 +66,12 @@ function route(from, to, shared, boxes) {
   };
 }
 
-/** Under the card that lies between the two. */
+/** Under the card that lies between the two. The one that goes right encloses the one that goes left. */
 function detour(from, to) {
   const side = Math.sign(to.x - from.x);
-  const [startX, endX] = [from.x - side * LANE_PX, to.x + side * LANE_PX];
+  const [startX, endX] = [from.x - LANE_PX, to.x + LANE_PX];
   const edge = from.y + from.reachY + GAP_PX;
-  const floor = edge + DETOUR_PX / 2 + side * 3;
+  const floor = edge + DETOUR_PX + side * LANE_PX;
   return {
     path: `M${startX},${edge}V${floor}H${endX}V${edge + 7}`,
     tip: [endX, edge],
