@@ -11,18 +11,20 @@ from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
 from greenroom.actors.scheduler.account import Account
 from greenroom.actors.scheduler.allocator import Allocator
+from greenroom.actors.scheduler.census import count_step, load_of
 from greenroom.actors.scheduler.planner import Planner
+from greenroom.actors.scheduler.prefixes import commit_of, holding_of, match_of
 from greenroom.actors.scheduler.queue import Queue
-from greenroom.actors.scheduler.residency import Residency, Slot
+from greenroom.actors.scheduler.residency import Residency, ResidencyState, Slot
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.adapters import Placed
 from greenroom.messages.cast import Actor, Roster
 from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
-from greenroom.messages.model import PAGE_TOKENS, Pool
-from greenroom.messages.pages import Commit, Grant, Holdings, Match, Matched, Release, Warmth
-from greenroom.messages.requests import Begin, Cancel, Census, Failed, Load, Sequence
+from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.pages import Grant, Holdings, Matched, Release, Warmth
+from greenroom.messages.requests import Begin, Cancel, Census, Failed, Sequence
 from greenroom.messages.steps import CacheHit, Leave, Resume, Run, Sample, Sampled, Tokens
 from greenroom.messages.wire import CoreMessage
 
@@ -35,11 +37,9 @@ class Scheduler(Core[SchedulerState]):
     actor = Actor.SCHEDULER
 
     def __init__(self, plan: Plan, board: Board) -> None:
-        super().__init__(plan, board, SchedulerState())
-        self.state.residency.slots = [Slot() for _ in range(plan.adapter_slots)]
-        self._tracks: dict[str, Track] = {}
-        self._open_accounts()
-        self._open_residency()
+        residency = ResidencyState([Slot() for _ in range(plan.adapter_slots)])
+        super().__init__(plan, board, SchedulerState(_empty_accounts(plan), residency=residency))
+        self._open_parts()
 
     @classmethod
     def build(cls, setup: Setup, plan: Plan, board: Board) -> Self:
@@ -72,7 +72,7 @@ class Scheduler(Core[SchedulerState]):
             case Resume() if (track := self._tracks.get(message.id)) and track.stage is Stage.PAUSED:
                 track.move(Stage.JOINED, first_step=self.state.steps + 1)
             case Census():
-                self.send(Actor.GATEWAY, self._load(), message.gateway)
+                self.send(Actor.GATEWAY, load_of(self.state), message.gateway)
 
     def settle(self) -> None:
         for place in self._residency.arrange():
@@ -92,13 +92,8 @@ class Scheduler(Core[SchedulerState]):
             self.state.encoded.clear()
         if distrusted or self.roster.replaced(before, Actor.EXECUTOR):
             self._rewind()
-        if distrusted:  # The gateways send everything again.
-            for track_id in self._tracks:
-                self.send(Actor.DETOKENIZER, Cancel(track_id))
-            self._tracks.clear()
-            self.state.queue, self.state.running, self.state.residency.lobby = Queue(), [], {}
-            self._open_accounts()
-            self._open_residency()
+        if distrusted:
+            self._start_over()
         if distrusted or self.roster.replaced(before, Actor.KV_MANAGER):
             self._declare_holdings()
         for track in [track for track in self._tracks.values() if track.sequence.gateway not in gateways]:
@@ -108,30 +103,24 @@ class Scheduler(Core[SchedulerState]):
         return len(self._tracks)
 
     def restored(self) -> None:
-        self._open_accounts(self.state.accounts)
-        self._open_residency()
-        tracks = (*self.state.running, *self.state.queue.tracks(), *self._residency.in_lobby())
-        self._tracks = {track.id: track for track in tracks}
+        self._open_parts()
 
-    def _open_accounts(self, accounts: list[Account] | None = None) -> None:
-        self.state.accounts = accounts or [Account(capacity) for capacity in self.plan.pool_sizes]
-        ahead_tokens = self.plan.steps_in_flight * self.plan.most_step_tokens
-        self._allocator = Allocator(self.plan.model.cache_groups, self.state.accounts, ahead_tokens)
-        self._planner = Planner(
-            self.plan, self.state, self._allocator, partial(self.send, Actor.EXECUTOR), self._preempt
-        )
+    def _open_parts(self) -> None:
+        plan, state = self.plan, self.state
+        ahead_tokens = plan.steps_in_flight * plan.most_step_tokens
+        self._allocator = Allocator(plan.model.cache_groups, state.accounts, ahead_tokens)
+        self._planner = Planner(plan, state, self._allocator, partial(self.send, Actor.EXECUTOR), self._preempt)
+        self._residency = Residency(state.residency, state.queue, state.running, plan.step_sequences)
+        tracks = (*state.running, *state.queue.tracks(), *self._residency.in_lobby())
+        self._tracks: dict[str, Track] = {track.id: track for track in tracks}
 
-    def _open_residency(self) -> None:
-        self._residency = Residency(
-            self.state.residency, self.state.queue, self.state.running, self.plan.step_sequences
-        )
-
-    def _load(self) -> Load:
-        state, running = self.state, len(self.state.running)
-        waiting = len(self._tracks) - running
-        pages, slots = (len(state.accounts[pool].users) for pool in Pool)
-        adapters = _adapter_names(state.running), _adapter_names([*state.queue.tracks(), *self._residency.in_lobby()])
-        return Load(running, waiting, pages, state.preemptions, state.computed_tokens, slots, *adapters, state.drafts)
+    def _start_over(self) -> None:
+        """No page can be trusted. The gateways send everything again."""
+        for track_id in self._tracks:
+            self.send(Actor.DETOKENIZER, Cancel(track_id))
+        self.state.queue, self.state.running, self.state.residency.lobby = Queue(), [], {}
+        self.state.accounts = _empty_accounts(self.plan)
+        self._open_parts()
 
     def _enqueue(self, sequence: Sequence) -> None:
         if earlier := self._tracks.get(sequence.id):
@@ -162,7 +151,7 @@ class Scheduler(Core[SchedulerState]):
         self.state.admissions += 1
         track.admission = self.state.admissions
         track.first_admission = track.first_admission or track.admission
-        self.send(Actor.KV_MANAGER, Match(track.id, track.admission, track.matchable, track.salt, track.interest))
+        self.send(Actor.KV_MANAGER, match_of(track))
 
     def _make_ready(self, track: Track) -> None:
         track.move(Stage.READY if self._residency.can_run(track) else Stage.LOADING)
@@ -179,9 +168,7 @@ class Scheduler(Core[SchedulerState]):
     def _finish_step(self, sampled: Sampled) -> None:
         step = self.state.in_flight.pop(0)
         assert step.number == sampled.step, "the executor runs steps in order"
-        self.state.computed_tokens += sum([run.count for run in step.runs]) + len(sampled.further)
-        if sampled.drafts:
-            self.state.drafts = self.state.drafts.add(sampled.drafts)
+        count_step(self.state, step, sampled)
         for scores in sampled.scores:
             if (track := self._tracks.get(scores.id)) and 0 < track.first_step <= step.number:
                 self.send(Actor.DETOKENIZER, scores)
@@ -231,11 +218,10 @@ class Scheduler(Core[SchedulerState]):
         """The executor has written so many more tokens' KV."""
         track.computed += count
         if track.computed % PAGE_TOKENS < count:
-            first, stop = (track.computed - count) // PAGE_TOKENS, track.full_pages
-            tokens = track.keys(first * PAGE_TOKENS, stop * PAGE_TOKENS)
-            self.send(Actor.KV_MANAGER, Commit(track.id, tokens, track.page_range(first, stop)))
-            self._allocator.move_on(track, first)
-            self.state.queue.charge(track, len(tokens))
+            first_page = (track.computed - count) // PAGE_TOKENS
+            self.send(Actor.KV_MANAGER, commit := commit_of(track, first_page))
+            self._allocator.move_on(track, first_page)
+            self.state.queue.charge(track, len(commit.tokens))
 
     def _preempt(self, track: Track) -> None:
         log.info("preempted", request_id=track.id, tokens=track.computed)
@@ -278,12 +264,12 @@ class Scheduler(Core[SchedulerState]):
             account.asked = False
         self.state.queue.watch_anew()
         matched = [track for track in self.state.running if track.stage is not Stage.MATCHING]
-        sequences = tuple(track.holding for track in matched)
+        sequences = tuple(map(holding_of, matched))
         self.send(Actor.KV_MANAGER, Holdings(self.roster.generation, self._allocator.leased(matched), sequences))
         for track in self.state.running:
             if track.stage is Stage.MATCHING:
                 self._ask_for_match(track)
 
 
-def _adapter_names(tracks: list[Track]) -> tuple[str, ...]:
-    return tuple(sorted({adapter.name for track in tracks if (adapter := track.sequence.job.adapter)}))
+def _empty_accounts(plan: Plan) -> list[Account]:
+    return [Account(capacity) for capacity in plan.pool_sizes]

@@ -5,16 +5,14 @@ from collections.abc import Callable
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.budget import divide, line_ups
 from greenroom.actors.scheduler.cohorts import cohorts_for
-from greenroom.actors.scheduler.headroom import add_headroom
-from greenroom.actors.scheduler.spans import Purse, purses
+from greenroom.actors.scheduler.headroom import Headroom
+from greenroom.actors.scheduler.spans import spending_for
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.config import Plan
 from greenroom.messages.media import unsplit
 from greenroom.messages.model import PAGE_TOKENS, pages_for
 from greenroom.messages.steps import Collect, Join, Pages, Run, Step
-
-_STREAM_RUNS = 2  # The most that one stream has in flight, however many stages there are.
 
 
 class Planner:
@@ -33,16 +31,15 @@ class Planner:
         self._preempt = preempt
         self._cohorts = cohorts_for(plan, state)
         self._steps_in_flight = plan.steps_in_flight
-        # Each run in flight may gain a whole draft, and must leave room for the token after it.
-        self._headroom_tokens = plan.draft_tokens and _STREAM_RUNS * plan.draft_tokens + 1
+        self._plan_shares = spending_for(plan, state, self._plan_run)
+        self._headroom = Headroom(plan, state, allocator)
 
     def plan_steps(self) -> None:
         state = self._state
         while len(state.in_flight) < self._steps_in_flight and (runs := self._plan_runs()):
             solo = next(iter(runs)).solo
             state.steps, state.solos_first = state.steps + 1, not solo
-            if self._headroom_tokens and not self._is_short_of_pages:
-                add_headroom(runs, state.running, self._allocator, self._headroom_tokens)
+            self._headroom.add_to(runs)
             state.in_flight.append(step := Step(state.steps, tuple(runs.values()), solo))
             self._tell_executor(step)
         if self._plan.overlaps and len(state.in_flight) == 1 and state.collected_step < state.steps:
@@ -59,28 +56,14 @@ class Planner:
                     return runs
         return {}
 
-    def _plan_shares(self, shares: dict[Track, int]) -> dict[Track, Run]:
-        for purse in purses(self._plan, self._state.encoded, shares, self._state.queue.turn, self._state.steps):
-            if runs := {track: run for track, share in shares.items() if (run := self._plan_run(track, share, purse))}:
-                purse.close()
-                return runs
-        return {}
-
-    @property
-    def _is_short_of_pages(self) -> bool:
-        return len(self._state.running) < self._plan.step_sequences and self._state.queue.head() is not None
-
-    def _plan_run(self, track: Track, share: int, purse: Purse) -> Run | None:
+    def _plan_run(self, track: Track, count: int) -> Run | None:
         start = track.planned
-        count = purse.fit(track, share) if start < track.spans_end else share
         new_pages: Pages = ()
-        if count and (not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS):
+        if not track.first_step or start + count > len(track.tables[0]) * PAGE_TOKENS:
             count, new_pages = self._provide_for(track, count)
-        if not count:
-            return None
+            if not count:
+                return None
         track.planned += count
-        if start < track.spans_end:
-            purse.pay(track, start, share)
         track.gap -= count
         if not track.gap:  # This run will sample a token.
             track.gap, track.picking_step = int(track.planned < track.limit), self._state.steps + 1

@@ -1,10 +1,16 @@
 """What a prompt's spans ask of a step: the tower's budget, and an overdraft for a span that can't be split."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
+from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Track
 from greenroom.messages.config import Plan
 from greenroom.messages.media import Span, make_room, spans_within
+from greenroom.messages.steps import Run
+
+Shares = dict[Track, int]
+PlanRun = Callable[[Track, int], Run | None]  # Of so many tokens, or as many as there are pages for.
 
 
 class Purse:
@@ -27,7 +33,16 @@ class Purse:
     def reserve(self, track: Track, share: int) -> None:
         self._reserved[track] = self.first_cost(track, share)
 
-    def fit(self, track: Track, count: int) -> int:
+    def buy(self, track: Track, share: int, plan_run: PlanRun) -> Run | None:
+        count = self._fit(track, share)
+        if run := plan_run(track, count) if count else None:
+            self._pay(track, run.start, share)
+        return run
+
+    def close(self) -> None:
+        make_room(self._encoded, self._used.values(), self._plan.encoded_tokens)
+
+    def _fit(self, track: Track, count: int) -> int:
         """Lengthens or shortens a share, to a run that the step can afford."""
         self._reserved.pop(track, None)
         start, end, patches = track.planned, track.planned + count, self._patches + sum(self._reserved.values())
@@ -39,7 +54,7 @@ class Purse:
             patches, count = patches + cost, count + max(0, excess_tokens)
         return count
 
-    def pay(self, track: Track, start: int, share: int) -> None:
+    def _pay(self, track: Track, start: int, share: int) -> None:
         """For a run that has been planned."""
         self._overdraft_tokens -= max(0, track.planned - start - share)
         for span in spans_within(track.spans, start, track.planned):
@@ -47,24 +62,38 @@ class Purse:
                 self._patches += self._cost(span)
                 self._used[span.content] = span
 
-    def close(self) -> None:
-        make_room(self._encoded, self._used.values(), self._plan.encoded_tokens)
-
     def _cost(self, span: Span) -> int:
         return 0 if span.content in self._encoded or span.content in self._used else span.patches
 
 
-def purses(
-    plan: Plan, encoded: dict[str, int], shares: dict[Track, int], turn: Callable[[Track], tuple[int, float]], step: int
-) -> Iterator[Purse]:
+def spending_for(plan: Plan, state: SchedulerState, plan_run: PlanRun) -> Callable[[Shares], dict[Track, Run]]:
+    """Returns what turns a step's shares into its runs. Plain text costs nothing but its tokens."""
+    if plan.model.senses or plan.model.whole_tokens:
+        return partial(_spend, plan, state, plan_run)
+    return lambda shares: {track: run for track, share in shares.items() if (run := plan_run(track, share))}
+
+
+def _spend(plan: Plan, state: SchedulerState, plan_run: PlanRun, shares: Shares) -> dict[Track, Run]:
+    for purse in _purses(plan, state, shares):
+        runs = {}
+        for track, share in shares.items():
+            if run := purse.buy(track, share, plan_run) if track.planned < track.spans_end else plan_run(track, share):
+                runs[track] = run
+        if runs:
+            purse.close()
+            return runs
+    return {}
+
+
+def _purses(plan: Plan, state: SchedulerState, shares: Shares) -> Iterator[Purse]:
     """Those to try, until one pays for a run. Runs are planned by seniority, so that a long prompt can't starve.
 
-    Every other step keeps a piece for whoever's `turn` it is, so that one image needn't wait for a hundred.
+    Every other step keeps a piece for whoever's turn it is, so that one image needn't wait for a hundred.
     """
-    if plan.model.senses and step % 2:
-        purse = Purse(plan, encoded)
+    if plan.model.senses and state.steps % 2:
+        purse = Purse(plan, state.encoded)
         if wanting := [track for track, share in shares.items() if purse.first_cost(track, share)]:
-            first = min(wanting, key=lambda track: (turn(track), track.gap))
+            first = min(wanting, key=lambda track: (state.queue.turn(track), track.gap))
             purse.reserve(first, shares[first])
             yield purse
-    yield Purse(plan, encoded)
+    yield Purse(plan, state.encoded)

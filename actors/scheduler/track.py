@@ -1,14 +1,12 @@
 """What the scheduler knows of one sequence."""
 
 from enum import StrEnum
-from hashlib import blake2b
 from typing import Self
 
 import msgspec
 
-from greenroom.messages.media import Span, spans_within
+from greenroom.messages.media import Span
 from greenroom.messages.model import PAGE_TOKENS, ModelInfo, pages_for
-from greenroom.messages.pages import MEDIA_BIT, Holding, Interest
 from greenroom.messages.requests import Sequence
 from greenroom.messages.steps import Pages, Terms
 
@@ -98,31 +96,6 @@ class Track(msgspec.Struct, eq=False):
         return Terms(*picking, self.regime, slot, self.limit, self.spans)
 
     @property
-    def salt(self) -> str:
-        """One that reads no cache may write pages that depend on later tokens, so they lie where nobody looks."""
-        job = self.sequence.job
-        return f"{self.regime}:{self.digest}:{job.cache_salt}" if job.reads_cache else "unread"
-
-    @property
-    def interest(self) -> Interest:
-        sequence, job = self.sequence, self.sequence.job
-        adapter, private = job.adapter.name if job.adapter else "", bool(job.cache_salt) or not job.reads_cache
-        return Interest(
-            sequence.tenant, job.priority, sequence.arrived_ns, job.marks, adapter, private, sequence.lender
-        )
-
-    @property
-    def matchable(self) -> tuple[int, ...]:
-        """The tokens that may come from the cache, which holds no logprobs."""
-        reads_cache = self.sequence.job.reads_cache and self.terms.prompt_logprobs is None
-        return self.keys(0, len(self.tokens)) if reads_cache else ()
-
-    @property
-    def holding(self) -> Holding:
-        keys, pages = self.keys(0, len(self.tokens)), self.page_range(0, self.full_pages)
-        return Holding(self.id, keys, self.salt, pages, self.interest)
-
-    @property
     def produced(self) -> int:
         return len(self.tokens) - len(self.sequence.job.prompt_ids)
 
@@ -139,16 +112,6 @@ class Track(msgspec.Struct, eq=False):
     def is_at_page_end(self) -> bool:
         """Whether it is a stream that will need a page in this step or the next."""
         return self.gap == 1 and self.pages_due > 0 and self.planned + 2 > self.pages * PAGE_TOKENS
-
-    def keys(self, start: int, stop: int) -> tuple[int, ...]:
-        """Its tokens as the prefix cache knows them: those that stand for a medium are its content's hash."""
-        keys = self.tokens[start:stop]
-        for span in spans_within(self.spans, start, stop):
-            if span.digest:
-                key = int.from_bytes(blake2b(span.content.encode(), digest_size=8).digest()) | MEDIA_BIT
-                first, last = max(span.start, start) - start, min(span.end, stop) - start
-                keys[first:last] = [key] * (last - first)
-        return tuple(keys)
 
     def page_range(self, start: int, stop: int) -> Pages:
         return tuple([tuple(table[start:stop]) for table in self.tables])

@@ -5,6 +5,7 @@ from itertools import islice
 
 import msgspec
 
+from greenroom.actors.scheduler.prefixes import watch_of
 from greenroom.actors.scheduler.track import Track
 from greenroom.messages.pages import Unwatch, Watch
 
@@ -33,5 +34,5 @@ class Watches(msgspec.Struct):
         for track_id in list(islice(self.due, _MOST_IN_A_TURN)):
             del self.due[track_id]
             self.sent.add(track_id)
-            errands.append(Watch(track_id, tracks[track_id].matchable, tracks[track_id].salt))
+            errands.append(watch_of(tracks[track_id]))
         return errands

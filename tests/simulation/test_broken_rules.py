@@ -1,7 +1,6 @@
 """Break each recovery rule in the real source, and see that the simulator notices."""
 
 import inspect
-import sys
 import textwrap
 
 import pytest
@@ -19,7 +18,7 @@ from greenroom.actors.kv_manager.tiers.restorer import Restorer
 from greenroom.actors.kv_manager.tiers.saver import Saver
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
-from greenroom.actors.scheduler import Scheduler
+from greenroom.actors.scheduler import Scheduler, prefixes
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.planner import Planner
 from greenroom.actors.scheduler.policies import Recurrent
@@ -35,7 +34,7 @@ from tests.toy_drafters import Erratic
 
 MOST_SEEDS = 3000
 
-# Each rule: the method that keeps it, a piece of that method's source, and what to put there instead.
+# Each rule: the function that keeps it, a piece of that function's source, and what to put there instead.
 RULES = {
     "an older epoch is dropped": (
         Mailroom.open,
@@ -106,7 +105,7 @@ RULES = {
     "a rule that reads the last token waits for it": (Executor._needs_its_last_token, ".reads_tokens", " is None"),
     "a paused sequence is resumed": (Executor.receive, "self._resume_if_ready(message.id, lane)", "pass"),
     "a run planned before a pause is dropped": (Executor._extend, "run.start <= lane.computed", "True"),
-    "the RoPE regime is part of the prefix key": (Scheduler._ask_for_match, "track.salt", "f'0:{track.digest}:'"),
+    "the RoPE regime is part of the prefix key": (prefixes._salt, "{track.regime}", "0"),
     "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
     "a canary passes before a conviction": (Ledger._judge_suspects, "is Standing.CONVICTED", "is Standing.BENCHED"),
     "a crash loop ends open requests": (Ledger.recast, "if roster.problem:", "if False:"),
@@ -134,11 +133,7 @@ STATE_RULES = {
     "a replay rebuilds the last checkpoint": (Tabler.to_rebuild, "group.first_kept(full_pages)", "full_pages"),
 }
 ADAPTER_RULES = {
-    "the adapter's digest is part of the prefix key": (
-        Scheduler._ask_for_match,
-        "track.salt",
-        "f'{track.regime}::'",
-    ),
+    "the adapter's digest is part of the prefix key": (prefixes._salt, "{track.digest}", ""),
     "a sequence waits until its adapter is placed": (Scheduler._make_ready, "self._residency.can_run(track)", "True"),
     "a new executor is sent its adapters": (Scheduler.recast, "self._residency.lose_all()", "pass"),
     "a slot in use is not given away": (Residency._vacant_slots, "not self._users[n] and ", ""),
@@ -170,15 +165,15 @@ TIER_RULES = {
     "nobody waits for a hung disk": (Tiers.receive, "self.restorer.overdue(message.ticket)", "pass"),
 }
 SPAN_RULES = {
-    "a medium's content is in its pages' keys": (Track.keys, "span.content.encode()", "b''"),
-    "a run's share is fitted to its whole spans": (Purse.fit, "count + max(0, excess_tokens)", "count"),
+    "a medium's content is in its pages' keys": (prefixes._keys, "span.content.encode()", "b''"),
+    "a run's share is fitted to its whole spans": (Purse._fit, "count + max(0, excess_tokens)", "count"),
     "a run that is short of pages stops before a whole span": (
         Planner._provide_for,
         "unsplit(track.spans, min(",
         "unsplit((), min(",
     ),
-    "a text encoder's pages are not shared": (Track.salt, "if job.reads_cache", "if True"),
-    "a text encoder's prompt reads no cache": (Track.matchable, "self.sequence.job.reads_cache and ", ""),
+    "a text encoder's pages are not shared": (prefixes._salt, "if job.reads_cache", "if True"),
+    "a text encoder's prompt reads no cache": (prefixes._matchable, "track.sequence.job.reads_cache and ", ""),
 }
 CROSS_RULES = {
     "a cross group has pages only for its window": (
@@ -237,13 +232,12 @@ def test_the_simulator_fails_without_the_rule_that(rule, monkeypatch):
     monkeypatch.setattr(storm, "SPANS", ["whole" if rule in SPAN_RULES else ""])
     monkeypatch.setattr(storm, "STAGES", [3 if rule in STAGE_RULES else 1])
     method = getattr(method, "fget", method)
-    module = sys.modules[method.__module__]
     source = textwrap.dedent(inspect.getsource(method))
     assert source.count(right) == 1, f"{method.__qualname__} has changed, so this rule must be broken another way"
     defined = {}
-    exec(source.replace(right, wrong), vars(module), defined)
-    owner = getattr(module, method.__qualname__.partition(".")[0])
-    monkeypatch.setattr(owner, method.__name__, defined[method.__name__])
+    exec(source.replace(right, wrong), method.__globals__, defined)
+    broken = defined[method.__name__]
+    monkeypatch.setattr(method, "__code__", getattr(broken, "fget", broken).__code__)
     with pytest.raises(AssertionError, match=r"seed \d+ failed") as failure:
         for seed in range(MOST_SEEDS):
             run_seed(seed)
