@@ -40,18 +40,25 @@ class SlotsState(msgspec.Struct):
 
 
 class Slots:
-    def __init__(self, state: SlotsState, rack: Rack, fetch: Fetch, backstage: Backstage) -> None:
+    def __init__(
+        self, state: SlotsState, rack: Rack, fetch: Fetch, backstage: Backstage, new_ticket: Callable[[], int]
+    ) -> None:
         self._state = state
         self._rack = rack
         self._fetch = partial(fetch, rack)
         self._backstage = backstage
+        self._new_ticket = new_ticket
 
-    def holds(self, place: Place) -> bool:
-        return self._state.digests.get(place.slot) == place.digest
-
-    def start(self, place: Place, ticket: int) -> None:
-        self._state.loads[ticket] = place
+    def start(self, place: Place) -> Placed | None:
+        """Returns the answer if the slot has that adapter already. Otherwise a Prepared follows."""
+        if self._state.digests.get(place.slot) == place.digest:
+            return Placed(place.slot)
+        self._state.loads[ticket := self._new_ticket()] = place
         self._backstage.start(place.id, ticket, partial(self._fetch, place.digest))
+        return None
+
+    def is_loading(self, ticket: int) -> bool:
+        return ticket in self._state.loads
 
     def finish(self, ticket: int) -> Placed:
         place = self._state.loads.pop(ticket)

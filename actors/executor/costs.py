@@ -5,6 +5,7 @@ whose speed drifts has any bearing on it. Only arithmetic that rounds the same e
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 from math import fsum, sqrt
 from statistics import median
@@ -39,13 +40,8 @@ class Costs(msgspec.Struct):
 
     @classmethod
     def assume(cls, streams: int, overlaps: bool) -> Self:
-        def time(drafted: int) -> float:
-            rows = streams * (1 + drafted) / _BALANCED_ROWS[overlaps]
-            return sqrt(1 + rows * rows)
-
-        prices = [_HOPE * (time(high) - time(low)) / (high - low) / time(0) for low, high in pairwise(_KNOTS)]
-        prices = [max(price, _LEAST_PRICE) for price in (*prices, _STALL)]
-        return cls(prices, list(prices))
+        prices = _assumed_prices(streams, overlaps)
+        return cls(list(prices), list(prices))
 
     @property
     def stall(self) -> float:
@@ -96,6 +92,16 @@ class Costs(msgspec.Struct):
 
     def _beside(self, values: Sequence[float]) -> Iterator[tuple[float, float]]:
         return zip(self.prices, values, strict=True)
+
+
+@cache
+def _assumed_prices(streams: int, overlaps: bool) -> tuple[float, ...]:
+    def time(drafted: int) -> float:
+        rows = streams * (1 + drafted) / _BALANCED_ROWS[overlaps]
+        return sqrt(1 + rows * rows)
+
+    prices = [_HOPE * (time(high) - time(low)) / (high - low) / time(0) for low, high in pairwise(_KNOTS)]
+    return tuple(max(price, _LEAST_PRICE) for price in (*prices, _STALL))
 
 
 def _amounts(lap: Lap) -> list[float]:

@@ -1,13 +1,17 @@
 """The steps that are launched and not yet answered. They land in the order of their launch."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
 from greenroom.actors.executor.lane import Lane
-from greenroom.actors.executor.passes import Results, report
+from greenroom.actors.runtime.backstage import Backstage
+from greenroom.messages.backstage import Landed
 from greenroom.messages.cast import Suspect
+from greenroom.messages.config import Plan
 from greenroom.messages.steps import Sampled, Step
+
+_MOST_SUSPECTS = 2000  # What a board holds. Only sequences that have left can make them more than the seats.
 
 
 class Flight(msgspec.Struct):
@@ -17,21 +21,52 @@ class Flight(msgspec.Struct):
     fences: list[int] = []  # The tickets of those that came while it was the latest.
     sampled: Sampled | None = None  # Set once it has been waited for.
 
+    def results(self) -> Sampled:
+        """Those that still count."""
+        assert self.sampled
+        if not self.departed:
+            return self.sampled
+        departed = set(self.departed)
+        return Sampled(
+            self.step.number,
+            tuple([sample for sample in self.sampled.samples if sample.id not in departed]),
+            tuple([scores for scores in self.sampled.scores if scores.id not in departed]),
+            tuple([sample for sample in self.sampled.further if sample.id not in departed]),
+        )
+
 
 class Flights:
-    def __init__(self, flights: list[Flight], lanes: Mapping[str, Lane]) -> None:
+    def __init__(self, flights: list[Flight], lanes: Mapping[str, Lane], plan: Plan, backstage: Backstage) -> None:
         self._flights = flights
         self._lanes = lanes
-        self._waits: dict[int, Callable[[], Results]] = {}  # By ticket.
+        self._backstage = backstage
+        self._has_stages = plan.layout.pipeline > 1
+        # With a step for each stage, nothing is lost by waiting for the oldest. One CPU has finished its step already.
+        self.most = plan.layout.pipeline if plan.overlaps or self._has_stages else 0
+        self._waits: dict[int, Callable[[], Sampled]] = {}  # By ticket.
         self._suspects: dict[str, Suspect] | None = None
 
-    def add(self, flight: Flight, wait: Callable[[], Results]) -> None:
-        self._flights.append(flight)
-        self._waits[flight.ticket], self._suspects = wait, None
+    def add(self, step: Step, ticket: int, wait: Callable[[], Sampled]) -> Flight:
+        """With stages, a Landed follows."""
+        self._waits[ticket] = self._backstage.watch(wait, Landed(ticket)) if self._has_stages else wait
+        self._flights.append(flight := Flight(step, ticket))
+        self._suspects = None
+        return flight
+
+    def count_after(self, ticket: int) -> int:
+        return sum(flight.ticket > ticket for flight in self._flights)
+
+    def forget(self, lane_id: str) -> None:
+        for flight in self._flights:
+            flight.departed.append(lane_id)
+
+    def void_fences(self) -> None:
+        for flight in self._flights:
+            flight.fences.clear()
 
     def wait_for(self, flight: Flight) -> Sampled:
         if flight.sampled is None:
-            flight.sampled = report(flight.step.number, self._waits.pop(flight.ticket)())
+            flight.sampled = self._waits.pop(flight.ticket)()
         return flight.sampled
 
     def wait_for_all(self) -> None:
@@ -44,15 +79,17 @@ class Flights:
         self._suspects = None
         return self._flights.pop(0)
 
-    def suspects(self, next_step: Step | None = None) -> dict[str, Suspect]:
+    def suspects(self, others: Sequence[Suspect], next_step: Step | None = None) -> Sequence[Suspect]:
         """Any of their sequences may be the one that brings down a device, at any moment until it has landed."""
         if next_step:
-            return self._suspects_in([*(flight.step for flight in self._flights), next_step])
-        if self._suspects is None:
-            self._suspects = self._suspects_in(flight.step for flight in self._flights)
-        return self._suspects
+            flying = self._suspects_in([*[flight.step for flight in self._flights], next_step])
+        elif self._flights:
+            flying = self._suspects = self._suspects or self._suspects_in([flight.step for flight in self._flights])
+        else:
+            return others
+        return [*flying.values(), *[other for other in others if other.id not in flying]][:_MOST_SUSPECTS]
 
-    def _suspects_in(self, steps: Iterable[Step]) -> dict[str, Suspect]:
+    def _suspects_in(self, steps: list[Step]) -> dict[str, Suspect]:
         suspects: dict[str, Suspect] = {}
         for step in steps:
             for run in step.runs:

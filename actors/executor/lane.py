@@ -2,7 +2,7 @@
 
 import msgspec
 
-from greenroom.kernels.step import NO_ADAPTER, NO_SEAT, PICKED
+from greenroom.kernels.step import NO_ADAPTER, NO_SEAT, PICKED, Chunk
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.steps import Terms
 
@@ -44,10 +44,17 @@ class Lane(msgspec.Struct):
             return 0
         return min(len(self.tables[0]) * PAGE_TOKENS, self.terms.limit) - len(self.tokens) - 1
 
-    def await_token(self) -> None:
-        self.streaming = True
-        self.tokens.append(PICKED)
-        self.awaited += 1
+    @property
+    def has_guessed(self) -> bool:
+        """Whether the step that is under way will judge any token of a draft."""
+        return self.drafted > 0 or self.next_guess is not None
+
+    def launch(self, chunk: Chunk) -> None:
+        self.seated = self.seat != NO_SEAT
+        if chunk.sampling:
+            self.streaming = True
+            self.tokens.append(PICKED)
+            self.awaited += 1
 
     def take_token(self, token: int) -> None:
         self.tokens[-self.awaited] = token

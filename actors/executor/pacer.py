@@ -154,6 +154,8 @@ class Pacer(msgspec.Struct):
                 if worth < least_worth:
                     break
                 offers.append((-worth, length, id_))
+        if not offers:
+            return {}, 0.0
         offers.sort()
         # A prompt's tokens have used up the rows that come cheap.
         taken = load.prompt_tokens / load.streams

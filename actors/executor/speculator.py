@@ -1,11 +1,11 @@
 """Puts drafts at the end of a step's chunks. It trusts nothing that a drafter says or does."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import index
 from typing import TypeVar
 
 import structlog
+from msgspec.structs import replace
 
 from greenroom.actors.executor.drafters.drafter import Ask, Computed, Draft, Drafter
 from greenroom.actors.executor.lane import Lane
@@ -17,7 +17,7 @@ from greenroom.kernels.device import DeviceError
 from greenroom.kernels.step import PICKED, Chunk
 from greenroom.messages.backstage import Lap, Timed
 from greenroom.messages.config import Plan
-from greenroom.messages.steps import Run, Sample, Sampled
+from greenroom.messages.steps import Run, Sampled
 
 log = structlog.get_logger()
 
@@ -34,7 +34,7 @@ class Speculator:
         steerings: Mapping[str, Steering],
         tell: Callable[[Timed], None],
     ) -> None:
-        self.stopwatch = Stopwatch(tell, plan.steps_in_flight)
+        self._stopwatch = Stopwatch(tell, plan.steps_in_flight)
         self.follows = drafter is not None and drafter.follows
         self._plan = plan
         self._drafter = drafter
@@ -82,7 +82,7 @@ class Speculator:
                 lane.next_guess = next(iter(draft.tokens[lane.drafted :]), None)
         drafted = self._plan.step_tokens - step_tokens - spare_tokens
         lap = None if load.prompt_tokens else Lap(load.streams, drafted, stalled=load.overlaps and device_idle)
-        self.stopwatch.launched(step_number, lap)
+        self._stopwatch.launched(step_number, lap)
 
     def follow(self, chunks: Mapping[str, Chunk], sampled: Sampled) -> None:
         """The pass of these chunks has just ended, and the lanes have yet to take what it picked."""
@@ -98,18 +98,26 @@ class Speculator:
         if computed:
             self._guarded(lambda drafter: drafter.follow(computed))
 
-    def count_accepted(self, samples: Sequence[Sample], further: Sequence[Sample]) -> tuple[tuple[int, int], ...]:
-        """Closes the drafts of the step that gave these samples, and returns them as a Sampled has them."""
-        accepted, drafts = Counter([sample.id for sample in further]), []
-        last_picks = {sample.id: sample.token for sample in (*samples, *further)} if self._drafter else {}
-        for id_, last_pick in last_picks.items():
-            lane, count = self._lanes[id_], accepted[id_]
-            if judged := lane.drafted + (lane.next_guess is not None):
-                self._pacer.observe(id_, judged, count + (count == lane.drafted and last_pick == lane.next_guess))
+    def close_drafts(self, sampled: Sampled) -> Sampled:
+        """For a step that is being answered. Returns its answer with how its drafts fared."""
+        if self._drafter is None:
+            return sampled
+        self._stopwatch.answered(sampled.step)
+        picks = {sample.id: [sample.token] for sample in sampled.samples if self._lanes[sample.id].has_guessed}
+        for sample in sampled.further:
+            picks[sample.id].append(sample.token)
+        drafts = []
+        for id_, own in picks.items():
+            lane, accepted = self._lanes[id_], len(own) - 1
+            judged = lane.drafted + (lane.next_guess is not None)
+            self._pacer.observe(id_, judged, accepted + (accepted == lane.drafted and own[-1] == lane.next_guess))
             if lane.drafted:
-                drafts.append((lane.drafted, count))
+                drafts.append((lane.drafted, accepted))
             lane.drafted, lane.next_guess = 0, None
-        return tuple(drafts)
+        return replace(sampled, drafts=tuple(drafts)) if drafts else sampled
+
+    def time(self, laps: Sequence[Lap]) -> None:
+        self._pacer.time(laps, self._plan.overlaps)
 
     def forget(self, lane_id: str) -> None:
         self._pacer.forget(lane_id)
@@ -134,7 +142,7 @@ class Speculator:
         ]
 
         def propose(drafter: Drafter) -> dict[str, Draft]:
-            with self.stopwatch.drafting(passes=max(depths.values()) if drafter.serial else 1):
+            with self._stopwatch.drafting(passes=max(depths.values()) if drafter.serial else 1):
                 drafts = zip(asks, drafter.propose(asks), strict=True)
                 usable = [(ask.id, self._usable(ask, draft)) for ask, draft in drafts if draft.tokens]
             return {id_: draft for id_, draft in usable if draft.tokens}

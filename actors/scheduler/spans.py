@@ -68,7 +68,7 @@ class Purse:
 
 def spending_for(plan: Plan, state: SchedulerState, plan_run: PlanRun) -> Callable[[Shares], dict[Track, Run]]:
     """Returns what turns a step's shares into its runs. Plain text costs nothing but its tokens."""
-    if plan.model.senses or plan.model.whole_tokens:
+    if plan.model.senses or plan.model.whole_tokens or plan.model.source_tokens:
         return partial(_spend, plan, state, plan_run)
     return lambda shares: {track: run for track, share in shares.items() if (run := plan_run(track, share))}
 

@@ -7,8 +7,10 @@ import pytest
 
 from greenroom.actors.detokenizer import Detokenizer
 from greenroom.actors.executor import Executor
-from greenroom.actors.executor.flights import Flights
+from greenroom.actors.executor.chunks import Chunker
+from greenroom.actors.executor.flights import Flight, Flights
 from greenroom.actors.executor.lane import Lane
+from greenroom.actors.executor.masks import Masks
 from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Steering
 from greenroom.actors.executor.tables import Tabler
@@ -100,11 +102,11 @@ RULES = {
         "return self._model.check(chunks.values()) or launch(",
     ),
     "a step that none follows is collected": (Planner.plan_steps, "len(state.in_flight) == 1", "False"),
-    "a departed sequence's pick is dropped": (Executor._answer, "set(flight.departed)", "()"),
-    "an error is answered at once": (Executor._step, "errors or forward.failed or", ""),
-    "a rule that reads the last token waits for it": (Executor._needs_its_last_token, ".reads_tokens", " is None"),
-    "a paused sequence is resumed": (Executor.receive, "self._resume_if_ready(message.id, lane)", "pass"),
-    "a run planned before a pause is dropped": (Executor._extend, "run.start <= lane.computed", "True"),
+    "a departed sequence's pick is dropped": (Flight.results, "set(self.departed)", "()"),
+    "an error is answered at once": (Executor._step, "report.has_refusals or forward.failed or", ""),
+    "a rule that reads the last token waits for it": (Chunker.needs_its_last_token, ".reads_tokens", " is None"),
+    "a paused sequence is resumed": (Masks.finish, "self._resume_if_ready(prepared.id)", "pass"),
+    "a run planned before a pause is dropped": (Chunker.take, "run.start > lane.computed", "False"),
     "the RoPE regime is part of the prefix key": (prefixes._salt, "{track.regime}", "0"),
     "a poison request is convicted": (Ledger._judge_suspects, "in self.roster.crashes", "in ()"),
     "a canary passes before a conviction": (Ledger._judge_suspects, "is Standing.CONVICTED", "is Standing.BENCHED"),
@@ -140,8 +142,8 @@ ADAPTER_RULES = {
     "a replay places the adapters again": (Executor.restored, "self._slots.refill()", "pass"),
 }
 DRAFT_RULES = {
-    "a run planned before drafts were accepted goes on": (Executor._extend, "run.start <=", "run.start =="),
-    "no run follows a draft that is still in flight": (Executor._needs_its_last_token, "lane.drafted > 0", "False"),
+    "a run planned before drafts were accepted goes on": (Chunker.take, "run.start >", "run.start !="),
+    "no run follows a draft that is still in flight": (Chunker.needs_its_last_token, "lane.drafted > 0", "False"),
     "an accepted draft counts as computed": (Lane.take_further, "self.computed += 1", "pass"),
     "an accepted draft moves the next run on": (Track.gain_a_token, "self.planned += 1", "pass"),
     "a draft leaves room for the run in flight": (Lane.draft_room, "- len(self.tokens) - 1", "- len(self.tokens)"),
@@ -149,7 +151,7 @@ DRAFT_RULES = {
     "each drafted token has its own mask": (Steering.along, "drafted[:count]", "()"),
     "a drafter's exception costs only its drafts": (Speculator._guarded, "except DeviceError", "except Exception"),
     "a departed sequence's accepted drafts are dropped": (
-        Executor._answer,
+        Flight.results,
         "further if sample.id not in departed",
         "further",
     ),
@@ -183,13 +185,13 @@ CROSS_RULES = {
     ),
 }
 STAGE_RULES = {
-    "a step is answered when it lands": (Executor.receive, "flight.ticket > message.ticket", "True"),
-    "a step waits for the tokens that it embeds": (Executor._needs_its_last_token, " or not lane.seated", ""),
-    "a departure counts in every step in flight": (Executor._forget, "self.state.flights", "self.state.flights[-1:]"),
+    "a step is answered when it lands": (Flights.count_after, "flight.ticket > ticket", "True"),
+    "a step waits for the tokens that it embeds": (Chunker.needs_its_last_token, " or not lane.seated", ""),
+    "a departure counts in every step in flight": (Flights.forget, "self._flights", "self._flights[-1:]"),
     "an old scheduler's steps go unanswered": (Executor.recast, "self._land()", "break"),
     "a mask that is ready before its pause is told still resumes": (
-        Executor._go_on,
-        "self._resume_if_ready(sample.id, lane)",
+        Masks.pause,
+        "self._resume_if_ready(lane_id)",
         "pass",
     ),
     "every step in flight has its suspects on the board": (Flights._suspects_in, "in steps", "in list(steps)[-1:]"),

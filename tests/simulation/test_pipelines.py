@@ -35,8 +35,8 @@ class Belt(Backstage):
         super().__init__()
         sizes = {"pages": 2000, "context_tokens": 8000, "step_tokens": STEP_TOKENS, "seats": 32, **sizes}
         plan = toys.toy_plan(stages=stages, **sizes)
-        executor = Executor(plan, Board(), self, toys.ToyGuide, toys.fetch_toy_adapter)
-        executor.backstage, self.scheduler = self, Scheduler(plan, Board())
+        executor = Executor(plan, Board(), self, toys.ToyGuide, toys.fetch_toy_adapter, backstage=self)
+        self.scheduler = Scheduler(plan, Board())
         self.now_ms, self.steps, self.token_times_ms = 0, [], defaultdict(list)
         self._cores = {core.actor: core for core in (self.scheduler, KvManager(plan, Board()), executor)}
         self._inline, self._due, self._order, self._rng = inline, [], count(), random.Random(0)

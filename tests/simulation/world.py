@@ -41,7 +41,8 @@ SUPERVISOR = "supervisor"
 @dataclass(eq=False)
 class Process:
     name: str
-    core: object
+    core: object = None
+    backstage: Backstage = None
     mailroom: Mailroom = None
     member: object = None
     running: bool = True  # A killed process runs on for a moment, as a real one may.
@@ -127,9 +128,10 @@ class World:
         if actor is Actor.EXECUTOR:
             for model in self.slices:
                 model.restart()
-        process = Process(f"{actor}-{self.casting.version}", self._build(actor))
+        process = Process(f"{actor}-{self.casting.version}")
+        process.backstage = SimulatedBackstage(self, process)
+        process.core = self._build(actor, process.backstage)
         process.mailroom = Mailroom(actor, lambda peer, envelope: self._transmit(process, peer, envelope))
-        process.core.backstage = SimulatedBackstage(self, process)
         process.member = self.casting.seat(actor, process.name)
         self.processes[process.name] = process
         self._enqueue(SUPERVISOR, process, Cue(process.member.epoch))
@@ -184,7 +186,7 @@ class World:
         except Segfault:  # In the step that the device had yet to finish.
             self._crash_on_poison(process)
             return
-        core = self._build(process.actor)
+        core = self._build(process.actor, process.backstage)
         if process.actor is Actor.EXECUTOR:  # Its restore writes KV, which is harmless only in an arena of its own.
             core._model = ToyModel(with_scratch(self.plan))
         core.restore(snapshot)
@@ -193,7 +195,8 @@ class World:
                 reading = core._tabler.for_chunk(lane.tables, lane.computed, lane.computed), lane.computed
                 assert core._model.recall(*reading) == self.model.recall(*reading), "a replay would go astray"
             core._model = self._device()
-        core.backstage, process.core = process.core.backstage, core
+            core._open_parts()
+        process.core = core
 
     def turn(self, process, *messages):
         core = process.core
@@ -254,18 +257,16 @@ class World:
 
         self._chores.append(notice)
 
-    def _build(self, actor):
+    def _build(self, actor, backstage):
         board = Board()
         match actor:
             case Actor.GATEWAY:
                 return Ledger(self.plan, board)
             case Actor.TOKENIZER:
-                return Tokenizer(
-                    self.plan,
-                    board,
-                    ToyJobMaker(self.plan, ToyEncoder(), VOCABULARY, GenerationDefaults()),
-                    check_toy_grammar,
-                )
+                maker = ToyJobMaker(self.plan, ToyEncoder(), VOCABULARY, GenerationDefaults())
+                core = Tokenizer(self.plan, board, maker, check_toy_grammar)
+                core.backstage = backstage
+                return core
             case Actor.SCHEDULER:
                 scheduler = Scheduler(self.plan, board)
                 scheduler.state.forecast.least_tokens = 1  # A forecast that is often too low, so that it preempts.
@@ -273,7 +274,8 @@ class World:
             case Actor.KV_MANAGER:
                 return KvManager(self.plan, board)
             case Actor.EXECUTOR:
-                core = Executor(self.plan, board, self._device(), ToyGuide, fetch_toy_adapter, self._make_drafter())
+                parts = self._device(), ToyGuide, fetch_toy_adapter, self._make_drafter()
+                core = Executor(self.plan, board, *parts, backstage=backstage)
                 core.mover = self.cellar
                 return core
         return Detokenizer(self.plan, board, VOCABULARY)
