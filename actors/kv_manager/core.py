@@ -1,21 +1,19 @@
 """The KV manager. To it a checkpoint of recurrent state is one more page, from a pool of its own."""
 
-from collections import Counter
-from collections.abc import Sequence
 from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
-from greenroom.actors.kv_manager.checkpoints import Surveyor, Trail
+from greenroom.actors.kv_manager.cache import PrefixCache
 from greenroom.actors.kv_manager.fronts import Fronts
 from greenroom.actors.kv_manager.herald import Herald, HeraldState
-from greenroom.actors.kv_manager.lookout import Lookout
+from greenroom.actors.kv_manager.holders import Holders, HoldersState
+from greenroom.actors.kv_manager.lookout import Lookout, LookoutState
 from greenroom.actors.kv_manager.publisher import endpoints_of, require_free
-from greenroom.actors.kv_manager.retention import lifetimes
 from greenroom.actors.kv_manager.stock import Stock
 from greenroom.actors.kv_manager.tiers import Tiers, TiersState
-from greenroom.actors.kv_manager.tree import node_key, page_digests, resumable_depth, root_digest
+from greenroom.actors.kv_manager.tree import matchable_digests, page_digests, root_digest
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Outside, StartError, Submit
 from greenroom.messages.cast import Actor, Roster
@@ -23,23 +21,11 @@ from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.handoff import Borrow, Fetched, Moored, Returned
 from greenroom.messages.kv_events import Subscribed
-from greenroom.messages.model import NO_PAGE, Pool
-from greenroom.messages.pages import Commit, Grant, Holdings, Interest, Match, Matched, Release, Unwatch, Want, Watch
+from greenroom.messages.model import Pool
+from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Unwatch, Want, Watch
 from greenroom.messages.requests import Census
-from greenroom.messages.steps import Pages
 from greenroom.messages.tiers import Copied, Filed, Overdue, Tallies
 from greenroom.messages.wire import CoreMessage
-
-
-class Holder(msgspec.Struct):
-    """One sequence's way down the tree."""
-
-    root: bytes
-    tables: list[list[int]]  # What it holds at each depth, for each cache group.
-    trail: Trail
-    claims: list[bytes]  # The places in its known tokens that it is going to make fit to start from.
-    interest: Interest
-    digests: list[bytes] = []
 
 
 class Parked(msgspec.Struct):
@@ -55,12 +41,10 @@ class KvState(msgspec.Struct):
     stocks: list[Stock]  # For each pool.
     tiers: TiersState
     generation: int = 0
-    surveyor: Surveyor = msgspec.field(default_factory=Surveyor)
-    lookout: Lookout = msgspec.field(default_factory=Lookout)
+    holders: HoldersState = msgspec.field(default_factory=HoldersState)
+    lookout: LookoutState = msgspec.field(default_factory=LookoutState)
     herald: HeraldState = msgspec.field(default_factory=HeraldState)
-    holders: dict[str, Holder] = {}
     parked: dict[str, Parked] = {}
-    claimants: dict[bytes, str] = {}
     wants: list[Want] = []  # They wait for restores to give up their pages.
     moored: Moored | None = None
 
@@ -76,10 +60,6 @@ class KvManager(Core[KvState]):
         super().__init__(plan, board, KvState.empty(plan))
         self._publishes = publishes
         self._names_last = names_last
-        self._groups = plan.model.cache_groups
-        self._has_state = self._groups[-1].pool is Pool.SLOTS
-        # A group that keeps its whole path shows best how much of a prompt is cached.
-        self._telltale = min(range(len(self._groups)), key=lambda number: self._groups[number].first_kept(1 << 30))
         self._open_parts()
 
     @classmethod
@@ -103,19 +83,21 @@ class KvManager(Core[KvState]):
     def receive(self, message: CoreMessage) -> None:
         match message:
             case Commit():
-                self._commit(message)
+                self._holders.commit(message)
             case Want():
                 self._grant(message)
             case Match():
-                self.state.lookout.unwatch(message.id)
-                # The last known token is always computed again, since its logits aren't cached.
-                self._try_match(Parked(message, page_digests(root_digest(message.salt), message.tokens[:-1])))
+                self._lookout.unwatch(message.id)
+                self._try_match(Parked(message, matchable_digests(message.salt, message.tokens)))
             case Watch():
-                self._watch(message)
+                for warmth in self._lookout.watch(message):
+                    self.send(Actor.SCHEDULER, warmth)
             case Unwatch():
-                self.state.lookout.unwatch(message.id)
+                self._lookout.unwatch(message.id)
+            case Release() if message.id in self.state.parked:
+                self._drop_match(message.id)
             case Release():
-                self._release(message.id, spoiled=message.spoiled)
+                self._holders.release(message.id, spoiled=message.spoiled)
             case Holdings():
                 self._adopt(message)
             case Copied() | Filed() | Overdue() | Fetched() | Borrow() | Returned():
@@ -135,71 +117,38 @@ class KvManager(Core[KvState]):
         self._tell_address(before)
 
     def settle(self) -> None:
-        state, restorer = self.state, self._tiers.restorer
-        if state.wants:  # Once they are matched, it is for the scheduler to say who keeps their pages.
-            restorer.stop_all()
-        restorer.advance()
-        for match_id, parked in list(state.parked.items()):
-            if parked.awaited not in state.claimants and not restorer.is_restoring(match_id):
-                del state.parked[match_id]
-                self._try_match(parked)
-        wants, state.wants = state.wants, []
-        for want in wants:
-            self._grant(want)
-        self._tiers.lender.advance(state.holders)
-        self._tiers.saver.advance()
-        self._tiers.lender.advance(state.holders)  # The saver may have given up on a page.
-        for warmth in self.state.lookout.news(self.state.stocks[self._groups[self._telltale].pool].tree):
+        self._answer_questions()
+        self._tiers.advance(self.state.holders.by_id)
+        changes = self._cache.take_changes()
+        for warmth in self._lookout.news(changes):
             self.send(Actor.SCHEDULER, warmth)
-        if self._herald:
-            self._publish(self._herald)
-        for stock in self.state.stocks:
-            stock.tree.changes.clear()
+        for batch in self._herald.news(changes) if self._herald else ():
+            self.send(Outside.CLIENT, batch)
 
     def queue_depth(self) -> int:
-        return len(self.state.holders) + len(self.state.parked) + self._tiers.saver.is_busy
+        return len(self.state.holders.by_id) + len(self.state.parked) + self._tiers.saver.is_busy
 
     def restored(self) -> None:
         self._open_parts()
 
     def audit(self) -> None:
         """Check that every page and slot has one owner, and that the trees agree with their holders."""
-        state = self.state
-        held: list[Counter[tuple[bytes, int]]] = [Counter() for _ in Pool]
-        for holder in state.holders.values():
-            for number, (group, table) in enumerate(zip(self._groups, holder.tables, strict=True)):
-                kept = [index for index, page in enumerate(table) if page != NO_PAGE]
-                assert kept == list(group.kept(len(holder.digests))), "a holder keeps the wrong pages"
-                held[group.pool].update((node_key(holder.digests[index], number), table[index]) for index in kept)
-        for key, page in self._tiers.restorer.held():
-            held[self._groups[key[-1]].pool][key, page] += 1
-        for stock, counts in zip(state.stocks, held, strict=True):
-            stock.audit(counts)
-        from_the_root = {number for number, group in enumerate(self._groups) if not (group.window or group.start)}
-        state.stocks[Pool.PAGES].tree.audit_order(from_the_root)
-        assert set(state.claimants.values()) <= state.holders.keys()
-        assert state.tiers.restorer.restores.keys() <= state.parked.keys()
+        self._cache.audit([*self._holders.audit(), *self._tiers.restorer.held()])
+        assert self.state.tiers.restorer.restores.keys() <= self.state.parked.keys()
         self._tiers.audit()
 
     def _open_parts(self) -> None:
-        self._tiers = Tiers(self.state.tiers, self.plan, self.state.stocks, self.send)
-        herald = Herald(self.state.herald, self._groups, self._has, names_last=self._names_last)
-        self._herald = herald if self._publishes else None
+        state = self.state
+        self._cache = PrefixCache(self.plan.model.cache_groups, state.stocks)
+        self._tiers = Tiers(state.tiers, self.plan, self._cache, self.send)
+        self._herald = Herald(state.herald, self._cache, names_last=self._names_last) if self._publishes else None
+        self._holders = Holders(state.holders, self._cache, self._tiers, self._herald)
+        self._lookout = Lookout(state.lookout, self._cache)
 
     def _tell_address(self, told: Roster) -> None:
         for gateway in self.roster.epochs(Actor.GATEWAY):
             if self.state.moored and gateway not in told.epochs(Actor.GATEWAY):
                 self.send(Actor.GATEWAY, self.state.moored, gateway)
-
-    def _has(self, key: bytes) -> bool:
-        return key in self.state.stocks[self._groups[key[-1]].pool].tree.nodes
-
-    def _publish(self, herald: Herald) -> None:
-        for stock in self.state.stocks:
-            for key in stock.tree.changes:
-                herald.changed(key)
-        for batch in herald.news():
-            self.send(Outside.CLIENT, batch)
 
     def _grant(self, want: Want) -> None:
         if not (pages := self._tiers.lease(want.pool, want.count)) and self._tiers.holds_any(want.pool):
@@ -207,157 +156,60 @@ class KvManager(Core[KvState]):
         else:
             self.send(Actor.SCHEDULER, Grant(self.state.generation, pages, want.pool))
 
-    def _watch(self, watch: Watch) -> None:
-        digests = page_digests(root_digest(watch.salt), watch.tokens[:-1])
-        keys = [node_key(digest, self._telltale) for digest in digests]
-        tree = self.state.stocks[self._groups[self._telltale].pool].tree
-        for warmth in self.state.lookout.watch(watch.id, keys, self._resumable_depth(digests), tree):
-            self.send(Actor.SCHEDULER, warmth)
-
     def _try_match(self, request: Parked) -> None:
-        state, match, digests = self.state, request.match, request.digests
-        depth, restorer = self._resumable_depth(digests), self._tiers.restorer
+        match, digests, restorer = request.match, request.digests, self._tiers.restorer
+        depth = self._cache.resumable_depth(digests)
         if depth < len(digests) and self.plan.tiering and not request.restored:
             request.restored = True
             restorer.begin(match.id, digests, depth, match.interest)
             if restorer.is_restoring(match.id):
-                state.parked[match.id] = request
+                self.state.parked[match.id] = request
                 return
         restorer.end(match.id)
-        if awaited := next((digest for digest in reversed(digests[depth:]) if digest in state.claimants), None):
+        if awaited := self._holders.deepest_claim(digests[depth:]):
             request.awaited = awaited
-            state.parked[match.id] = request
+            self.state.parked[match.id] = request
             return
-        pages = tuple(self._cached_table(number, digests[:depth]) for number in range(len(self._groups)))
-        holder = self._add_holder(match.id, match.salt, match.tokens, digests, pages, match.interest)
+        pages = self._cache.tables(digests[:depth])
+        holder = self._holders.add(Holding(match.id, match.tokens, match.salt, pages, match.interest), digests)
         self.send(Actor.SCHEDULER, Matched(match.id, match.admission, pages, holder.trail.stops))
 
-    def _resumable_depth(self, digests: list[bytes]) -> int:
-        nodes = [self.state.stocks[group.pool].tree.nodes for group in self._groups]
-        return resumable_depth(self._groups, digests, lambda key: key in nodes[key[-1]])
+    def _answer_questions(self) -> None:
+        """Those that had to wait, if they no longer do."""
+        state, restorer = self.state, self._tiers.restorer
+        if state.wants:  # Once they are matched, it is for the scheduler to say who keeps their pages.
+            restorer.stop_all()
+        restorer.advance()
+        for match_id, parked in list(state.parked.items()):
+            if parked.awaited not in state.holders.claimants and not restorer.is_restoring(match_id):
+                del state.parked[match_id]
+                self._try_match(parked)
+        wants, state.wants = state.wants, []
+        for want in wants:
+            self._grant(want)
 
-    def _cached_table(self, number: int, digests: list[bytes]) -> tuple[int, ...]:
-        group = self._groups[number]
-        tree, kept = self.state.stocks[group.pool].tree, group.kept(len(digests))
-        return tuple([tree.page(node_key(x, number)) if index in kept else NO_PAGE for index, x in enumerate(digests)])
-
-    def _add_holder(
-        self, holder_id: str, salt: str, tokens: Sequence[int], digests: list[bytes], pages: Pages, interest: Interest
-    ) -> Holder:
-        state, depth = self.state, len(pages[0])
-        trail, coming = Trail(), digests[depth:]
-        if self._has_state:
-            trail = state.surveyor.plan(digests, len(tokens), depth, interest.marks)
-            coming = [digests[stop - 1] for stop in trail.stops]
-        claims = [digest for digest in coming if digest not in state.claimants]
-        state.claimants.update(dict.fromkeys(claims, holder_id))
-        holder = Holder(root_digest(salt), [[] for _ in self._groups], trail, claims, interest)
-        state.holders[holder_id] = holder
-        self._retain(interest, digests, depth)
-        self._extend(holder, digests[:depth], tokens, pages, lasting=True)
-        return holder
-
-    def _retain(self, interest: Interest, digests: list[bytes], depth: int) -> None:
-        for pool, stock in zip(Pool, self.state.stocks, strict=True):
-            if interest.marks or stock.tree.retention.keepers:
-                wishes = [
-                    (index, number, ttl_s)
-                    for number, group in enumerate(self._groups)
-                    if group.pool is pool
-                    for index, ttl_s in lifetimes(interest, group, depth, len(digests)).items()
-                ]
-                wishes.sort(reverse=True)
-                stock.tree.retain(interest, [(node_key(digests[at], number), ttl_s) for at, number, ttl_s in wishes])
-
-    def _commit(self, commit: Commit) -> None:
-        holder = self.state.holders[commit.id]
-        before = len(holder.digests)
-        digests = page_digests(holder.digests[-1] if before else holder.root, commit.tokens)
-        depth = before + len(digests)
-        lasting = holder.trail.lasts(depth)
-        self._extend(holder, digests, commit.tokens, commit.pages, lasting=lasting)
-        self._withdraw_claims(commit.id, digests)
-        if self.plan.tiering.saves:  # A checkpoint that won't last is saved only if its sequence ends there.
-            self._tiers.saver.filled(self._keys(digests, len(self._groups) - (self._has_state and not lasting)))
-        for number, group in enumerate(self._groups):
-            self.state.stocks[group.pool].leased.difference_update(commit.pages[number])
-            for index in range(group.first_kept(before), group.first_kept(depth)):
-                self._let_go(holder, number, index)
-        if self._has_state and (needless := holder.trail.add(depth)):
-            slots = self.state.stocks[Pool.SLOTS]
-            slots.free += slots.tree.forget(node_key(holder.digests[needless - 1], len(self._groups) - 1))
-
-    def _extend(
-        self, holder: Holder, digests: list[bytes], tokens: Sequence[int], pages: Pages, *, lasting: bool
-    ) -> None:
-        parents, priority = [holder.digests[-1] if holder.digests else None, *digests], holder.interest.priority
-        for number, group in enumerate(self._groups):
-            stock = self.state.stocks[group.pool]
-            for parent, digest, page in zip(parents, digests, pages[number], strict=False):
-                if page != NO_PAGE:
-                    parent_key, key = parent and node_key(parent, number), node_key(digest, number)
-                    stock.free += stock.tree.hold(parent_key, key, page, lasting=lasting, priority=priority)
-            holder.tables[number] += pages[number]
-        holder.digests += digests
-        if self._herald:
-            self._herald.extended(parents[0], digests, tokens, holder.interest)
-
-    def _let_go(self, holder: Holder, number: int, index: int) -> None:
-        table, stock = holder.tables[number], self.state.stocks[self._groups[number].pool]
-        if table[index] != NO_PAGE:
-            stock.free += stock.tree.let_go(node_key(holder.digests[index], number), table[index])
-            table[index] = NO_PAGE
-
-    def _keys(self, digests: list[bytes], groups: int) -> list[bytes]:
-        return [node_key(digest, number) for digest in digests for number in range(groups)]
-
-    def _withdraw_claims(self, holder_id: str, digests: list[bytes]) -> None:
-        for digest in digests:
-            if self.state.claimants.get(digest) == holder_id:
-                del self.state.claimants[digest]
-
-    def _release(self, holder_id: str, *, spoiled: bool = False) -> None:
-        state, numbers = self.state, range(len(self._groups))
-        if state.parked.pop(holder_id, None):
-            self._tiers.restorer.end(holder_id)
-            return
-        holder = state.holders.pop(holder_id)
-        self._withdraw_claims(holder_id, holder.claims)
-        for index in reversed(range(len(holder.digests))):
-            for number in numbers:
-                self._let_go(holder, number, index)
-        if spoiled:
-            keys = self._keys(holder.digests, len(numbers))
-            for stock in state.stocks:
-                stock.free += stock.tree.prune(keys)
-            self._tiers.saver.spoil(keys)
-        elif self.plan.tiering.saves:
-            keeps_s = {
-                node_key(holder.digests[index], number): ttl_s
-                for number, group in enumerate(self._groups)
-                for index, ttl_s in lifetimes(holder.interest, group, 0, len(holder.digests)).items()
-            }
-            self._tiers.saver.used(self._keys(holder.digests, len(numbers)), keeps_s)
+    def _drop_match(self, match_id: str) -> None:
+        del self.state.parked[match_id]
+        self._tiers.restorer.end(match_id)
 
     def _drop_questions(self) -> None:
         for match_id in list(self.state.parked):
-            self._release(match_id)
-        self.state.lookout, self.state.wants = Lookout(), []
+            self._drop_match(match_id)
+        self._lookout.unwatch_all()
+        self.state.wants = []
 
     def _adopt(self, holdings: Holdings) -> None:
         """Start from what the scheduler says that it holds. A predecessor's full pages stay cached."""
         self._drop_questions()
-        for holder_id in list(self.state.holders):
-            self._release(holder_id)
+        for holder_id in list(self.state.holders.by_id):
+            self._holders.release(holder_id)
         if holdings.generation != self.state.generation:
             fresh = KvState.empty(self.plan, holdings.generation)
             self.state = replace(fresh, tiers=self.state.tiers, moored=self.state.moored)
             self._open_parts()
-        state = self.state
         for holding in holdings.sequences:
-            digests = page_digests(root_digest(holding.salt), holding.tokens)
-            self._add_holder(holding.id, holding.salt, holding.tokens, digests, holding.pages, holding.interest)
-        for pool, stock in zip(Pool, state.stocks, strict=True):
+            self._holders.add(holding, page_digests(root_digest(holding.salt), holding.tokens))
+        for pool, stock in zip(Pool, self.state.stocks, strict=True):
             stock.adopt([*holdings.leased[pool], *self._tiers.restorer.leased(pool)])
         if self.plan.tiering and holdings.generation == self.roster.generation:
             self._tiers.fence()

@@ -10,9 +10,9 @@ from itertools import takewhile
 
 import msgspec
 
-from greenroom.actors.kv_manager.tree import resumable_depth
+from greenroom.actors.kv_manager.cache import PrefixCache
 from greenroom.messages.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KvEvent, KvEvents
-from greenroom.messages.model import PAGE_TOKENS, CacheGroup
+from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.pages import MEDIA_BIT, Interest
 
 _MEDIUM = "GPU"  # vLLM's word for the device, whatever that is.
@@ -33,14 +33,11 @@ class HeraldState(msgspec.Struct):
 
 
 class Herald:
-    def __init__(
-        self, state: HeraldState, groups: Sequence[CacheGroup], has: Callable[[bytes], bool], *, names_last: bool
-    ) -> None:
+    def __init__(self, state: HeraldState, cache: PrefixCache, *, names_last: bool) -> None:
         """`names_last` if an adapter's name always stands for the same weights."""
         self._state = state
         self._blocks = state.blocks
-        self._groups = groups
-        self._has = has
+        self._cache = cache
         self._names_last = names_last
 
     def extended(self, parent: bytes | None, digests: list[bytes], tokens: Sequence[int], interest: Interest) -> None:
@@ -51,7 +48,7 @@ class Herald:
         texts = list(takewhile(lambda page: max(page) < MEDIA_BIT, pages))
         if texts and len(texts) < len(digests):  # It holds nothing for the sake of the place where its text ends.
             path = self._path(parent)
-            del texts[max(0, resumable_depth(self._groups, path + digests[: len(texts)], self._has) - len(path)) :]
+            del texts[max(0, self._cache.resumable_depth(path + digests[: len(texts)]) - len(path)) :]
         added = []
         for digest, text in zip(digests, texts, strict=False):
             if digest not in self._blocks:
@@ -60,21 +57,13 @@ class Herald:
             parent = digest
         self._announce(added)
 
-    def changed(self, key: bytes) -> None:
-        """A node has come or gone. The tips that needed it go back to the last place that can be started from."""
-        digest, group = key[:-1], self._groups[key[-1]]
-        if digest not in self._blocks or self._has(key):
-            return
-        depth = self._blocks[digest].depth
-        for needy in list(self._walk([digest], lambda block: group.first_kept(block.depth) < depth)):
-            if not self._blocks[needy].children:
-                self._trim(needy)
-
     def recite(self) -> None:
         self._state.unsent.append(AllBlocksCleared())
         self._announce(list(self._walk([digest for digest, block in self._blocks.items() if not block.parent])))
 
-    def news(self) -> Iterator[KvEvents]:
+    def news(self, changes: list[bytes]) -> Iterator[KvEvents]:
+        for key in changes:
+            self._changed(key)
         events, self._state.unsent = self._state.unsent, []
         start = blocks = 0
         for stop, event in enumerate(events, 1):
@@ -82,6 +71,16 @@ class Herald:
             if blocks >= _BATCH_BLOCKS or stop == len(events):
                 yield KvEvents(tuple(events[start:stop]))
                 start, blocks = stop, 0
+
+    def _changed(self, key: bytes) -> None:
+        """A node has come or gone. The tips that needed it go back to the last place that can be started from."""
+        digest, group = key[:-1], self._cache.groups[key[-1]]
+        if digest not in self._blocks or self._cache.has(key):
+            return
+        depth = self._blocks[digest].depth
+        for needy in list(self._walk([digest], lambda block: group.first_kept(block.depth) < depth)):
+            if not self._blocks[needy].children:
+                self._trim(needy)
 
     def _add(self, parent: bytes | None, digest: bytes, tokens: Sequence[int], adapter: str) -> None:
         block = self._blocks[digest] = Block(parent, 1, array("I", tokens).tobytes(), adapter)
@@ -105,7 +104,7 @@ class Herald:
 
     def _trim(self, tip: bytes) -> None:
         path, removed = self._path(tip), []
-        depth = resumable_depth(self._groups, path, self._has)
+        depth = self._cache.resumable_depth(path)
         while len(path) > depth and not self._blocks[path[-1]].children:
             removed.append(digest := path.pop())
             if parent := self._blocks.pop(digest).parent:

@@ -40,6 +40,11 @@ def page_digests(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
     return digests
 
 
+def matchable_digests(salt: str, tokens: Sequence[int]) -> list[bytes]:
+    """The last known token is always computed again, since its logits aren't cached."""
+    return page_digests(root_digest(salt), tokens[:-1])
+
+
 def node_key(digest: bytes, group: int) -> bytes:
     return b"%b%c" % (digest, group)
 

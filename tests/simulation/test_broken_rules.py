@@ -15,9 +15,12 @@ from greenroom.actors.executor.speculator import Speculator
 from greenroom.actors.executor.steering import Steering
 from greenroom.actors.executor.tables import Tabler
 from greenroom.actors.kv_manager import KvManager
+from greenroom.actors.kv_manager.cache import PrefixCache
+from greenroom.actors.kv_manager.holders import Holders
 from greenroom.actors.kv_manager.tiers import Tiers
 from greenroom.actors.kv_manager.tiers.restorer import Restorer
 from greenroom.actors.kv_manager.tiers.saver import Saver
+from greenroom.actors.kv_manager.tree import matchable_digests
 from greenroom.actors.runtime.mailroom import Mailroom
 from greenroom.actors.runtime.supervisor.casting import Casting
 from greenroom.actors.scheduler import Scheduler, prefixes
@@ -84,7 +87,7 @@ RULES = {
     ),
     "the oldest sequence always advances": (Planner._make_room_for, "if victim.pages and", "if False and"),
     "a shared page is freed by the KV manager": (Allocator.empty, "track.full_pages", "0"),
-    "a match stops before the last token": (KvManager.receive, "message.tokens[:-1]", "message.tokens"),
+    "a match stops before the last token": (matchable_digests, "tokens[:-1]", "tokens"),
     "a new generation empties the cache": (
         KvManager._adopt,
         "KvState.empty(self.plan, holdings.generation)",
@@ -119,13 +122,13 @@ WINDOW_RULES = {
         "self.window, position + 1",
     ),
     "what a window has passed counts as unused": (Allocator.move_on, "drop(table[first:stop])", "drop(())"),
-    "a window gives back what it has passed": (KvManager._commit, "self._let_go(holder, number, index)", "pass"),
+    "a window gives back what it has passed": (Holders.commit, "self._let_go(holder, number, index)", "pass"),
 }
 STATE_RULES = {
     "every group must be able to start from a match": (
-        KvManager._resumable_depth,
-        "(self._groups,",
-        "(self._groups[:1],",
+        PrefixCache.resumable_depth,
+        "(self.groups,",
+        "(self.groups[:1],",
     ),
     "state that a lost step may have changed is computed again": (Recurrent.intact, " - computed % PAGE_TOKENS", ""),
     "state is put back before a chunk is tried again": (Tabler.to_undo, "if self._has_state", "if False"),

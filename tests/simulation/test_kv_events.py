@@ -34,10 +34,10 @@ def check(manager, mirror, is_plain):
     told = set(mirror.blocks.values())
     for _, tokens in told - {(None, tokens[:-16]) for _, tokens in told}:
         digests = page_digests(root_digest("0::"), tokens)
-        assert manager._resumable_depth(digests) == len(digests), "a router was told of a prefix that would miss"
+        assert manager._cache.resumable_depth(digests) == len(digests), "a router was told of a prefix that would miss"
     if is_plain:
         assert mirror.blocks.keys() == {int.from_bytes(key[-9:-1]) for key in manager.state.stocks[0].tree.nodes}
-    for holder in manager.state.holders.values() if not manager.plan.model.senses else ():
+    for holder in manager.state.holders.by_id.values() if not manager.plan.model.senses else ():
         assert {int.from_bytes(digest[-8:]) for digest in holder.digests} <= mirror.blocks.keys()
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import msgspec
 
+from greenroom.actors.kv_manager.cache import PrefixCache
 from greenroom.actors.kv_manager.eviction import Usage
-from greenroom.actors.kv_manager.stock import Stock
 from greenroom.actors.kv_manager.tiers.host_stock import HostStock
 from greenroom.actors.kv_manager.tree import PrefixTree
 from greenroom.actors.runtime.core import Outside
@@ -38,10 +38,11 @@ class DepotState(msgspec.Struct):
 
 
 class Depot:
-    def __init__(self, state: DepotState, plan: Plan, stocks: list[Stock], send: Send) -> None:
+    def __init__(self, state: DepotState, plan: Plan, cache: PrefixCache, send: Send) -> None:
         self.state = state
         self.plan = plan
-        self.stocks = stocks
+        self.cache = cache
+        self.stocks = cache.stocks
         self.hosts = state.hosts
         self._send = send
 
@@ -49,10 +50,10 @@ class Depot:
         return self.plan.model.cache_groups[key[-1]].pool
 
     def tree_of(self, key: bytes) -> PrefixTree:
-        return self.stocks[self.pool_of(key)].tree
+        return self.cache.tree_of(key[-1])
 
     def on_device(self, key: bytes) -> bool:
-        return key in self.tree_of(key).nodes
+        return self.cache.has(key)
 
     def on_host(self, key: bytes) -> bool:
         return key in self.hosts[self.pool_of(key)].frames

@@ -77,8 +77,7 @@ class Restorer:
         if restore_id in self._state.restores:
             self._stop(restore_id)
             for key, page in reversed(self._state.restores.pop(restore_id).held.items()):
-                stock = self._depot.stocks[self._depot.pool_of(key)]
-                stock.free += stock.tree.let_go(key, page)
+                self._depot.cache.let_go(key, page)
 
     def stop_all(self) -> None:
         for restore_id in self._state.restores:

@@ -1,13 +1,13 @@
 """All that the KV manager's core knows of the lower tiers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Self
 
 import msgspec
 from msgspec.structs import astuple, replace
 
+from greenroom.actors.kv_manager.cache import PrefixCache
 from greenroom.actors.kv_manager.eviction import Lineup
-from greenroom.actors.kv_manager.stock import Stock
 from greenroom.actors.kv_manager.tiers.depot import Depot, DepotState, Send
 from greenroom.actors.kv_manager.tiers.host_stock import HostStock
 from greenroom.actors.kv_manager.tiers.lender import Lender, Loan
@@ -36,13 +36,14 @@ class TiersState(msgspec.Struct):
 
 
 class Tiers:
-    def __init__(self, state: TiersState, plan: Plan, stocks: list[Stock], send: Send) -> None:
+    def __init__(self, state: TiersState, plan: Plan, cache: PrefixCache, send: Send) -> None:
         self._state = state
         self._plan = plan
-        self._depot = Depot(state.depot, plan, stocks, send)
+        self.saves = plan.tiering.saves
+        self._depot = Depot(state.depot, plan, cache, send)
         self.saver = Saver(state.saver, self._depot)
         self.restorer = Restorer(state.restorer, self._depot, self.lease)
-        self.lender = Lender(state.loans, self._depot, self.saver)
+        self._lender = Lender(state.loans, self._depot, self.saver)
 
     def lease(self, pool: Pool, count: int) -> tuple[int, ...]:
         """The one way to get pages to write to."""
@@ -74,9 +75,16 @@ class Tiers:
                 state.depot.peer_traffic.faults += message.failed
                 self.restorer.fetched(message)
             case Borrow():
-                self.lender.borrow(message)
+                self._lender.borrow(message)
             case Returned():
-                self.lender.take_back(message.ticket)
+                self._lender.take_back(message.ticket)
+
+    def advance(self, holders: Container[str]) -> None:
+        """Lend and save what can be, at the end of a turn."""
+        if self._plan.tiering:
+            self._lender.advance(holders)
+            self.saver.advance()
+            self._lender.advance(holders)  # The saver may have given up on a page.
 
     def recast(self, before: Roster, roster: Roster) -> None:
         if roster.generation != before.generation:
@@ -104,7 +112,7 @@ class Tiers:
 
     def audit(self) -> None:
         for pool, host, stock in zip(Pool, self._depot.hosts, self._depot.stocks, strict=True):
-            host.audit([*self.saver.frames(pool), *self.restorer.frames(pool), *self.lender.frames(pool)])
+            host.audit([*self.saver.frames(pool), *self.restorer.frames(pool), *self._lender.frames(pool)])
             assert stock.leased.issuperset(self.restorer.leased(pool)), "a page was freed in mid-copy"
 
     def _size_bytes(self, counts: Iterable[int]) -> int:
