@@ -7,8 +7,9 @@ A content stays for as long as a table names it or a process holds it. A hold is
 
 import fcntl
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -54,22 +55,17 @@ class Store:
 
     def add(self, digest: str, files: Files) -> None:
         """Puts files that were derived from a content beside its own, to go when it does. Hold it meanwhile."""
-        with self.copy(files) as (keep, fds), self._kept(Keep(digest, keep.names), fds):
-            pass
-
-    @contextmanager
-    def _kept(self, keep: Keep, fds: list[int]) -> Iterator[None]:
-        with closing(call_supervisor(self._run_folder)) as link:
-            link.send(keep, fds)
-            if not isinstance(link.wait()[0], Done):
-                raise OSError("the supervisor has no room for more open files")
-            yield  # The supervisor holds it until the link closes.
+        with self._blanks(files) as copies:
+            for name, copy in copies.items():
+                shutil.copyfileobj(files[name], copy, _BLOCK_BYTES)
+                copy.flush()
+            with self._kept(Keep(digest, tuple(copies)), [copy.fileno() for copy in copies.values()]):
+                pass
 
     @contextmanager
     def copy(self, files: Files) -> Iterator[tuple[Keep, list[int]]]:
         """The digest is of what was copied, so it is right even if the originals are being changed."""
-        with ExitStack() as stack:
-            copies = {name: stack.enter_context(tempfile.TemporaryFile(dir=self._run_folder)) for name in files}
+        with self._blanks(files) as copies:
             yield Keep(digest_of(files, copies), tuple(copies)), [copy.fileno() for copy in copies.values()]
 
     @contextmanager
@@ -103,6 +99,19 @@ class Store:
 
     def named(self) -> set[str]:
         return {label.digest for path in self.tables.iterdir() for label in self.table(path.name).values()}
+
+    @contextmanager
+    def _kept(self, keep: Keep, fds: list[int]) -> Iterator[None]:
+        with closing(call_supervisor(self._run_folder)) as link:
+            link.send(keep, fds)
+            if not isinstance(link.wait()[0], Done):
+                raise OSError("the supervisor has no room for more open files")
+            yield  # The supervisor holds it until the link closes.
+
+    @contextmanager
+    def _blanks(self, names: Iterable[str]) -> Iterator[Files]:
+        with ExitStack() as stack:
+            yield {name: stack.enter_context(tempfile.TemporaryFile(dir=self._run_folder)) for name in names}
 
 
 def digest_of(files: Files, copies: Files | None = None) -> str:

@@ -1,11 +1,14 @@
 import os
 from io import BytesIO
 
+import anyio
 import psutil
 import pytest
 
 from greenroom.actors.runtime.adapters import NoAdapter, OutOfBounds, open_adapter, read_modules
+from greenroom.actors.runtime.rendezvous import run_folder
 from greenroom.actors.runtime.store import Label, Missing, Store
+from greenroom.actors.runtime.supervisor.control import serve_control
 from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.models.adapters.files import ADAPTER_FILES
 from greenroom.models.errors import ModelError
@@ -31,6 +34,24 @@ def test_a_digest_covers_every_name_and_byte_and_equal_contents_are_kept_once(ke
     open_files = psutil.Process().num_fds()
     assert put(keeper, b=b"y", a=b"x") == digests[0]
     assert (len(set(digests)), psutil.Process().num_fds()) == (3, open_files)
+
+
+def test_a_derived_file_goes_beside_its_content_and_is_not_hashed(monkeypatch):
+    arrays = b"arrays" * 400_000
+
+    async def add():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(serve_control, control, keeper, None)
+            await anyio.to_thread.run_sync(keeper.store.add, digest, {"arrays": BytesIO(arrays)})
+            tasks.cancel_scope.cancel()
+
+    with run_folder(0) as (folder, control):
+        digest = put(keeper := Keeper(Store(folder)), image=b"pixels")
+        monkeypatch.delattr("greenroom.actors.runtime.store.sha256")
+        anyio.run(add)
+        found = {path.name: path.read_bytes() for path in (keeper.store.contents / digest).iterdir()}
+        assert found == {"image": b"pixels", "arrays": arrays}
+        assert not survives(keeper, digest)
 
 
 def test_a_content_stays_while_it_is_named_or_held_and_no_longer(keeper):
