@@ -11,7 +11,7 @@ from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.findings import Findings
 from greenroom.actors.runtime.machine import available_bytes, most_descriptors, usable_cores
 from greenroom.actors.runtime.planning import size
-from greenroom.actors.runtime.supervisor.house import with_its_cores
+from greenroom.actors.runtime.supervisor.house import for_replica
 from greenroom.gateway.tracing.switch import choose_parts
 from greenroom.kernels.cpu.paths import PATH_VARIABLE, runnable_paths
 from greenroom.messages.config import Options
@@ -73,7 +73,7 @@ def _threads(models: Sequence[Options]) -> Iterator[Line]:
             "cores", f"{cores} of {present}, by the affinity mask" if cores != present else f"{cores}, all of them"
         )
     for options in models:
-        threads = with_its_cores(options, options.data_parallel_size).threads or cores
+        threads = for_replica(options, 0).threads or cores
         executors = options.data_parallel_size * options.layout.cast_ranks
         each = f" for each of {executors} executors" * (executors > 1)
         why = "as --threads says" if options.threads else "which share the cores" if each else "one for each core"

@@ -14,11 +14,11 @@ from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.placing.charters import most_replicas, operators_key
 from greenroom.actors.runtime.placing.spawning import spawn
 from greenroom.actors.runtime.supervisor.control import Refusal
+from greenroom.actors.runtime.supervisor.preparing import with_its_template
 from greenroom.messages.base import Message
 from greenroom.messages.config import Options
 from greenroom.messages.control import Done, Refused, Roll, Scale
 from greenroom.messages.placements import Depart, Enlist, Enlisted, Placements
-from greenroom.models.generation import read_chat_template
 
 log = structlog.get_logger()
 
@@ -33,9 +33,8 @@ class RayPlacer:
         if not importlib.util.find_spec("ray"):
             raise StartError("--ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'")
         self._models = {options.name: options for options in models}
-        self._enlist = Enlist(
-            address, tuple(map(_with_its_template, models)), str(Path.cwd()), operators_key(models[0])
-        )
+        # A template's file need only be here, and a gateway with another template is refused.
+        self._enlist = Enlist(address, tuple(map(with_its_template, models)), str(Path.cwd()), operators_key(models[0]))
         self._agent: Link | None = None
         self._enlisted = False
         self._hear_answer: Callable[[Message | None], None] | None = None  # While a command is under way.
@@ -118,10 +117,3 @@ class RayPlacer:
             except StartError as error:
                 log.warning("could not join Ray", reason=str(error))
                 await anyio.sleep(_RETRY_S)
-
-
-def _with_its_template(options: Options) -> Options:
-    """So that the file need only be here, and that a gateway with another template is refused."""
-    if options.chat_template is None:
-        return options
-    return replace(options, chat_template=read_chat_template(options.chat_template))

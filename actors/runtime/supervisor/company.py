@@ -17,7 +17,8 @@ from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.rendezvous import address_of
 from greenroom.actors.runtime.supervisor.casting import Casting
-from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Script
+from greenroom.actors.runtime.supervisor.child import LOOK_INTERVAL_S, Child
+from greenroom.actors.runtime.supervisor.children import Script
 from greenroom.actors.runtime.supervisor.ensemble import Ensemble
 from greenroom.actors.runtime.supervisor.role import Role
 from greenroom.actors.runtime.supervisor.stage import Stage

@@ -4,7 +4,8 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from greenroom.actors.runtime.supervisor.children import Child, Script
+from greenroom.actors.runtime.supervisor.child import Child
+from greenroom.actors.runtime.supervisor.children import Script
 from greenroom.actors.runtime.supervisor.company import Company
 from greenroom.actors.runtime.supervisor.role import Role
 from greenroom.actors.runtime.supervisor.stage import Stage

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.supervisor.casting import Casting
-from greenroom.actors.runtime.supervisor.children import Child, Script, expect, get_ready
+from greenroom.actors.runtime.supervisor.child import Child
+from greenroom.actors.runtime.supervisor.children import Script, expect, get_ready
 from greenroom.actors.runtime.supervisor.role import Role
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.actors.runtime.supervisor.troupe import Troupe, together

@@ -1,6 +1,5 @@
 """The supervisor of a server that has no cast. Its gateway routes to replicas that a placer keeps on other machines."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,11 +11,13 @@ from anyio.abc import TaskGroup
 
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.link import Link
-from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child, Children
-from greenroom.actors.runtime.supervisor.control import Refusal, swap_in
+from greenroom.actors.runtime.supervisor.child import LOOK_INTERVAL_S
+from greenroom.actors.runtime.supervisor.children import Children
+from greenroom.actors.runtime.supervisor.control import Refusal, choose_model, swap_in
 from greenroom.actors.runtime.supervisor.doors import Doors
 from greenroom.actors.runtime.supervisor.house import Announcer
 from greenroom.actors.runtime.supervisor.listener import Listener, url_of
+from greenroom.actors.runtime.supervisor.rows import rows_at_front
 from greenroom.actors.runtime.supervisor.scenes import lineups_on_ray, scene
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.base import Message
@@ -30,7 +31,6 @@ from greenroom.messages.control import (
     ListProcesses,
     Loaded,
     Processes,
-    ProcessRow,
     Refused,
     Roll,
     Scale,
@@ -126,9 +126,7 @@ class Front:
     async def _answer(self, command: Message) -> Message:
         match command:
             case ListProcesses():
-                rows = sorted(map(self._row, self._stage.children.alive), key=lambda row: row.epoch is None)
-                rows.append(ProcessRow("supervisor", os.getpid()))
-                return Processes(self._url, tuple(rows), self._doors.reach.bill, self._placed or ())
+                return Processes(self._url, rows_at_front(self._doors), self._doors.reach.bill, self._placed or ())
             case Glance():
                 return scene(command, self._stage.children, partial(lineups_on_ray, self._placed or (), self._models))
             case Inspect() | Tap():
@@ -142,18 +140,12 @@ class Front:
             case Swap():
                 return await swap_in(command, self._doors.role)
             case Scale():
-                return await self._placer.obey(Scale(command.replicas, self._name(command.model)))
+                return await self._placer.obey(Scale(command.replicas, choose_model(self._models, command.model)))
             case Roll():
-                return await self._placer.obey(Roll(self._name(command.model)))
+                return await self._placer.obey(Roll(choose_model(self._models, command.model)))
             case Refused():  # How a link reports a message that it can't decode.
                 return command
         raise Refusal(f"{type(command).__name__} is not a command")
-
-    def _name(self, model: str | None) -> str:
-        if len(names := [name for name in self._models if model in (None, name)]) != 1:
-            problem = "this server has several models" if names else f"this server has no model {model}"
-            raise Refusal(f"{problem}: give --model with one of {', '.join(self._models)}")
-        return names[0]
 
     def _show(self, news: Placements) -> None:
         """The gateway gets every address. Only its own heartbeats can tell whether one answers."""
@@ -195,13 +187,6 @@ class Front:
         for one in unreached():
             problem = self._doors.reach.problem or f"{one.address} doesn't answer"
             raise StartError(f"no replica of {one.model} can be reached from this machine: {problem}")
-
-    def _row(self, child: Child) -> ProcessRow:
-        if not child.member:
-            return ProcessRow(child.name, child.pid)
-        implementation = self._doors.role.script.implementation if child.name == Actor.GATEWAY else None
-        restarts = self._doors.casting.restarts[Actor.GATEWAY]
-        return ProcessRow(child.name, child.pid, child.member.epoch, restarts, implementation=implementation)
 
     async def _keep_watch(self) -> None:
         while True:

@@ -19,7 +19,8 @@ from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.actors.runtime.logs import about_cast, describe
 from greenroom.actors.runtime.machine import usable_cores
 from greenroom.actors.runtime.planning import size
-from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Children, Script
+from greenroom.actors.runtime.supervisor.child import LOOK_INTERVAL_S
+from greenroom.actors.runtime.supervisor.children import Children, Script
 from greenroom.actors.runtime.supervisor.company import IMPLEMENTATIONS, Company
 from greenroom.actors.runtime.supervisor.crowding import Crowd
 from greenroom.actors.runtime.supervisor.doors import Doors
@@ -108,7 +109,7 @@ class House:
     ) -> None:
         server = models[0][0]
         casts = [(one, folder, number) for one, folder in models for number in range(one.data_parallel_size)]
-        all_options = [with_its_cores(one.in_role(one.role_of(at)), one.data_parallel_size) for one, _, at in casts]
+        all_options = [for_replica(options, number) for options, _, number in casts]
         self.names = [options.name for options, _ in models]
         self.private = gateway is not None
         self.rescaling = False
@@ -170,7 +171,7 @@ class House:
     def add_replica(self, like: Show, count: int, role: ReplicaRole | None) -> Show:
         """It starts at the next change, as one of `count`, with the classes that were swapped into the other."""
         taken = {show.setup.replica for show in self.replicas_of(like.name)}
-        options = with_its_cores(self.listed[like.name].in_role(role), count)
+        options = _with_its_cores(self.listed[like.name].in_role(role), count)
         setup = replace(like.setup, options=options, replica=min(set(range(len(taken) + 1)) - taken))
         scripts = like.company.scripts if like.company else like.scripts
         self.shows.append(show := Show(self._repertory.book(options), setup, scripts, joining=True))
@@ -283,7 +284,12 @@ class House:
             self.stage.changed()  # The time has.
 
 
-def with_its_cores(options: Options, replicas: int) -> Options:
+def for_replica(options: Options, number: int) -> Options:
+    """Those of one of the replicas that a server starts with."""
+    return _with_its_cores(options.in_role(options.role_of(number)), options.data_parallel_size)
+
+
+def _with_its_cores(options: Options, replicas: int) -> Options:
     pools = replicas * options.layout.cast_ranks
     return options if options.threads or pools == 1 else replace(options, threads=usable_cores() // pools or 1)
 

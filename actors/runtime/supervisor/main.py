@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,31 +14,29 @@ from typing import NamedTuple, Protocol
 import anyio
 import structlog
 from anyio.abc import TaskGroup
-from msgspec.structs import replace
 
-from greenroom.actors.runtime import cluster, disk_folder
+from greenroom.actors.runtime import cluster
 from greenroom.actors.runtime.adapters import Module
 from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.logs import configure_logs, switch_to_json
 from greenroom.actors.runtime.machine import most_descriptors
-from greenroom.actors.runtime.names import file_name
 from greenroom.actors.runtime.prctl import adopt_orphans
 from greenroom.actors.runtime.rendezvous import run_folder
 from greenroom.actors.runtime.store import Store
 from greenroom.actors.runtime.supervisor.children import STOP_SIGNALS, end_all_children
-from greenroom.actors.runtime.supervisor.control import Obey, obey_in, serve_control
+from greenroom.actors.runtime.supervisor.commands import obey_in
+from greenroom.actors.runtime.supervisor.control import Obey, serve_control
 from greenroom.actors.runtime.supervisor.front import Front, Placer
 from greenroom.actors.runtime.supervisor.house import Announcer, House
 from greenroom.actors.runtime.supervisor.keeper import Keeper
 from greenroom.actors.runtime.supervisor.listener import Listener, bind
 from greenroom.actors.runtime.supervisor.node import NODE_GATEWAY, NodeAnnouncer, as_replica, obey_on_node
+from greenroom.actors.runtime.supervisor.preparing import find_checkpoints, with_own_folders
 from greenroom.actors.runtime.supervisor.stocking import find_adapters, stock, with_real_lora_folder
 from greenroom.actors.runtime.tls import tls_context
 from greenroom.messages.base import Message
 from greenroom.messages.config import Options
-from greenroom.models.generation import read_chat_template
-from greenroom.models.hub import find_model
 
 log = structlog.get_logger()
 
@@ -67,7 +65,7 @@ def supervise(models: Sequence[Options], announcer: Announcer, private_gateway: 
     _take_over(server)
     cluster.join(cluster.new_key())
     with Listener(socket.AF_UNIX) if private_gateway else _open_port(server) as listener:
-        models = [with_real_lora_folder(_with_own_folders(options, alone=len(models) == 1)) for options in models]
+        models = [with_real_lora_folder(with_own_folders(options, alone=len(models) == 1)) for options in models]
         _keep_house(models, listener, announcer, private_gateway, obey_in)
 
 
@@ -76,7 +74,7 @@ def supervise_node(options: Options, replica: int, announcer: Announcer) -> None
     _take_over(options)
     port = options.replica_port + replica if options.replica_port else 0
     with bind(cluster.own_host(), port, "--replica-port") as listener:
-        options = _with_own_folders(as_replica(options, replica), alone=True)
+        options = with_own_folders(as_replica(options, replica), alone=True)
         _keep_house([options], listener, NodeAnnouncer(announcer), NODE_GATEWAY, obey_on_node)
 
 
@@ -122,7 +120,7 @@ def _keep_house(
     obey: Callable[[House, Message, Link], Awaitable[None]],
 ) -> None:
     adapters = [find_adapters(options) for options in models]
-    found = [_find(options) for options in models]
+    found = [find_checkpoints(options) for options in models]
     with _premises(models, adapters, listener) as premises:
 
         async def run() -> None:
@@ -157,28 +155,6 @@ def _premises(
             end_all_children()
 
 
-def _with_own_folders(options: Options, *, alone: bool) -> Options:
-    if options.record:
-        journal = _journal_folder(options.record)
-        journal = journal if alone else _journal_folder(str(journal / file_name(options.name)))
-        options = replace(options, record=str(journal))
-    if options.kv_disk_folder:
-        disk_folder.prepare(kv_folder := Path(options.kv_disk_folder).expanduser().absolute())
-        options = replace(options, kv_disk_folder=str(kv_folder))
-    if options.chat_template is not None:
-        options = replace(options, chat_template=read_chat_template(options.chat_template))
-    return options
-
-
-def _find(options: Options) -> tuple[Options, Path]:
-    """Downloads even a lazy model, so that a wrong name shows now and no request waits for the network."""
-    find = partial(find_model, weights=options.load_format != "dummy", code=options.trust_remote_code)
-    folder = find(options.model, options.revision)
-    if (drafting := options.speculative_config) and drafting.model:
-        drafting = replace(drafting, model=str(find(drafting.model, drafting.revision)))
-    return replace(options, speculative_config=drafting), folder
-
-
 async def _run(
     tasks: TaskGroup,
     venue: Venue,
@@ -209,20 +185,6 @@ def _stop_signals() -> list[signal.Signals]:
 def _on_stop_signals(handler: Callable[..., object] | signal.Handlers) -> None:
     for number in _stop_signals():
         signal.signal(number, handler)
-
-
-def _journal_folder(name: str) -> Path:
-    folder = Path(name).expanduser().resolve()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not any(folder.iterdir()):  # A folder with other things in it keeps its mode; the files are private.
-            with suppress(PermissionError):
-                folder.chmod(0o700)
-    except OSError as error:
-        raise StartError(f"can't record to {name}: {error.strerror}") from error
-    if not os.access(folder, os.W_OK):
-        raise StartError(f"can't record to {name}: it isn't writable")
-    return folder
 
 
 def _raise_descriptor_limit() -> None:

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from greenroom.actors.runtime.link import Link
 from greenroom.actors.runtime.names import file_name
-from greenroom.actors.runtime.supervisor.control import Refusal, obey_in
+from greenroom.actors.runtime.supervisor.commands import obey_in
+from greenroom.actors.runtime.supervisor.control import Refusal
 from greenroom.actors.runtime.supervisor.house import Announcer, House
 from greenroom.messages.base import Message
 from greenroom.messages.config import Options

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.planning import Hardware, make_claim, make_plan
-from greenroom.actors.runtime.supervisor.house import with_its_cores
+from greenroom.actors.runtime.supervisor.house import for_replica
 from greenroom.actors.runtime.supervisor.repertory import Allow, Booking, Order, Repertory, Start
 from greenroom.messages.config import Options, Plan
 from greenroom.messages.model import ModelInfo
@@ -37,8 +37,7 @@ def rehearse(models: Sequence[Sized]) -> dict[str, Plan | str]:
 def _replica(model: Sized, number: int) -> Sized:
     options, gpu = model.options, model.hardware.gpu
     gpu = gpu and gpu._replace(numbers=tuple(first + number * len(gpu.numbers) for first in gpu.numbers))
-    own = with_its_cores(options.in_role(options.role_of(number)), options.data_parallel_size)
-    return Sized(own, model.model, model.hardware._replace(gpu=gpu))
+    return Sized(for_replica(options, number), model.model, model.hardware._replace(gpu=gpu))
 
 
 def _obey(repertory: Repertory, order: Order, cast: Sized) -> Plan | str | None:

@@ -8,7 +8,8 @@ import structlog
 
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.supervisor.casting import Casting
-from greenroom.actors.runtime.supervisor.children import Child, Script
+from greenroom.actors.runtime.supervisor.child import Child
+from greenroom.actors.runtime.supervisor.children import Script
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.cast import Actor, Member, Verdict
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import structlog
 
-from greenroom.actors.runtime.supervisor.children import Child, Children
+from greenroom.actors.runtime.supervisor.child import Child
+from greenroom.actors.runtime.supervisor.children import Children
 from greenroom.actors.runtime.supervisor.company import Seat
 from greenroom.actors.runtime.supervisor.house import House
 from greenroom.messages.config import Options

@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from greenroom.actors.runtime.core import StartError
-from greenroom.actors.runtime.supervisor.children import Child
+from greenroom.actors.runtime.supervisor.child import Child
 from greenroom.messages.cast import Member
 
 Item = TypeVar("Item")

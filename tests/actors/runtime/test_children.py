@@ -3,7 +3,7 @@ import subprocess
 from unittest.mock import Mock
 
 from greenroom.actors.runtime.board import Board
-from greenroom.actors.runtime.supervisor.children import LOOK_INTERVAL_S, Child
+from greenroom.actors.runtime.supervisor.child import LOOK_INTERVAL_S, Child
 
 
 def test_a_gateway_that_is_too_busy_for_a_ping_has_not_hung_while_a_ledger_moves():
