@@ -6,7 +6,7 @@ from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.budget import divide, line_ups
 from greenroom.actors.scheduler.cohorts import cohorts_for
 from greenroom.actors.scheduler.headroom import Headroom
-from greenroom.actors.scheduler.spans import spending_for
+from greenroom.actors.scheduler.spans import spend
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.config import Plan
@@ -31,7 +31,6 @@ class Planner:
         self._preempt = preempt
         self._cohorts = cohorts_for(plan, state)
         self._steps_in_flight = plan.steps_in_flight
-        self._plan_shares = spending_for(plan, state, self._plan_run)
         self._headroom = Headroom(plan, state, allocator)
 
     def plan_steps(self) -> None:
@@ -52,7 +51,7 @@ class Planner:
         for line_up in line_ups(behind, solos_first=state.solos_first):
             for tracks, budget_tokens in self._cohorts(line_up):
                 shares = divide(tracks[: plan.step_sequences], budget_tokens, state.queue.turn)
-                if runs := self._plan_shares(shares):
+                if runs := spend(plan, state, shares, self._plan_run):
                     return runs
         return {}
 

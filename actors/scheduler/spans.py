@@ -1,7 +1,7 @@
 """What a prompt's spans ask of a step: the tower's budget, and an overdraft for a span that can't be split."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from operator import attrgetter
 
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Track
@@ -11,6 +11,8 @@ from greenroom.messages.steps import Run
 
 Shares = dict[Track, int]
 PlanRun = Callable[[Track, int], Run | None]  # Of so many tokens, or as many as there are pages for.
+
+_spans_of = attrgetter("spans")
 
 
 class Purse:
@@ -66,14 +68,10 @@ class Purse:
         return 0 if span.content in self._encoded or span.content in self._used else span.patches
 
 
-def spending_for(plan: Plan, state: SchedulerState, plan_run: PlanRun) -> Callable[[Shares], dict[Track, Run]]:
-    """Returns what turns a step's shares into its runs. Plain text costs nothing but its tokens."""
-    if plan.model.senses or plan.model.whole_tokens or plan.model.source_tokens:
-        return partial(_spend, plan, state, plan_run)
-    return lambda shares: {track: run for track, share in shares.items() if (run := plan_run(track, share))}
-
-
-def _spend(plan: Plan, state: SchedulerState, plan_run: PlanRun, shares: Shares) -> dict[Track, Run]:
+def spend(plan: Plan, state: SchedulerState, shares: Shares, plan_run: PlanRun) -> dict[Track, Run]:
+    """Turns a step's shares into its runs."""
+    if not any(map(_spans_of, shares)):  # Plain text costs nothing but its tokens.
+        return {track: run for track, share in shares.items() if (run := plan_run(track, share))}
     for purse in _purses(plan, state, shares):
         runs = {}
         for track, share in shares.items():

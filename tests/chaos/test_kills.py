@@ -108,7 +108,7 @@ def test_the_pages_of_an_open_request_survive_the_kv_manager(server):
     with client.completions.create(model=server.model, **ENDLESS | {"prompt": prompt}) as stream:
         next(stream)
         server.kill("kv_manager")
-        wait_until(lambda: server.state("kv_manager")["holders"], "the holdings")
+        wait_until(lambda: server.state("kv_manager")["holders"]["by_id"], "the holdings")
     assert calm_answers(server, {"": {"prompt": prompt, "max_tokens": 1}})[""].cached_tokens == 96
 
 
