@@ -107,5 +107,5 @@ def said_to_have(samples, flac):
 def test_a_missing_extra_is_named(prepare, monkeypatch):
     data = encode(warble(0.1))
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(MediaError, match=r"greenroom\[audio\]"):
+    with pytest.raises(MediaError, match=r"pip install '\.\[audio\]'"):
         prepare(data)
