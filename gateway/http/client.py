@@ -21,7 +21,12 @@ def free_descriptors(connection: socket.socket) -> int:
 class Client(web.RequestHandler):
     def __init__(self, server: web.Server, patience_s: float) -> None:
         # aiohttp's wait for the next request ends only with whole headers, so it bounds a trickle of them too.
-        super().__init__(server, loop=asyncio.get_running_loop(), keepalive_timeout=patience_s, access_log=None)
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=patience_s,
+            access_log=None,  # type: ignore[arg-type]  # As aiohttp's own runner passes it.
+        )
         self.is_one_too_many = False
         self.admits: Callable[[int], bool] | None = None  # Is asked about each run of bytes, before aiohttp has it.
 
