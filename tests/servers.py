@@ -15,7 +15,6 @@ from pathlib import Path
 
 import openai
 import psutil
-import pytest
 
 from greenroom.actors.runtime.prctl import signal_when_parent_dies
 from greenroom.gateway.cli.connection import connect
@@ -28,8 +27,6 @@ GREENROOM = (sys.executable, "-P", "-m", "greenroom")
 FIVE = tuple(actor.value for actor in Actor if actor is not Actor.GATEWAY)
 ONE_THREAD = ("--threads", 1)  # A tiny model gives a second too little work, and it spins on the other worker's core.
 PATIENCE_S = 120.0  # Only a failing test waits this long.
-EVERY_LAYOUT = bool(os.getenv("GREENROOM_TEST_EVERY_LAYOUT"))
-needs_every_layout = pytest.mark.skipif(not EVERY_LAYOUT, reason="set GREENROOM_TEST_EVERY_LAYOUT=1")
 _READY = re.compile(r'(?:^Ready .* |"event": "ready".*"url": ")(\w+://\S*:(\d+))[."]', re.MULTILINE)
 _RUN_FOLDER = re.compile(r"/greenroom-\d+-\w{8}$")
 

@@ -10,7 +10,7 @@ from tests.calls import call, metric
 from tests.chaos.test_images import BODIES, body
 from tests.chaos.workload import calm_answers
 from tests.pooling import tiny_pooler
-from tests.servers import ONE_THREAD, needs_every_layout, serve, wait_until
+from tests.servers import ONE_THREAD, serve, wait_until
 from tests.speech.reference import as_compared, segments_of
 from tests.speech.sounds import encode, warble
 from tests.speech.tiny import tiny_whisper
@@ -34,7 +34,7 @@ def test_a_recording_reaches_its_node_and_is_let_go_of(tmp_path):
         wait_until(lambda: not any(contents.iterdir()), "the node to free the recording")
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_embeddings_are_those_of_a_lone_server(tmp_path):
     tiny_pooler(tmp_path, "XLMRobertaModel")
     order = {"input": [f"Text number {number}." for number in range(600)]}
@@ -43,7 +43,7 @@ def test_embeddings_are_those_of_a_lone_server(tmp_path):
         assert "makes embeddings" in call(front, "/v1/completions", {"prompt": "Hi"}).text
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_images_follow_a_stream_to_a_node_that_has_never_seen_them(tmp_path):
     model, long = tiny_gemma3(tmp_path), {"": body("Look:", noise(900, 900, seed=9), max_tokens=150)}
     with serve(model, *ONE_THREAD) as lone:

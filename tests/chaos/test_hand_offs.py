@@ -1,6 +1,6 @@
 """Real replicas that prefill and decode apart: one server for each transport.
 
-The tests that start a server of their own need GREENROOM_TEST_EVERY_LAYOUT=1.
+The tests that start a server of their own need GREENROOM_TEST_THOROUGH=1.
 """
 
 import os
@@ -18,7 +18,7 @@ from tests.calls import metric
 from tests.chaos.workload import BODIES, FLAGS, calm_answers
 from tests.commands import command
 from tests.models.families.saved import Saved
-from tests.servers import ONE_THREAD, needs_every_layout, serve, start, wait_until
+from tests.servers import ONE_THREAD, serve, start, wait_until
 from tests.vision import noise, tiny_gemma3, user_says
 
 ROLES = "prefill", "decode"
@@ -160,7 +160,7 @@ def test_images_windows_and_codes_have_the_bits_of_one_cast(tcp):
     compare_with_one_cast(tcp, {"plain": PLAIN, "images": images})
 
 
-@needs_every_layout
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4", "mamba2", "qwen3_5"])
 def test_latent_chunked_and_recurrent_caches_have_the_bits_of_one_cast(family, tmp_path):
     model = Saved(import_module(f"tests.models.families.tiny.{family}").CASES[0], tmp_path / "model").folder
@@ -169,14 +169,14 @@ def test_latent_chunked_and_recurrent_caches_have_the_bits_of_one_cast(family, t
         compare_with_one_cast(server, bodies)
 
 
-@needs_every_layout
+@pytest.mark.thorough
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--pipeline-parallel-size"])
 def test_the_slices_of_all_ranks_move(tiny_model, tmp_path, flag):
     with apart(tiny_model, tmp_path, "shm", flag, 2) as server:
         compare_with_one_cast(server, {"plain": PLAIN, "choices": PLAIN | {"n": 2}})
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_nodes_hand_over_to_each_other_and_the_one_that_is_left_does_both(tiny_model, tiny_adapters, server):
     bodies = {name: lengthened(BODIES[name]) for name in ("greedy", "several choices", "grammar", "adapter")}
     expected = calm_answers(server, bodies)
@@ -192,7 +192,7 @@ def test_nodes_hand_over_to_each_other_and_the_one_that_is_left_does_both(tiny_m
         assert cold(front, bodies) == expected
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_ray_gives_replicas_their_roles(tiny_model):
     with clusters.cluster(GREENROOM_CLUSTER_KEY=fleets.KEY) as ray:
         ray.add(cpus=1)

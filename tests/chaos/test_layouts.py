@@ -1,6 +1,6 @@
 """Each kind of model in real ranks: the answers of one device, through the death of every rank.
 
-Most cases need GREENROOM_TEST_EVERY_LAYOUT=1.
+Most cases need GREENROOM_TEST_THOROUGH=1.
 """
 
 import json
@@ -20,7 +20,7 @@ from tests.models.families.saved import Saved
 from tests.models.families.tiny import fallback, mixtral, qwen3_5
 from tests.models.pooling.rig import vectors
 from tests.pooling import TEXTS, tiny_qwen3_embedding
-from tests.servers import ONE_THREAD, needs_every_layout, serve
+from tests.servers import ONE_THREAD, serve
 from tests.speech.tiny import tiny_whisper
 from tests.vision import tiny_gemma3
 
@@ -67,7 +67,7 @@ def reference(tmp_path_factory):
     [
         ("hybrid with experts", 2, 1, True),
         *(
-            pytest.param(*case, marks=needs_every_layout)
+            pytest.param(*case, marks=pytest.mark.thorough)
             for case in [
                 ("dense", 2, 1, False),
                 ("dense", 1, 2, False),
@@ -102,7 +102,7 @@ def test_an_engine_of_several_ranks_gives_the_vectors_of_one(tmp_path):
         assert [result.outputs.embedding for result in engine.embed(TEXTS)] == vectors(tmp_path, TEXTS).tolist()
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_slices_transcribe_as_one_device_does(tmp_path):
     tiny_whisper(tmp_path)
     found = []
@@ -112,7 +112,7 @@ def test_slices_transcribe_as_one_device_does(tmp_path):
     assert found[0] == found[1]
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_ranks_whose_memory_goes_with_them_load_their_shares_again(reference):
     arguments, bodies, calm = reference("drafted")
     with (
@@ -123,7 +123,7 @@ def test_ranks_whose_memory_goes_with_them_load_their_shares_again(reference):
         load.wait_for_events()
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_replicas_of_several_ranks_roll_and_outlive_a_rank(reference):
     arguments, bodies, calm = reference("dense")
     with (

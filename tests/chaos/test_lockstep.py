@@ -11,11 +11,12 @@ from tests.chaos.workload import BODIES, FLAGS, answers, calm_answers, under_loa
 from tests.loras import write_adapter
 from tests.models.families.saved import Saved
 from tests.models.families.tiny import qwen3_moe
-from tests.servers import EVERY_LAYOUT, ONE_THREAD, serve, wait_until
+from tests.servers import ONE_THREAD, serve, wait_until
+from tests.thorough import THOROUGH
 
 SOME = {name: BODIES[name] for name in ("greedy", "prompt logprobs", "grammar", "drafts", "another adapter")}
 FEW = {name: SOME[name] for name in ("greedy", "prompt logprobs", "another adapter")}
-CASTS = ["--tensor-parallel-size=1", *["--tensor-parallel-size=2", "--pipeline-parallel-size=2"] * EVERY_LAYOUT]
+CASTS = ["--tensor-parallel-size=1", *["--tensor-parallel-size=2", "--pipeline-parallel-size=2"] * THOROUGH]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def test_busy_replicas_and_one_beside_an_idle_one_give_the_tokens_of_one_device(
         assert answers(server, {name: SOME[name]}) == {name: calm[name]}
 
 
-@pytest.mark.parametrize(("replica", "number"), [(1, SIGKILL), *[(0, SIGSEGV)] * EVERY_LAYOUT])
+@pytest.mark.parametrize(("replica", "number"), [(1, SIGKILL), *[(0, SIGSEGV)] * THOROUGH])
 def test_requests_outlive_an_executor_which_takes_the_other_with_it(server, calm, replica, number):
     players, before = executors(server), restarts(server)
     with under_load(server.replica(0), calm, FEW) as load:
@@ -88,7 +89,7 @@ def test_a_replica_whose_scheduler_cannot_start_holds_up_no_other(server, calm, 
 
 
 @pytest.mark.usefixtures("faulty")
-@pytest.mark.parametrize("harm", [segfault, *[hang] * EVERY_LAYOUT])
+@pytest.mark.parametrize("harm", [segfault, *[hang] * THOROUGH])
 def test_a_poison_request_fails_alone_though_the_other_replica_is_busy(server, calm, faults, harm):
     faults.set("executor", "on_poison", harm)
     with under_load(server.replica(0), calm, FEW):

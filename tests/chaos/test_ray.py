@@ -15,7 +15,7 @@ from tests.calls import call, metric
 from tests.chaos.workload import BODIES, FLAGS, Load, answers
 from tests.clusters import placed, serving
 from tests.commands import command
-from tests.servers import PATIENCE_S, needs_every_layout, start, wait_until
+from tests.servers import PATIENCE_S, start, wait_until
 
 KEY = "a-key-that-is-in-no-log-and-no-command-line"
 FEW = {name: BODIES[name] for name in ("greedy", "held-back text", "several choices", "grammar", "adapter")}
@@ -110,7 +110,7 @@ def test_a_model_that_fails_to_load_is_one_line_and_no_lock_outlives_its_maker(r
     assert refusal(gateway(model=model)).startswith("error: on 127.0.0.1: there is no folder")
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_a_gateway_that_is_stopped_as_it_waits_for_room_leaves_nothing(tiny_model):
     with clusters.cluster() as ray:
         ray.add(cpus=1)
@@ -162,7 +162,7 @@ def test_no_stream_is_lost_with_a_node_and_its_replica_is_placed_again(ray, pair
     assert sorted(sum(map(machine.holds, (still, new))) for machine in ray.machines) == [0, 1, 1]
 
 
-@needs_every_layout
+@pytest.mark.thorough
 def test_a_replica_that_waits_for_a_node_bars_a_roll_and_starts_when_one_comes(ray, pair):
     kept, lost = serving(pair[0], 2)
     [victim] = [machine for machine in ray.machines if machine.holds(lost)]

@@ -1,4 +1,4 @@
-"""Ranks and replicas on GPUs. The tests with servers need GREENROOM_TEST_EVERY_LAYOUT=1."""
+"""Ranks and replicas on GPUs. The tests with servers need GREENROOM_TEST_THOROUGH=1."""
 
 import os
 from pathlib import Path
@@ -18,7 +18,7 @@ from greenroom.messages.control import Setup
 from tests.chaos.workload import calm_answers
 from tests.checkpoints import tiny_checkpoint
 from tests.ranks import on_ranks
-from tests.servers import needs_every_layout, serve, wait_until
+from tests.servers import serve, wait_until
 from tests.toys import toy_plan
 
 MIB = 1 << 20
@@ -100,7 +100,7 @@ def serve_on_gpus(tmp_path_factory, stand_in):
     return lambda *layout: serve(folder, *flags, *layout, env=env)
 
 
-@needs_every_layout
+@pytest.mark.thorough
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"])
 def test_two_gpus_give_the_same_answers_alone_together_and_after_a_kill(serve_on_gpus, flag):
     with serve_on_gpus(flag, 2) as server:

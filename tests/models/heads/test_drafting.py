@@ -24,7 +24,7 @@ from tests.models.families.cases import THOROUGH
 from tests.models.families.cast import Cast
 from tests.models.families.scoring import random_tokens
 from tests.models.heads.cases import EAGLE3
-from tests.servers import ONE_THREAD, needs_every_layout, serve
+from tests.servers import ONE_THREAD, serve
 
 HEADS = [*EAGLE3, "deepseek"]
 HOT = 3.0  # Noise then decides most picks, so that even a random head, which shares it, is often right.
@@ -156,7 +156,7 @@ def test_a_server_accepts_drafts_and_loses_nothing_to_a_kill(headed, name):
         assert "the drafter failed" not in server.log
 
 
-@needs_every_layout
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "slices"), [("deepseek", 1), ("deepseek", 2), ("experts", 1)])
 def test_heads_draft_for_replicas_that_share_experts(headed, name, slices):
     headed, common = headed(name), {"max_tokens": 100, "ignore_eos": True, "logprobs": 1, "temperature": 10}
