@@ -72,7 +72,7 @@ class Backstage:
         """Like `start`, but the line has one thread of its own, and its work goes in order.
 
         Work that takes far too long has its Prepared early. The core then waits in `finish`, where a hang is noticed
-        and blamed on the right request. The news comes again if the work ends after all.
+        and blamed on the right request. The news may come again if the work ends after all.
         """
         if self._submit is None:
             return
@@ -82,14 +82,23 @@ class Backstage:
             if ticket in self._started:
                 self._news.put_nowait(Prepared(request_id, ticket))
 
-        def work_and_tell() -> object:
+        def work_with_a_deadline() -> object:
             loop.call_soon_threadsafe(loop.call_later, _LINE_PATIENCE_S, tell)
-            try:
-                return work()
-            finally:
-                loop.call_soon_threadsafe(tell)
+            return work()
 
-        self._started[ticket] = request_id, self._lines[line].submit(work_and_tell)
+        future = self._lines[line].submit(work_with_a_deadline)
+        self._started[ticket] = request_id, future
+        future.add_done_callback(lambda _: loop.call_soon_threadsafe(tell))
+
+    def call_off(self, ticket: int) -> None:
+        """Work in a line is left undone, unless it has begun. Its Prepared comes either way, and then `see_out`."""
+        if started := self._started.get(ticket):
+            started[1].cancel()
+
+    def see_out(self, ticket: int) -> None:
+        """Waits like `finish`, since work that nobody wants still holds up its line."""
+        if (started := self._started.pop(ticket, None)) and not started[1].cancelled():
+            wait([started[1]])
 
     def finish(self, ticket: int, work: Callable[[], Result]) -> Result:
         """Returns or raises what the work did."""

@@ -52,11 +52,11 @@ class LinedUp(msgspec.Struct):
     """A long request, which is tokenized backstage."""
 
     request: Request
-    ticket: int
+    is_wanted: bool = True  # If not, it stays until its news, since a thread that has begun it can't be stopped.
 
 
 class TokenizerState(msgspec.Struct):
-    lines: dict[str, dict[str, LinedUp]] = {}  # Each by request id, in order.
+    lines: dict[str, dict[int, LinedUp]] = {}  # Each by ticket, in order.
     vettings: dict[int, Vetting] = {}
     foyer: Foyer = msgspec.field(default_factory=Foyer)
     tickets: int = 0
@@ -109,7 +109,7 @@ class Tokenizer(Core[TokenizerState]):
                 self._encode(message)
             case Cancel():
                 self.state.foyer.leave(message.id)
-                self._leave_line(message.id)
+                self._call_off(message.id)
             case backstage.Prepared() if medium := self.state.foyer.decoding.pop(message.ticket, None):
                 self._take_decoded(message, medium)
             case backstage.Prepared() if vetting := self.state.vettings.pop(message.ticket, None):
@@ -123,7 +123,8 @@ class Tokenizer(Core[TokenizerState]):
             self.state.tickets += 1
             self.state.foyer.decoding[self.state.tickets] = medium
             self.backstage.start(request_id, self.state.tickets, partial(self._decoder.decode, medium, request_id))
-        self.board.work_on([Suspect(next(iter(line))) for line in self.state.lines.values() if line])
+        heads = [next(iter(line.values())) for line in self.state.lines.values() if line]
+        self.board.work_on([Suspect(head.request.id) for head in heads])
 
     def queue_depth(self) -> int:
         in_foyer = sum(len(party.requests) for party in self.state.foyer.parties)
@@ -176,23 +177,27 @@ class Tokenizer(Core[TokenizerState]):
     def _encode(self, request: Request, media: Sequence[Prepared] = ()) -> None:
         work = partial(self._jobs.encode, request, media)
         if line := line_of(request):
-            self._leave_line(request.id)
+            self._call_off(request.id)
             self.state.tickets += 1
-            self.state.lines.setdefault(line, {})[request.id] = LinedUp(request, self.state.tickets)
+            self.state.lines.setdefault(line, {})[self.state.tickets] = LinedUp(request)
             self.backstage.line_up(line, request.id, self.state.tickets, work)
         else:
             self._pass_on(request, work)
 
-    def _leave_line(self, request_id: str) -> None:
+    def _call_off(self, request_id: str) -> None:
         for line in self.state.lines.values():
-            if lined_up := line.pop(request_id, None):
-                self.backstage.drop(lined_up.ticket)
+            for ticket, lined_up in line.items():
+                if lined_up.request.id == request_id:
+                    lined_up.is_wanted = False
+                    self.backstage.call_off(ticket)
 
     def _take_encoded(self, news: backstage.Prepared) -> None:
         for line in self.state.lines.values():
-            if news.id in line and line[news.id].ticket == news.ticket:
-                request = line.pop(news.id).request
-                self._pass_on(request, partial(self.backstage.finish, news.ticket, partial(self._replay, request)))
+            match line.pop(news.ticket, None):
+                case LinedUp(request, is_wanted=True):
+                    self._pass_on(request, partial(self.backstage.finish, news.ticket, partial(self._replay, request)))
+                case LinedUp():
+                    self.backstage.see_out(news.ticket)
 
     def _replay(self, request: Request) -> Encoded:
         media = [self._decoder.fetch(medium) for medium in media_of(request.prompt)] if self._decoder else []

@@ -57,6 +57,13 @@ class Stage:
     def tell(self, message):
         return [send.message.id for send in self.core.handle(message)]
 
+    async def answers(self):
+        """Until the lines are empty."""
+        answered = []
+        while self.core.queue_depth():
+            answered += self.tell(await asyncio.wait_for(self.news.get(), PATIENCE_S))
+        return answered
+
     def close(self):
         self.go.set()
         self._running.cancel()
@@ -74,9 +81,8 @@ async def test_a_request_waits_only_for_those_of_its_own_size_and_a_cancelled_on
     assert stage.core.board.suspects == (Suspect("huge 1"), Suspect("long"))
     wait_until(lambda: len(stage.begun) == 3, "each line to begin")
     stage.go.set()
-    answered = [name for _ in range(3) for name in stage.tell(await stage.news.get())]
+    answered = await stage.answers()
     assert sorted([*answered, "short"]) == sorted(stage.begun) == ["huge 1", "huge 3", "long", "short"]
-    assert stage.core.queue_depth() == 0
 
 
 async def test_a_replay_does_the_work_itself_from_a_snapshot(stage):
@@ -91,3 +97,24 @@ async def test_work_that_never_ends_is_handed_to_the_core_where_it_counts_as_a_h
     monkeypatch.setattr(backstage, "_LINE_PATIENCE_S", 0)
     stage.ask("long")
     assert stage.core.suspects(await stage.news.get()) == (Suspect("long"),)
+
+
+async def test_work_that_never_ends_is_still_blamed_and_waited_for_once_its_client_has_gone(stage, monkeypatch):
+    """Or it would hold its line for good, unnoticed."""
+    monkeypatch.setattr(backstage, "_LINE_PATIENCE_S", 0)
+    stage.ask("long 1")
+    wait_until(lambda: stage.begun, "the line to begin")
+    stage.tell(Cancel("long 1"))
+    stage.ask("long 2")
+    assert stage.core.board.suspects == (Suspect("long 1"),)
+    news = await asyncio.wait_for(stage.news.get(), PATIENCE_S)
+    assert stage.core.suspects(news) == (Suspect("long 1"),)
+    threading.Timer(0.05, stage.go.set).start()
+    assert stage.tell(news) == [] and stage.go.is_set()
+
+
+async def test_a_request_that_is_sent_again_is_answered_once(stage):
+    stage.ask("long")
+    stage.ask("long")
+    stage.go.set()
+    assert await stage.answers() == ["long"]
