@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(greenroom LANGUAGES CXX)
 
+option(GREENROOM_AVX512 "Build the avx512 path, which is a third of the build." ON)
 option(GREENROOM_EMULATE_AVX512 "Build the avx512 path for AVX2 machines, to test it there. Very slow." OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -60,9 +61,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   if(GREENROOM_EMULATE_AVX512)
     add_kernel_path(avx512 -mavx2 -mfma -Wno-psabi -DEMULATE_AVX512)
     target_compile_definitions(_native PRIVATE EMULATE_AVX512)
-  else()
+  elseif(GREENROOM_AVX512)
     add_kernel_path(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni
                     -mavx512vbmi)
+  else()
+    target_compile_definitions(_native PRIVATE WITHOUT_AVX512)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_path(neon -march=armv8.2-a+dotprod)

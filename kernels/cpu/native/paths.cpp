@@ -11,7 +11,9 @@ std::vector<std::string> runnable_paths() {
 #ifdef __x86_64__
   const bool has_avx2 =
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
-#ifdef EMULATE_AVX512
+#if defined(WITHOUT_AVX512)
+  const bool has_avx512 = false;
+#elif defined(EMULATE_AVX512)
   const bool has_avx512 = has_avx2;
 #else
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

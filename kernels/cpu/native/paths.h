@@ -28,7 +28,9 @@ template <class Operation>
 Kernel<Operation> find_kernel(const std::string& path) {
   require_runnable(path);
 #ifdef __x86_64__
+#ifndef WITHOUT_AVX512
   if (path == "avx512") return avx512::run<Operation>;
+#endif
   if (path == "avx2") return avx2::run<Operation>;
 #elif defined(__aarch64__)
   if (path == "neon") return neon::run<Operation>;
