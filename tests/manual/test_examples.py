@@ -23,7 +23,7 @@ kv_cache_memory_bytes = "128M"
 threads = 1
 [[models]]
 model = "{chat}"
-max_model_len = 96
+max_model_len = 128
 lora_modules = ["sql={folder}/sql-adapter"]
 [[models]]
 model = "{folder}/smolvlm"
