@@ -6,6 +6,7 @@ import resource
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 from aiohttp import web
 
@@ -39,6 +40,9 @@ class Client(web.RequestHandler):
         super().connection_made(transport)
         connection = transport.get_extra_info("socket")
         self.is_one_too_many = free_descriptors(connection) <= _SPARE_DESCRIPTORS
+        if transport.get_extra_info("sslcontext"):
+            # TLS shows nothing of the socket's buffer below it, but holds a write back while that one is full.
+            cast(asyncio.Transport, transport).set_write_buffer_limits(high=1)
         with suppress(OSError):  # A private server's Unix socket has neither.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
             # Only the kernel sees whether a client is still taking what was written.

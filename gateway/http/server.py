@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
 import structlog
-from aiohttp import WSCloseCode, web
+from aiohttp import WSCloseCode, hdrs, web
 from aiohttp.typedefs import Handler, Middleware
 
 from greenroom.actors.runtime.logs import describe
@@ -31,6 +31,7 @@ _SHUTTING_DOWN = "The server is shutting down."
 _LINGER_S = 2.0  # A client may be about to reuse an idle connection. It gets its answer, and is told to reconnect.
 _LAST_WORDS_S = 0.5
 _POLL_S = 0.02
+_PIECE_BYTES = 64 << 10
 
 
 class HttpServer:
@@ -121,6 +122,7 @@ class HttpServer:
             response = await self._respond(request, handler)
             unread = Hold(self._admission.replies, request.get(TENANT), response.content_length or 0)
             with unread, suppress(ConnectionError):  # Written here, so that a drain waits for a slow reader.
+                _send_in_pieces(response)
                 await response.prepare(request)
                 await response.write_eof()
             return response
@@ -153,6 +155,18 @@ class HttpServer:
         except Exception as error:
             log.error("a handler failed", error=describe(error))
             return error_response(ApiError("Internal server error.", status=HTTPStatus.INTERNAL_SERVER_ERROR), shape)
+
+
+def _send_in_pieces(response: web.StreamResponse) -> None:
+    """TLS takes one write of any size without a pause, so a long reply would seem to have been read at once."""
+
+    async def pieces(body: memoryview) -> AsyncIterator[memoryview]:
+        for start in range(0, len(body), _PIECE_BYTES):
+            yield body[start : start + _PIECE_BYTES]
+
+    if isinstance(response, web.Response) and isinstance(body := response.body, bytes) and len(body) > _PIECE_BYTES:
+        response.headers[hdrs.CONTENT_LENGTH] = str(len(body))
+        response.body = pieces(memoryview(body))
 
 
 def _route_path(request: web.Request) -> str:

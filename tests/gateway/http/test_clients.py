@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import socket
+import ssl
 from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from unittest.mock import Mock
 
@@ -14,6 +15,7 @@ from aiohttp import WSCloseCode, web
 
 from greenroom.gateway.admission import Admission
 from greenroom.gateway.exchange import Exchange
+from greenroom.gateway.http import server as server_module
 from greenroom.gateway.http.access import Access
 from greenroom.gateway.http.bodies import MAX_BODY_BYTES, json_response, read_json
 from greenroom.gateway.http.door import Door
@@ -26,6 +28,7 @@ from greenroom.gateway.responses.connection import Connection
 from greenroom.gateway.speech.multipart import read_upload
 from greenroom.gateway.speech.routes import SpeechRoutes
 from greenroom.messages.config import Options
+from tests.media_hosts import write_certificate
 from tests.servers import PATIENCE_S
 from tests.toys import toy_plan
 
@@ -36,23 +39,24 @@ FORM_START = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n'
 
 
 class Site:
-    """`/json` and `/form` hold a body for as long as `busy` is locked. `/reply` is long, and `/stream` endless."""
+    """`/json` and `/form` hold a body for as long as `busy` is locked. `/stream` is endless, and other GETs long."""
 
     def __init__(self, server, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.busy, self.holding, self.dropped = asyncio.Lock(), asyncio.Semaphore(0), asyncio.Event()
-        self.writers = []
+        self.server, self.writers, self.tls = server, [], None
 
         async def connect(request):
             return await Connection(None, request).serve(server.closing)
 
         posts = {"/json": self._holder(read_json), "/form": self._holder(read_upload)}
-        gets = {"/reply": self._reply, "/stream": self._stream, "/socket": connect}
+        gets = {"/reply": self._reply, "/event": self._event, "/stream": self._stream, "/socket": connect}
         server.add([Route("POST", path, handler, "") for path, handler in posts.items()])
         server.add([Route("GET", path, handler, "") for path, handler in gets.items()])
+        self.running = asyncio.create_task(server.run())
 
     async def send(self, data=b""):
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port, ssl=self.tls)
         self.writers.append(writer)
         writer.write(data)
         return reader, writer
@@ -72,6 +76,12 @@ class Site:
     async def _reply(self, request):
         return web.Response(body=bytes(20 * MIB))
 
+    async def _event(self, request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(bytes(20 * MIB))
+        return response
+
     async def _stream(self, request):
         response = web.StreamResponse()
         await response.prepare(request)
@@ -89,7 +99,7 @@ async def serving(routes=(), **flags):
     access, port = Access(options), listener.getsockname()[1]
     server = HttpServer(listener.detach(), Mock(), access, Admission(options, access.tenants), options)
     server.add(routes)
-    site, running = Site(server, port), asyncio.create_task(server.run())
+    site = Site(server, port)
     try:
         async with asyncio.timeout(PATIENCE_S):
             yield site
@@ -97,7 +107,7 @@ async def serving(routes=(), **flags):
         for writer in site.writers:
             writer.transport.abort()
         server.drain(0)
-        await running
+        await site.running
 
 
 def head(path, size_bytes=None, headers=""):
@@ -225,6 +235,26 @@ async def test_replies_that_are_unread_turn_new_requests_away():
         assert (await status_of(reader), await site.status(post(2))) == (200, 503)
         await reader.readexactly(20 * MIB)
         assert await site.status(post(2)) == 200
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
+@pytest.mark.parametrize("path", ["/reply", "/event"])
+def test_a_gateway_that_is_swapped_waits_for_a_slow_reader(path, secure, tmp_path, monkeypatch):
+    """TLS takes a write of any size without a pause, and doesn't show what the socket below it has yet to send."""
+    monkeypatch.setattr(server_module, "_LINGER_S", 0)
+    monkeypatch.setattr(server_module, "_LAST_WORDS_S", 0.01)
+    write_certificate(pem := tmp_path / "both.pem")
+
+    async def read_late():
+        async with serving(ssl_certfile=str(pem) if secure else None) as site:
+            site.tls = ssl.create_default_context(cafile=pem) if secure else None
+            reader, _ = await site.send(head(path))
+            assert await status_of(reader) == 200
+            site.server.drain(None)
+            assert not (await asyncio.wait([site.running], timeout=0.3))[0]
+            assert (await reader.readexactly(20 * MIB)).count(0) > 20 * MIB - 16  # But for a chunk's size.
+
+    uvloop.run(read_late())
 
 
 async def test_audio_that_the_queue_has_no_room_for_is_not_stored():
