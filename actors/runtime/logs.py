@@ -6,7 +6,6 @@ import sys
 import threading
 import traceback
 import warnings
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -14,6 +13,7 @@ from typing import NoReturn
 import structlog
 from structlog.typing import EventDict, Processor
 
+from greenroom.actors.runtime.outlet import Outlet
 from greenroom.actors.runtime.scribe import catch_output
 from greenroom.messages.control import Setup
 
@@ -23,15 +23,9 @@ _STDERR_FD = 2
 _JSON_FD_VARIABLE = "GREENROOM_JSON_LOG_FD"  # Set by a supervisor, for itself and its children: the true stderr.
 
 
-class _Sink:
-    """A log that can't be written, to a full disk or a closed pipe, must cost no stream."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-
+class _Sink(Outlet):
     def msg(self, line: str) -> None:
-        with suppress(OSError):
-            os.write(self._fd, f"{line}\n".encode(errors="backslashreplace"))
+        self.write(f"{line}\n")
 
     debug = info = warning = error = critical = msg
 

@@ -3,21 +3,24 @@
 import json
 import os
 import shlex
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from greenroom.actors.runtime import cache_sizes
+from greenroom.actors.runtime.outlet import Outlet
 from greenroom.actors.runtime.planning import size
 from greenroom.messages.config import KEY_VARIABLES, Options, Plan
 from greenroom.messages.control import Bill, Listing, Loaded, Loading
+
+_STDOUT_FD = 1
 
 
 class Terminal:
     def __init__(self, models: Sequence[Options]) -> None:
         self._keyed = models[0].api_key or models[0].api_key_file or any(map(os.getenv, KEY_VARIABLES))
+        self._write = Outlet(_STDOUT_FD).write
         self._alone = len(models) == 1
         self._started_s = time.monotonic()
         self._shown_percents: Counter[str] = Counter()
@@ -28,7 +31,7 @@ class Terminal:
             )
             replicas = options.data_parallel_size
             line += " on Ray" * bool(options.ray_address)
-            print(line + f", in {replicas} replicas with these sizes each" * (replicas > 1), flush=True)
+            self._write(line + f", in {replicas} replicas with these sizes each" * (replicas > 1) + "\n")
 
     def loading(self, model: str, news: Loading | Loaded) -> None:
         if isinstance(news, Loading):
@@ -49,14 +52,14 @@ class Terminal:
         key = ' -H "Authorization: Bearer $KEY"' if self._keyed else ""
         sound = [one for one in bill.listings if one.name in self._plans and not one.problem]
         examples = [_example(url, one, self._plans[one.name], key) for one in sound] or [f"curl {url}/v1/models{key}"]
-        print(f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Open that in a browser, or try:\n")
-        print("\n\n".join(examples), flush=True)
+        news = f"Ready in {time.monotonic() - self._started_s:.1f} s at {url}. Open that in a browser, or try:"
+        self._write("\n\n".join([news, *examples]) + "\n")
 
     def _say(self, model: str, line: str, end: str = "\n") -> None:
-        print(line if self._alone else f"{model}: {line}", end=end, flush=True)
+        self._write((line if self._alone else f"{model}: {line}") + end)
 
     def _show_progress(self, model: str, percent: int) -> None:
-        redraws = self._alone and sys.stdout.isatty()  # A log file gets a line for each quarter.
+        redraws = self._alone and os.isatty(_STDOUT_FD)  # A log file gets a line for each quarter.
         percent -= 0 if redraws else percent % 25
         if percent > self._shown_percents[model]:
             self._shown_percents[model] = percent

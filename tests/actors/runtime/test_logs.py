@@ -1,10 +1,14 @@
 """`--log-format json`, for all the ways in which a process can say something."""
 
 import json
+import os
 import subprocess
 import sys
 from datetime import datetime
 
+import pytest
+
+from greenroom.actors.runtime.outlet import Outlet
 from tests.servers import PATIENCE_S, greenroom
 
 NOISY = r"""
@@ -56,6 +60,36 @@ def test_every_line_of_every_process_is_json():
 def test_a_higher_level_hides_warnings_and_no_raw_output():
     events = sorted(line["event"] for line in logged("quiet") if line["actor"] == "supervisor")
     assert events == ["a thread failed", "crashed", "library", "output", "output"]
+
+
+@pytest.mark.parametrize("reader", ["stalled", "gone"])
+def test_a_reader_that_takes_nothing_stops_no_process(reader):
+    code = """if True:
+        from greenroom.actors.runtime.logs import configure_logs, log
+        from greenroom.gateway.cli.terminal import Loading, Options, Terminal
+        configure_logs("info", "gateway")
+        terminal = Terminal([Options()])
+        for _ in range(2000):
+            log.info("finished", padding="x" * 1000)
+            terminal.loading("", Loading(0.0, "a note"))
+    """
+    reading, writing = os.pipe()
+    with open(reading, "rb") as theirs, open(writing, "wb") as ours:
+        if reader == "gone":
+            theirs.close()
+        ended = subprocess.run([sys.executable, "-P", "-c", code], stdout=ours, stderr=ours, timeout=PATIENCE_S)
+    assert ended.returncode == 0
+
+
+def test_a_reader_that_comes_back_gets_whole_lines_and_then_the_new_ones():
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as theirs, open(writing, "wb"):
+        outlet, line = Outlet(writing), "x" * 1000
+        for _ in range(2000):
+            outlet.write(f"{line}\n")
+        assert set(theirs.read(1 << 22).decode().splitlines()) == {line}
+        outlet.write("new\n")
+        assert theirs.read(100) == b"new\n"
 
 
 def test_a_refusal_to_start_is_json_too(tmp_path):
