@@ -140,11 +140,15 @@ class Understudy:
         core = plan and core_type.build(setup, plan, board)
 
         async def act() -> None:
-            shell = (
-                Shell(core, setup, link, address, partial(core.front, setup))
-                if core
-                else GatewayShell(core_type, setup, link, board)
-            )
+            try:
+                shell = (
+                    Shell(core, setup, link, address, partial(core.front, setup))
+                    if core
+                    else GatewayShell(core_type, setup, link, board)
+                )
+            except StartError as error:
+                link.send(_refusal(error))
+                return
             link.send(Ready(address))
             await shell.run()
 

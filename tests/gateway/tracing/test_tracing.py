@@ -1,6 +1,7 @@
 """Tracing with no server. tests/chaos/test_observed.py has one."""
 
 import itertools
+import random
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.util.re import parse_env_headers
 
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.witness import Witness
@@ -87,6 +89,35 @@ def test_an_endpoint_that_cannot_work_is_refused(monkeypatch, protocol, endpoint
     monkeypatch.setenv(PROTOCOL, protocol)
     with pytest.raises(StartError, match=cause):
         choose_parts(Options(otlp_traces_endpoint=endpoint))
+
+
+def test_no_header_that_the_sdk_would_quote_in_the_log_gets_to_it(monkeypatch, caplog):
+    chance, accepted = random.Random(0), []
+    odd = ["a=" + "".join(chance.choices('ab =,;:"\\%\t\né', k=4)) for _ in range(1000)]
+    for headers in ("Authorization=Bearer sk-1/+==, b=%20", "Authorization: Bearer sk-1", *odd):
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", headers)
+        try:
+            choose_parts(Options(otlp_traces_endpoint="127.0.0.1:1"))
+            accepted.append(parse_env_headers(headers, liberal=True))
+        except StartError as refusal:
+            assert str(refusal).startswith("OTEL_EXPORTER_OTLP_HEADERS must be") and "sk-1" not in str(refusal)
+    assert (accepted[0], caplog.messages) == ({"authorization": "Bearer sk-1/+==", "b": ""}, [])
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "variable", "insecure"),
+    [
+        ("127.0.0.1:1", "", True),
+        ("127.0.0.1:1", "false", False),
+        ("grpc://127.0.0.1:1", "True", True),
+        ("http://127.0.0.1:1", "false", True),
+        ("https://127.0.0.1", "true", False),
+    ],
+)
+def test_the_scheme_or_else_the_variable_turns_on_tls(monkeypatch, endpoint, variable, insecure):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_INSECURE", variable)
+    monkeypatch.setattr("greenroom.gateway.tracing.parts.TracedParts", lambda exporter: exporter)
+    assert choose_parts(Options(otlp_traces_endpoint=endpoint))()._insecure is insecure
 
 
 def test_a_gateway_needs_the_extra_only_to_trace():
