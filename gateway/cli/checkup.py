@@ -1,20 +1,27 @@
-"""What `greenroom doctor` says of the machine, whatever the model."""
+"""What `greenroom doctor` says of the machine and the settings, whatever the checkpoint."""
 
 import os
 import platform
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, version
+from itertools import product
 from typing import NamedTuple
 
+from greenroom.actors.runtime.adapters import read_modules
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.findings import Findings
 from greenroom.actors.runtime.machine import available_bytes, most_descriptors, usable_cores
 from greenroom.actors.runtime.planning import size
 from greenroom.actors.runtime.supervisor.house import for_replica
+from greenroom.actors.runtime.supervisor.preparing import with_its_template
+from greenroom.actors.runtime.supervisor.stocking import with_real_lora_folder
+from greenroom.gateway.http.access import Access
 from greenroom.gateway.tracing.switch import choose_parts
 from greenroom.kernels.cpu.paths import PATH_VARIABLE, runnable_paths
 from greenroom.messages.config import Options
+from greenroom.models.dialects.dialect import Dialect
+from greenroom.models.errors import ModelError
 
 EXTRAS = {
     "gpu": ("triton",),
@@ -51,6 +58,7 @@ def check_machine(models: Sequence[Options], findings: Findings) -> Iterator[Lin
     yield from _memory(models[0], findings)
     yield from _open_files(models[0])
     yield from _extras(models[0])
+    yield from _settings(models)
 
 
 def _kernels(findings: Findings) -> Iterator[Line]:
@@ -108,10 +116,25 @@ def _extras(server: Options) -> Iterator[Line]:
     yield Line("extras", (", ".join(installed) or "none") + f". Not installed: {', '.join(missing)}" * bool(missing))
     if server.ray_address and "ray" in missing:
         yield error("--ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'")
-    try:
-        choose_parts(server)
-    except StartError as refusal:
-        yield error(str(refusal))
+
+
+def _settings(models: Sequence[Options]) -> Iterator[Line]:
+    """Those of a start's own checks that leave nothing behind. Models that share a fault report it once."""
+    checks: list[Callable[[Options], object]] = [
+        Access,
+        with_real_lora_folder,
+        with_its_template,
+        lambda one: read_modules(one.lora_modules),
+        lambda one: Dialect.detect("", {}, tool_parser=one.tool_call_parser, reasoning_parser=one.reasoning_parser),
+        lambda one: choose_parts(one)().close(),
+    ]
+    refusals: dict[str, None] = {}
+    for check, options in product(checks, models):
+        try:
+            check(options)
+        except (StartError, ModelError) as refusal:
+            refusals[str(refusal)] = None
+    return map(error, refusals)
 
 
 def _is_installed(package: str) -> bool:

@@ -74,7 +74,7 @@ def test_a_reader_that_takes_nothing_stops_no_process(reader):
             terminal.loading("", Loading(0.0, "a note"))
     """
     reading, writing = os.pipe()
-    with open(reading, "rb") as theirs, open(writing, "wb") as ours:
+    with os.fdopen(reading, "rb") as theirs, os.fdopen(writing, "wb") as ours:
         if reader == "gone":
             theirs.close()
         ended = subprocess.run([sys.executable, "-P", "-c", code], stdout=ours, stderr=ours, timeout=PATIENCE_S)
@@ -83,7 +83,7 @@ def test_a_reader_that_takes_nothing_stops_no_process(reader):
 
 def test_a_reader_that_comes_back_gets_whole_lines_and_then_the_new_ones():
     reading, writing = os.pipe()
-    with open(reading, "rb", buffering=0) as theirs, open(writing, "wb"):
+    with os.fdopen(reading, "rb", buffering=0) as theirs, os.fdopen(writing, "wb"):
         outlet, line = Outlet(writing), "x" * 1000
         for _ in range(2000):
             outlet.write(f"{line}\n")

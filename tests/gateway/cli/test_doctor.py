@@ -95,12 +95,26 @@ def test_replicas_and_models_share_one_budget_unless_they_take_turns(tiny_model,
         (["--kv-offloading-size", 1 << 20], "--kv-offloading-size takes"),
         (["--speculative-config", '{"method": "draft_model", "model": "./no"}'], "there is no folder ./no"),
         (["--otlp-traces-endpoint", "nowhere"], "must be like"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--api-key-file", "./no"], "can't read --api-key-file"),
+        (["--ssl-certfile", "./no"], "can't load --ssl-certfile"),
+        (["--lora-folder", "./no"], "is not a folder"),
+        (["--lora-modules", "nameless"], "--lora-modules"),
+        (["--chat-template", "no.jinja"], "no.jinja"),
+        (["--tool-call-parser", "no"], "--tool-call-parser 'no' is unknown"),
+        (["--reasoning-parser", "no"], "--reasoning-parser 'no' is unknown"),
     ],
 )
 def test_what_would_stop_the_server_is_an_error_below_the_machines_report(tiny_model, flags, cause):
     ended = command("doctor", tiny_model, *CPU, *flags)
     assert (ended.code, "kernel path" in report(ended)) == (1, True)
     assert cause in report(ended)["error"]
+
+
+def test_a_variable_that_opentelemetry_refuses_is_an_error(monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "0")
+    ended = command("doctor", *CPU, "--otlp-traces-endpoint", "127.0.0.1:1")
+    assert ended.code == 1 and "OTEL_ variables: max_queue_size" in report(ended)["error"]
 
 
 def test_it_knows_every_extra_that_users_have():
