@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import anyio
 import msgspec
@@ -57,7 +57,7 @@ class Connection:
     def __init__(self, responder: Responder, request: web.Request) -> None:
         self._request = request
         self._responder = responder
-        self._socket = web.WebSocketResponse(
+        self._socket: web.WebSocketResponse[Literal[False]] = web.WebSocketResponse(
             timeout=_CLOSE_PATIENCE_S, compress=False, max_msg_size=MAX_BODY_BYTES, decode_text=False
         )
         self._unstored = Unstored()
