@@ -37,8 +37,9 @@ from greenroom.gateway.responses.store import Store
 from greenroom.gateway.speech.routes import SpeechRoutes
 from greenroom.gateway.tracing.switch import choose_parts
 from greenroom.messages.cast import Drain
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.control import Bill, Demand, Setup
+from greenroom.messages.plan import Plan
 from greenroom.messages.sessions import Nodes, Reach
 
 

@@ -10,7 +10,8 @@ from greenroom.actors.runtime.adapters import NoAdapter, OutOfBounds, check_name
 from greenroom.actors.runtime.store import Label, Missing, Store, Table
 from greenroom.gateway.errors import ApiError
 from greenroom.messages.adapters import Adapter
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
+from greenroom.messages.plan import Plan
 from greenroom.models.errors import ModelError
 
 _MOST_NAMED = 8

@@ -19,7 +19,7 @@ from greenroom.gateway.errors import ApiError
 from greenroom.gateway.metrics import Meter
 from greenroom.gateway.replicas.policies import Policy
 from greenroom.gateway.replicas.router import Router
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Cancel, Delta, Encoded, Failed, Job, Request
 
 log = structlog.get_logger()

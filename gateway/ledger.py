@@ -10,9 +10,9 @@ from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Outside
 from greenroom.gateway.poison import Standing, Strike, judge
 from greenroom.messages.cast import Actor, Drain, Progress, Roster, Verdict
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.handoff import Moored, Source
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Canary, Settings, media_of
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Handover, Job, Load, Request, Sequence
 from greenroom.messages.tiers import Tallies

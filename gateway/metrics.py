@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from greenroom.messages.cast import Roster
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Listing
 from greenroom.messages.model import PAGE_TOKENS
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Load
 from greenroom.messages.tiers import Tallies
 

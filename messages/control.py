@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from greenroom.messages.base import Message, Value
 from greenroom.messages.cast import Actor, Roster
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.layout import Rank
 from greenroom.messages.model import Task
 from greenroom.messages.placements import Placement
+from greenroom.messages.plan import Plan
 
 
 class Hello(Message, frozen=True):

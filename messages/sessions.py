@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from greenroom.messages.base import Message, Value
 from greenroom.messages.cast import Drain, Roster
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Handover, Load, Request
 from greenroom.messages.sightings import Sighting
 from greenroom.messages.tiers import Tallies

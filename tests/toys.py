@@ -5,10 +5,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from greenroom.kernels.step import ALL_RULED_OUT, NO_ADAPTER, NOT_FINITE
-from greenroom.messages.config import Plan
 from greenroom.messages.layout import Layout
 from greenroom.messages.media import Senses
 from greenroom.messages.model import PAGE_TOKENS, SLOTS_PER_SEAT, CacheGroup, ModelInfo, pages_for
+from greenroom.messages.plan import Plan
 from greenroom.messages.sampling import Logprobs
 from greenroom.messages.speculation import Speculation
 from greenroom.messages.tiers import Tiering

@@ -13,8 +13,8 @@ from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core
 from greenroom.actors.runtime.logs import describe
 from greenroom.messages.cast import Actor, Roster, Suspect
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Begin, Cancel, Delta, Failed, Scored, Scoring
 from greenroom.messages.sampling import Logprobs
 from greenroom.messages.steps import Sample, Scores, Tokens

@@ -18,9 +18,9 @@ from greenroom.actors.runtime.store import Store
 from greenroom.kernels.device import Device, Memory
 from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import Chunk
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.layout import Rank
+from greenroom.messages.plan import Plan
 from greenroom.messages.sampling import Sampling
 from greenroom.models.manifest import Manifest
 from greenroom.models.processors.processor import Arrays

@@ -43,8 +43,8 @@ from greenroom.messages.adapters import Place
 from greenroom.messages.backstage import Landed, Prepared, Slow, Timed
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Roster, Suspect
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup, Snapshot
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Collect, Grammar, Join, Leave, Sampled, Step
 from greenroom.messages.tiers import Copied, Copy
 from greenroom.messages.wire import CoreMessage

@@ -8,7 +8,7 @@ from greenroom.actors.executor.lane import Lane
 from greenroom.actors.runtime.backstage import Backstage
 from greenroom.messages.backstage import Landed
 from greenroom.messages.cast import Suspect
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Sampled, Step
 
 _MOST_SUSPECTS = 2000  # What a board holds. Only sequences that have left can make them more than the seats.

@@ -22,10 +22,10 @@ from greenroom.actors.runtime.store import Store
 from greenroom.kernels.device import Device, Memory, Picks
 from greenroom.kernels.peers import Peers
 from greenroom.kernels.step import Chunk
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Claim, Loading, Setup
 from greenroom.messages.linears import LinearLayer
 from greenroom.messages.model import ModelInfo
+from greenroom.messages.plan import Plan
 from greenroom.models import same_bits
 from greenroom.models.adapters.peft import check_adapter
 from greenroom.models.adapters.targets import describe

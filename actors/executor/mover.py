@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from greenroom.actors.runtime.mover import Frames, Mover
-from greenroom.messages.config import Plan
 from greenroom.messages.model import Pool
+from greenroom.messages.plan import Plan
 
 
 class RankFrames(Frames):

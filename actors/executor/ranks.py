@@ -16,9 +16,9 @@ from greenroom.actors.runtime.core import StartError, first_error
 from greenroom.kernels.device import Device
 from greenroom.kernels.devices import Choice
 from greenroom.kernels.peers import PeerLost, Peers
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.layout import Rank
+from greenroom.messages.plan import Plan
 from greenroom.models.registry import find_device
 
 log = structlog.get_logger()

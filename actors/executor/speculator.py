@@ -16,7 +16,7 @@ from greenroom.actors.runtime.logs import describe
 from greenroom.kernels.device import DeviceError
 from greenroom.kernels.step import PICKED, Chunk
 from greenroom.messages.backstage import Lap, Timed
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Run, Sampled
 
 log = structlog.get_logger()

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from greenroom.actors.executor.lane import Lane
 from greenroom.kernels.step import Chunk
-from greenroom.messages.config import Plan
 from greenroom.messages.media import unsplit
 from greenroom.messages.model import NO_PAGE, PAGE_TOKENS, CacheGroup, Pool, pages_for
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Pages
 
 Tables = Sequence[Sequence[int]]

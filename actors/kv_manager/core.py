@@ -17,12 +17,12 @@ from greenroom.actors.kv_manager.tree import matchable_digests, page_digests, ro
 from greenroom.actors.runtime.board import Board
 from greenroom.actors.runtime.core import Core, Front, Outside, StartError, Submit
 from greenroom.messages.cast import Actor, Roster
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.handoff import Borrow, Fetched, Moored, Returned
 from greenroom.messages.kv_events import Subscribed
 from greenroom.messages.model import Pool
 from greenroom.messages.pages import Commit, Grant, Holding, Holdings, Match, Matched, Release, Unwatch, Want, Watch
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Census
 from greenroom.messages.tiers import Copied, Filed, Overdue, Tallies
 from greenroom.messages.wire import CoreMessage

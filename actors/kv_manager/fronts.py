@@ -6,8 +6,8 @@ from greenroom.actors.kv_manager.ferry import Ferry
 from greenroom.actors.kv_manager.publisher import Publisher
 from greenroom.actors.kv_manager.tiers import Porter
 from greenroom.actors.runtime.core import Front, Submit
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.plan import Plan
 from greenroom.messages.wire import CoreMessage
 
 

@@ -9,7 +9,7 @@ import msgspec
 from greenroom.actors.kv_manager.eviction import Lineup
 from greenroom.actors.kv_manager.retention import Retention
 from greenroom.actors.kv_manager.tree import PrefixTree
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 
 
 class Stock(msgspec.Struct):

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from greenroom.actors.kv_manager.eviction import Lineup, Usage
 from greenroom.actors.kv_manager.retention import Retention
-from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, CacheGroup
 from greenroom.messages.pages import Interest
+from greenroom.messages.plan import Plan
 
 _DIGEST_BYTES = 16
 

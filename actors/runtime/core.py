@@ -11,8 +11,8 @@ import msgspec
 from greenroom.actors.runtime.board import Board
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor, Cue, Drain, Roster, Suspect
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill, Demand, Setup, Snapshot
+from greenroom.messages.plan import Plan
 from greenroom.messages.sessions import Nodes, Reach
 from greenroom.messages.wire import MESSAGE_VERSION, CoreMessage, encode
 

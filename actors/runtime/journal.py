@@ -22,8 +22,8 @@ from msgspec.structs import replace
 from greenroom.actors.runtime.core import Core, Send
 from greenroom.messages.base import Message
 from greenroom.messages.cast import Actor
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup, Snapshot
+from greenroom.messages.plan import Plan
 from greenroom.messages.wire import MESSAGE_VERSION, CoreMessage, encode
 
 log = structlog.get_logger()

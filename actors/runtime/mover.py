@@ -7,8 +7,8 @@ from typing import Protocol
 
 import structlog
 
-from greenroom.messages.config import Plan
 from greenroom.messages.model import Pool
+from greenroom.messages.plan import Plan
 from greenroom.messages.tiers import Copied, Copy
 
 log = structlog.get_logger()

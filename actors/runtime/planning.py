@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from greenroom.actors.runtime import cache_sizes, tier_sizes
 from greenroom.actors.runtime.core import StartError
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.control import Claim
 from greenroom.messages.layout import Layout, Rank
 from greenroom.messages.model import SLOTS_PER_SEAT, DeviceName, ModelInfo, Portion, pages_for
+from greenroom.messages.plan import Plan
 from greenroom.messages.speculation import Speculation
 
 _HEADROOM_BYTES = 300 << 20  # For the actors that have yet to start, and the kernels' scratch memory.

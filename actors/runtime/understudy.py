@@ -29,8 +29,8 @@ from greenroom.actors.runtime.prctl import set_name, signal_when_parent_dies
 from greenroom.actors.runtime.rendezvous import address_of
 from greenroom.actors.runtime.shell import Shell
 from greenroom.messages.cast import Actor
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Allowance, Born, Claim, Fork, Hello, Loaded, Loading, Ready, Refused, Setup
+from greenroom.messages.plan import Plan
 from greenroom.models.errors import ModelError
 
 log = structlog.get_logger()

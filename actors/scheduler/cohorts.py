@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Track
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 
 # Those that may share a step, in the order of their line-up, and its budget of tokens.
 Cohort = tuple[list[Track], int]

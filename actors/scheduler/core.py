@@ -20,10 +20,10 @@ from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Stage, Track
 from greenroom.messages.adapters import Placed
 from greenroom.messages.cast import Actor, Roster
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.model import PAGE_TOKENS
 from greenroom.messages.pages import Grant, Holdings, Matched, Release, Warmth
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Begin, Cancel, Census, Failed, Sequence
 from greenroom.messages.steps import CacheHit, Leave, Resume, Run, Sample, Sampled, Tokens
 from greenroom.messages.wire import CoreMessage

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from greenroom.actors.scheduler.allocator import Allocator
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Track
-from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, pages_for
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Run
 
 _STREAM_RUNS = 2  # The most that one stream has in flight, however many stages there are.

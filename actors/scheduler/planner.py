@@ -9,9 +9,9 @@ from greenroom.actors.scheduler.headroom import Headroom
 from greenroom.actors.scheduler.spans import spend
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Stage, Track
-from greenroom.messages.config import Plan
 from greenroom.messages.media import unsplit
 from greenroom.messages.model import PAGE_TOKENS, pages_for
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Collect, Join, Pages, Run, Step
 
 

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from greenroom.actors.scheduler.state import SchedulerState
 from greenroom.actors.scheduler.track import Track
-from greenroom.messages.config import Plan
 from greenroom.messages.media import Span, make_room, spans_within
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Run
 
 Shares = dict[Track, int]

@@ -25,9 +25,9 @@ from greenroom.actors.tokenizer.makers import Maker, find_maker
 from greenroom.actors.tokenizer.vetting import vet
 from greenroom.messages import backstage
 from greenroom.messages.cast import Actor, Suspect
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.media import Medium
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Chat, media_of, media_refusal
 from greenroom.messages.requests import Cancel, Encoded, Failed, Request
 from greenroom.messages.steps import Grammar

@@ -10,9 +10,9 @@ from greenroom.actors.runtime.album import Album
 from greenroom.actors.runtime.media import MediaStore
 from greenroom.actors.runtime.store import Store
 from greenroom.actors.tokenizer.apart import Thwarted, run_apart
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
 from greenroom.messages.media import Medium
+from greenroom.messages.plan import Plan
 from greenroom.models.errors import ModelError
 from greenroom.models.processors.processor import MediaError, Prepared, Processor
 from greenroom.models.processors.registry import load_processor

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from greenroom.actors.tokenizer.lengths import is_far_over
 from greenroom.actors.tokenizer.marks import flagged_offsets, longest_mark, marks_within
 from greenroom.actors.tokenizer.placing import Placing, keep_last
-from greenroom.messages.config import Plan
 from greenroom.messages.media import Span
 from greenroom.messages.pages import Mark
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Canary, Chat, Settings, Text, TokenIds
 from greenroom.messages.requests import Encoded, Job, Request, Spelling, Stopping
 from greenroom.messages.sampling import Sampling, pack_biases

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from greenroom.actors.tokenizer.jobs import Encoder
-from greenroom.messages.config import Plan
 from greenroom.messages.model import Task
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Encoded, Request
 from greenroom.models.generation import GenerationDefaults
 from greenroom.models.processors.processor import Prepared

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, Pool, pages_for
 from greenroom.messages.pages import Mark
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Breakpoint, Chat
 from greenroom.models.tokenizer import ChatError
 

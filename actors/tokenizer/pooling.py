@@ -8,8 +8,8 @@ from tokenizers import normalizers
 
 from greenroom.actors.tokenizer.jobs import MAX_PROMPT_BYTES, JobMaker, Unrunnable
 from greenroom.actors.tokenizer.lengths import is_far_over
-from greenroom.messages.config import Plan
 from greenroom.messages.media import Span
+from greenroom.messages.plan import Plan
 from greenroom.messages.pooling import Brief, Passage, param_of
 from greenroom.messages.prompts import Canary, Settings
 from greenroom.messages.requests import Encoded, Job, Request, Stopping

@@ -7,8 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from greenroom.actors.tokenizer.jobs import Encoder, JobMaker, Unrunnable
-from greenroom.messages.config import Plan
 from greenroom.messages.media import Span
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Canary, Settings, TokenIds
 from greenroom.messages.requests import Encoded, Job, Request
 from greenroom.messages.speech import FRAMES_PER_TIMESTAMP, Recording, Speech, SpeechTask

@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from greenroom.actors.tokenizer.apart import run_apart
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.steps import Grammar
 from greenroom.models.grammar import GrammarError, load_grammars
 

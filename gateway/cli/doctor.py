@@ -22,9 +22,10 @@ from greenroom.gateway.cli.errors import CommandError
 from greenroom.gateway.cli.flags import flags, with_flags
 from greenroom.gateway.cli.serve import Config, read_models
 from greenroom.messages.cast import Actor
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.control import Setup
 from greenroom.messages.layout import Rank
+from greenroom.messages.plan import Plan
 from greenroom.models.errors import ModelError
 from greenroom.models.hollow import Hollow, find_hollow
 from greenroom.models.hub import find_model

@@ -11,8 +11,9 @@ from typing import Any
 from greenroom.actors.runtime import cache_sizes
 from greenroom.actors.runtime.outlet import Outlet
 from greenroom.actors.runtime.planning import size
-from greenroom.messages.config import KEY_VARIABLES, Options, Plan
+from greenroom.messages.config import KEY_VARIABLES, Options
 from greenroom.messages.control import Bill, Listing, Loaded, Loading
+from greenroom.messages.plan import Plan
 
 _STDOUT_FD = 1
 

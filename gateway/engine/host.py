@@ -18,8 +18,9 @@ from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.fence import open_pidfd
 from greenroom.actors.runtime.supervisor.main import supervise
 from greenroom.gateway.engine.private import Report
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.control import Bill, Loaded, Loading
+from greenroom.messages.plan import Plan
 from greenroom.models.errors import ModelError
 
 

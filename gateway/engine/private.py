@@ -9,7 +9,8 @@ from contextlib import suppress
 import msgspec
 
 from greenroom.gateway.engine.errors import EngineError
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
+from greenroom.messages.plan import Plan
 
 _HOST = "greenroom.gateway.engine.host"
 _STOP_TIMEOUT_S = 30.0

@@ -8,8 +8,8 @@ from greenroom.actors.runtime.core import Front, SharedFront, Submit
 from greenroom.gateway.engine.frames import REHEARSAL, News, read_frames, write_frame
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.cast import Drain
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill, Demand, Setup
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Encoded
 from greenroom.messages.sessions import Nodes
 from greenroom.messages.wire import CoreMessage

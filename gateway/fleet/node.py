@@ -13,8 +13,8 @@ from greenroom.gateway.fleet.sockets import NodeSocket
 from greenroom.gateway.fleet.switchboard import Switchboard
 from greenroom.gateway.ledger import Ledger
 from greenroom.messages.cast import Drain
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Bill, Demand, Setup
+from greenroom.messages.plan import Plan
 from greenroom.messages.sessions import Nodes, Packet
 from greenroom.messages.wire import CoreMessage
 

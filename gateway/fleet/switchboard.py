@@ -14,7 +14,7 @@ from greenroom.gateway.fleet.line import Line
 from greenroom.gateway.fleet.stays import is_last, only_encodes
 from greenroom.gateway.fleet.supplies import Delivery, Pantry, Shelves, needs_of
 from greenroom.messages.cast import Drain, Roster
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import media_of
 from greenroom.messages.requests import Cancel, Census, Delta, Encoded, Failed, Handover, Load, Request
 from greenroom.messages.sessions import (

@@ -19,7 +19,7 @@ from greenroom.gateway.http import resume
 from greenroom.gateway.http.access import TENANT
 from greenroom.gateway.media.intake import Intake
 from greenroom.gateway.order import Order
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Prompt, Settings, media_of
 from greenroom.messages.requests import Request, Spelling
 

@@ -14,8 +14,9 @@ from greenroom.actors.runtime.store import Store
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.media.fetcher import Fetcher
 from greenroom.gateway.media.inline import is_inline, read_inline
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.media import Medium
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Chat, Prompt, media_of, media_refusal, with_media
 
 MAX_MEDIA = 256

@@ -9,8 +9,9 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from greenroom.gateway.replicas.replica import Replica
-from greenroom.messages.config import Plan, RoutingPolicy
+from greenroom.messages.config import RoutingPolicy
 from greenroom.messages.model import PAGE_TOKENS, Pool
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Job
 
 MOST_PAGES = 1 << 16  # That are remembered of each replica: a million tokens.

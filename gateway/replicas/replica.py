@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 
 from greenroom.actors.runtime.core import Submit
 from greenroom.messages.cast import Roster
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 
 
 class Fitness(IntEnum):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from opentelemetry.util.types import AttributeValue
 
 from greenroom.gateway.answer import Answer
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Chat
 from greenroom.messages.requests import Request
 

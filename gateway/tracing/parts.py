@@ -23,7 +23,7 @@ from greenroom.gateway.tracing.export import Export
 from greenroom.gateway.tracing.switch import Parts
 from greenroom.gateway.tracing.trail import Trail
 from greenroom.messages.cast import Actor, Roster
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Delta, Encoded, Failed, Request
 from greenroom.messages.sightings import Sighting
 from greenroom.messages.wire import CoreMessage

@@ -4,6 +4,7 @@ Most cases need GREENROOM_TEST_THOROUGH=1.
 """
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 from signal import SIGKILL, SIGSEGV, SIGSTOP
@@ -108,7 +109,8 @@ def test_slices_transcribe_as_one_device_does(tmp_path):
     found = []
     for slices in 1, 3:
         with serve(tmp_path, *test_speech.FLAGS, *test_speech.TIERS, "--tensor-parallel-size", slices) as server:
-            found.append([test_speech.ask(server.client(), name) for name in test_speech.ORDERS])
+            replies = repr([test_speech.ask(server.client(), name) for name in test_speech.ORDERS])
+            found.append(re.sub(r"system_fingerprint='[^']*'", "", replies))  # It covers the layout.
     assert found[0] == found[1]
 
 

@@ -15,8 +15,8 @@ from greenroom.gateway.replicas.policies import POLICIES
 from greenroom.gateway.replicas.replica import Replica
 from greenroom.gateway.replicas.router import Router
 from greenroom.messages.cast import Actor, Member, Roster
-from greenroom.messages.config import Plan
 from greenroom.messages.model import PAGE_TOKENS, CacheGroup, ModelInfo
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import TokenIds
 from greenroom.messages.requests import Delta, Encoded, Job, Request, Sequence, Stopping
 from greenroom.messages.sampling import Sampling

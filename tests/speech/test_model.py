@@ -9,9 +9,9 @@ import torch
 
 from greenroom.actors.tokenizer.jobs import Unrunnable
 from greenroom.actors.tokenizer.speech import SpeechJobMaker
-from greenroom.messages.config import Plan
 from greenroom.messages.media import Medium, Span
 from greenroom.messages.model import NO_PAGE
+from greenroom.messages.plan import Plan
 from greenroom.messages.prompts import Canary, Settings
 from greenroom.messages.requests import Job, Request
 from greenroom.messages.sampling import Sampling

@@ -8,7 +8,7 @@ from greenroom.actors.executor.drafters.forced import Forcing
 from greenroom.actors.executor.drafters.head import HeadDrafter
 from greenroom.actors.executor.drafters.model import DraftModel
 from greenroom.actors.executor.drafters.ngram import Lookup
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.speculation import Method, Speculation
 from greenroom.models.runner import Runner
 from greenroom.models.vocabulary import load_vocabulary

@@ -16,7 +16,7 @@ from greenroom.actors.kv_manager.disk import page_file
 from greenroom.actors.kv_manager.disk.ledger import Ledger, open_ledger
 from greenroom.actors.kv_manager.disk.shelves import Shelves, cost_bytes
 from greenroom.actors.kv_manager.tree import page_identity
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 
 log = structlog.get_logger()
 

@@ -18,10 +18,11 @@ from greenroom.actors.kv_manager.tree import page_identity
 from greenroom.actors.runtime.core import Submit
 from greenroom.actors.runtime.mover import Frames
 from greenroom.messages.base import UNREADABLE
-from greenroom.messages.config import KvTransportName, Plan
+from greenroom.messages.config import KvTransportName
 from greenroom.messages.control import Setup
 from greenroom.messages.handoff import Ask, Borrow, Fetch, Fetched, Lent, Manifest, Moored, Question, Returned
 from greenroom.messages.model import Pool
+from greenroom.messages.plan import Plan
 from greenroom.messages.wire import CoreMessage, encode
 
 log = structlog.get_logger()

@@ -10,9 +10,9 @@ from greenroom.actors.kv_manager.tiers.host_stock import HostStock
 from greenroom.actors.kv_manager.tree import PrefixTree
 from greenroom.actors.runtime.core import Outside
 from greenroom.messages.cast import Actor
-from greenroom.messages.config import Plan
 from greenroom.messages.handoff import Fetch, Lent
 from greenroom.messages.model import Pool
+from greenroom.messages.plan import Plan
 from greenroom.messages.tiers import Copy, Read, Seek, Write
 from greenroom.messages.wire import CoreMessage
 

@@ -16,8 +16,8 @@ from greenroom.actors.kv_manager.disk import DiskStore, Entry
 from greenroom.actors.runtime.arena import Arena
 from greenroom.actors.runtime.core import Submit
 from greenroom.actors.runtime.mover import Frames, Mover
-from greenroom.messages.config import Plan
 from greenroom.messages.control import Setup
+from greenroom.messages.plan import Plan
 from greenroom.messages.tiers import Copied, Copy, Filed, Label, Overdue, Read, Seek, Write
 from greenroom.messages.wire import CoreMessage
 

@@ -14,9 +14,9 @@ from greenroom.actors.kv_manager.tiers.lender import Lender, Loan
 from greenroom.actors.kv_manager.tiers.restorer import Restorer, RestorerState
 from greenroom.actors.kv_manager.tiers.saver import Saver, SaverState
 from greenroom.messages.cast import Actor, Roster
-from greenroom.messages.config import Plan
 from greenroom.messages.handoff import Borrow, Fetched, Returned
 from greenroom.messages.model import Pool
+from greenroom.messages.plan import Plan
 from greenroom.messages.tiers import Copied, Filed, Overdue, Tally
 
 

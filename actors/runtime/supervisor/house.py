@@ -30,8 +30,9 @@ from greenroom.actors.runtime.supervisor.repertory import Allow, Booking, Phase,
 from greenroom.actors.runtime.supervisor.role import TRY_OUT_S
 from greenroom.actors.runtime.supervisor.stage import Stage
 from greenroom.messages.cast import STARTING, Actor
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.control import Allowance, Bill, Claim, Listing, Loaded, Loading, Setup
+from greenroom.messages.plan import Plan
 from greenroom.messages.tiers import ReplicaRole
 
 log = structlog.get_logger()

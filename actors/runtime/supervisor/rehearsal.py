@@ -8,8 +8,9 @@ from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.planning import Hardware, make_claim, make_plan
 from greenroom.actors.runtime.supervisor.house import for_replica
 from greenroom.actors.runtime.supervisor.repertory import Allow, Booking, Order, Repertory, Start
-from greenroom.messages.config import Options, Plan
+from greenroom.messages.config import Options
 from greenroom.messages.model import ModelInfo
+from greenroom.messages.plan import Plan
 
 
 class Sized(NamedTuple):

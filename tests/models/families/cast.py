@@ -9,7 +9,7 @@ from greenroom.actors.runtime.board import Board
 from greenroom.actors.tokenizer import Tokenizer
 from greenroom.actors.tokenizer.jobs import JobMaker
 from greenroom.messages.cast import Actor
-from greenroom.messages.config import Plan
+from greenroom.messages.plan import Plan
 from greenroom.messages.requests import Delta, Failed
 from greenroom.messages.speculation import Speculation
 from greenroom.models.generation import GenerationDefaults
