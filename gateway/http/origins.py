@@ -7,16 +7,21 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from aiohttp import hdrs, web
 
+from greenroom.actors.runtime.core import StartError
 from greenroom.gateway.errors import ApiError
 
 SCENE_PATH, CHAOS_PATH = _OWN_PATHS = "/scene", "/chaos"  # For the server's own page, and for no other.
 
 _FETCH_SITE = "Sec-Fetch-Site"  # No script can set or remove it. It is sent only over HTTPS and to localhost.
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^\s/?#@*]+")
 
 
 class Origins:
     def __init__(self, allowed: Iterable[str], *, keyed: bool) -> None:
         self._allowed = {origin.rstrip("/") for origin in allowed}
+        for origin in self._allowed - {"*", "null"}:
+            if not _ORIGIN.fullmatch(origin):
+                raise StartError(f"--allowed-origins: {origin!r} is no origin, such as https://example.com:8443")
         self._known_hosts = set(map(_host_of, self._allowed))
         self._keyed = keyed
 

@@ -127,7 +127,7 @@ def test_a_swap_runs_the_code_that_is_there_now_and_a_restart_keeps_it(server, t
 
 
 def test_the_documented_policy_lets_short_prompts_go_first(tiny_model, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/recovery.md").read_text(), re.DOTALL)[1]
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/reliability.md").read_text(), re.DOTALL)[1]
     (tmp_path / "policy.py").write_text(source)
 
     def order_of_answers():

@@ -34,7 +34,7 @@ model = "sentence-transformers/all-MiniLM-L6-v2"
 [[models]]
 model = "openai/whisper-tiny"
 """
-RUN_ELSEWHERE = {"models.md", "recovery.md"}
+RUN_ELSEWHERE = {"models.md", "reliability.md"}
 PRINTED = {  # Answers that are sampled may be anything.
     "python.md": "Berlin has",
     "responses.md": r"response\.(completed|incomplete)",

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
+from greenroom.actors.runtime.core import StartError
 from greenroom.gateway.errors import ApiError
 from greenroom.gateway.http.origins import Origins
 
@@ -91,3 +92,10 @@ def test_a_key_a_listing_or_a_public_address_lets_a_browser_use_any_name():
     assert passes(CHAOS, headers, keyed=True)
     assert passes(CHAOS, headers, ["http://llm.example.com:8000/"])
     assert passes(CHAOS, headers, local="192.0.2.1")
+
+
+@pytest.mark.parametrize("origin", ["example.com", "x y", "https://example.com/chat", "https://*.example.com", ""])
+def test_an_allowed_origin_that_no_browser_would_send_is_refused(origin):
+    with pytest.raises(StartError, match="is no origin"):
+        Origins(["http://[::1]:3000/", origin], keyed=False)
+    Origins(["http://[::1]:3000/", "chrome-extension://abc"], keyed=False)
