@@ -118,10 +118,10 @@ def test_when_preempted(tiny_model):
     long = {"messages": [{"role": "user", "content": "Hi"}], "min_tokens": 480, "logprobs": True, "prompt_logprobs": 1}
     bodies = [{**long, "seed": seed, **features} for seed, features in enumerate(FEATURES[:4])]
     with serve(tiny_model, *CONTEXT, "--kv-cache-memory-bytes", "200K") as server:
-        expected = alone_and_cold(server, bodies)
-        assert metric(server, "greenroom_preemptions_total") == 0
-        assert together(server, bodies) == expected
-        assert metric(server, "greenroom_preemptions_total") > 0
+        crowded = together(server, bodies)  # First, before it has learnt how long they are.
+        assert (preemptions := metric(server, "greenroom_preemptions_total")) > 0
+        assert crowded == alone_and_cold(server, bodies)
+        assert metric(server, "greenroom_preemptions_total") == preemptions
 
 
 @pytest.mark.thorough

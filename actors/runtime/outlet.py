@@ -4,7 +4,7 @@ import os
 import select
 from contextlib import suppress
 
-_PATIENCE_MS = 250  # Far below --hang-timeout.
+_PATIENCE_S = 0.25  # Far below --hang-timeout.
 
 
 class Outlet:
@@ -16,8 +16,8 @@ class Outlet:
 
     def write(self, text: str) -> None:
         """Waits for a slow reader. Once one has stalled, text is dropped until it has read some."""
-        (watch := select.poll()).register(self._fd, select.POLLOUT)
-        self._stalled = not watch.poll(0 if self._stalled else _PATIENCE_MS)
-        if not self._stalled:
-            with suppress(OSError):
+        with suppress(OSError):
+            # Not poll, which fails in a process that may open no more files.
+            self._stalled = not select.select([], [self._fd], [], 0 if self._stalled else _PATIENCE_S)[1]
+            if not self._stalled:
                 os.write(self._fd, text.encode(errors="backslashreplace"))

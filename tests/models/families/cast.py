@@ -77,16 +77,19 @@ class Cast(World):
         if isinstance(message, Delta):
             self.deltas[message.id].append(message)
 
-    def _build(self, actor):
+    def _build(self, actor, backstage):
         plan = self.plan
         if actor is Actor.TOKENIZER:
-            return Tokenizer(plan, Board(), _Jobs(plan, self.spans), check_toy_grammar)
+            core = Tokenizer(plan, Board(), _Jobs(plan, self.spans), check_toy_grammar)
+            core.backstage = backstage
+            return core
         if actor is not Actor.EXECUTOR:
-            return super()._build(actor)
+            return super()._build(actor, backstage)
         runner = self._arena.runner(
             max_model_len=CONTEXT_TOKENS,
             max_step_tokens=plan.most_step_tokens,
             threads=plan.threads,
             supply=self._supply,
         )
-        return Executor(plan, Board(), runner, ToyGuide, fetch_toy_adapter, self._drafter and self._drafter(runner))
+        drafter = self._drafter and self._drafter(runner)
+        return Executor(plan, Board(), runner, ToyGuide, fetch_toy_adapter, drafter, backstage=backstage)
