@@ -48,10 +48,9 @@ def catch_output(note: Note) -> None:
 
 def _read(channel: socket.socket, note: Note) -> None:
     passages: dict[int, _Passage] = {}
-    (watch := select.poll()).register(channel, select.POLLIN)
     ended = False
     while not ended:
-        if watch.poll(_GATHERING_S * 1000 if passages else None):
+        if select.select([channel], [], [], _GATHERING_S if passages else None)[0]:  # Not poll: see `Outlet`.
             data, controls, *_ = channel.recvmsg(_MOST_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
             if not (ended := not data):
                 pid = _CREDENTIALS.unpack(controls[0][2])[0] if controls else 0
