@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from greenroom.actors.tokenizer.lengths import is_far_over
+from greenroom.actors.tokenizer.lengths import describe_limit, is_far_over
 from greenroom.actors.tokenizer.marks import flagged_offsets, longest_mark, marks_within
 from greenroom.actors.tokenizer.placing import Placing, keep_last
 from greenroom.messages.media import Span
@@ -71,8 +71,7 @@ class JobMaker:
         self._defaults = defaults
         eos_ids = {token for token in (*defaults.eos_ids, encoder.eos_id) if token is not None}
         self._eos_ids = tuple(sorted(token for token in eos_ids if 0 <= token < self._vocab_size))
-        # Clients look for these words to tell that they should shorten their history.
-        self._context_limit = f"This model's maximum context length is {plan.context_tokens} tokens"
+        self._context_limit = describe_limit(plan.context_tokens)
         self._last = _Last()
 
     def encode(self, request: Request, media: Sequence[Prepared] = ()) -> Encoded:

@@ -18,6 +18,11 @@ def line_of(request: Request) -> str | None:
     return next((line for line, least_bytes in _LINES.items() if size_bytes >= least_bytes), None)
 
 
+def describe_limit(context_tokens: int) -> str:
+    """Clients look for these words to tell that they should shorten their history."""
+    return f"This model's maximum context length is {context_tokens} tokens"
+
+
 def is_far_over(most_tokens: int, text: str, encode: Callable[[str], Sequence[int]]) -> bool:
     """Reads only as many blocks as it takes. Their count is not quite the text's, so it needs twice the limit."""
     if len(text) <= max(4 * _BLOCK_CHARACTERS, most_tokens * _USUAL_TOKEN_CHARACTERS):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenizers import normalizers
 
 from greenroom.actors.tokenizer.jobs import MAX_PROMPT_BYTES, JobMaker, Unrunnable
-from greenroom.actors.tokenizer.lengths import is_far_over
+from greenroom.actors.tokenizer.lengths import describe_limit, is_far_over
 from greenroom.messages.media import Span
 from greenroom.messages.plan import Plan
 from greenroom.messages.pooling import Brief, Passage, param_of
@@ -143,8 +143,7 @@ class PoolingJobMaker:
                 raise _refusal(passage, f"has the token id {token}, outside the vocabulary, 0 to {vocab_size - 1}")
 
     def _too_long(self, passage: Passage, tokens: int | str) -> Unrunnable:
-        """Clients look for its first words."""
-        limit = f"This model's maximum context length is {self._plan.context_tokens} tokens"
+        limit = describe_limit(self._plan.context_tokens)
         reason = f"{limit}, and `{passage.field}` has {tokens}. `truncate_prompt_tokens: -1` cuts it to fit."
         return Unrunnable(reason, param_of(passage.field))
 

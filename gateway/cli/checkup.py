@@ -12,6 +12,7 @@ from greenroom.actors.runtime.adapters import read_modules
 from greenroom.actors.runtime.core import StartError
 from greenroom.actors.runtime.findings import Findings
 from greenroom.actors.runtime.machine import available_bytes, most_descriptors, usable_cores
+from greenroom.actors.runtime.placing.placer import NEEDS_RAY
 from greenroom.actors.runtime.planning import size
 from greenroom.actors.runtime.supervisor.house import for_replica
 from greenroom.actors.runtime.supervisor.preparing import with_its_template
@@ -115,7 +116,7 @@ def _extras(server: Options) -> Iterator[Line]:
     missing = [name for name in EXTRAS if name not in installed]
     yield Line("extras", (", ".join(installed) or "none") + f". Not installed: {', '.join(missing)}" * bool(missing))
     if server.ray_address and "ray" in missing:
-        yield error("--ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'")
+        yield error(NEEDS_RAY)
 
 
 def _settings(models: Sequence[Options]) -> Iterator[Line]:

@@ -1,6 +1,5 @@
 """`greenroom swap`, under load."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -8,7 +7,8 @@ import pytest
 
 from greenroom.messages.cast import Actor
 from tests.chaos.workload import ENDLESS, SEATS, answers, under_load
-from tests.servers import ONE_THREAD, ROOT, serve, wait_until
+from tests.manual.pages import blocks
+from tests.servers import ONE_THREAD, serve, wait_until
 
 SCHEDULER = "greenroom.actors.scheduler:Scheduler"
 
@@ -127,7 +127,7 @@ def test_a_swap_runs_the_code_that_is_there_now_and_a_restart_keeps_it(server, t
 
 
 def test_the_documented_policy_lets_short_prompts_go_first(tiny_model, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/reliability.md").read_text(), re.DOTALL)[1]
+    source = blocks("docs/reliability.md", "python")[0]
     (tmp_path / "policy.py").write_text(source)
 
     def order_of_answers():

@@ -1,6 +1,5 @@
 """A family from another package: the example in docs/models.md, as a distribution on the path."""
 
-import re
 import sys
 
 import pytest
@@ -9,14 +8,14 @@ from greenroom.models import registry
 from greenroom.models.errors import ModelError
 from greenroom.models.loading import Checkpoint
 from tests.checkpoints import tiny_checkpoint
+from tests.manual.pages import blocks
 from tests.models.arena import Arena
 from tests.models.families.cases import SIZES, Case
 from tests.models.families.saved import Saved
 from tests.models.families.scoring import random_tokens, score
-from tests.servers import ROOT
 
 ERNIE = "Ernie4_5ForCausalLM"
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[1]
+EXAMPLE = blocks("docs/models.md", "python")[0]
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from greenroom.messages.placements import Depart, Enlist, Enlisted, Placements
 
 log = structlog.get_logger()
 
+NEEDS_RAY = "--ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'"
 _ENLISTING_S = 180.0
 _DEPARTING_S = 20.0
 _RETRY_S = 5.0
@@ -31,7 +32,7 @@ _LOST = "this gateway has lost touch with Ray's head"
 class RayPlacer:
     def __init__(self, address: str, models: Sequence[Options]) -> None:
         if not importlib.util.find_spec("ray"):
-            raise StartError("--ray-address needs Ray: in Greenroom's clone, pip install '.[ray]'")
+            raise StartError(NEEDS_RAY)
         self._models = {options.name: options for options in models}
         # A template's file need only be here, and a gateway with another template is refused.
         self._enlist = Enlist(address, tuple(map(with_its_template, models)), str(Path.cwd()), operators_key(models[0]))

@@ -1,13 +1,11 @@
 """Choosing several models, on the command line or in a file."""
 
-import re
-
 import pytest
 
 from greenroom.gateway.cli import serve
 from greenroom.messages.config import DEFAULT_MODEL, Options
 from tests.commands import command
-from tests.servers import ROOT
+from tests.manual.pages import blocks
 
 ONE = '[[models]]\nmodel = "a"\n'
 
@@ -118,5 +116,5 @@ def test_each_model_has_its_own_replicas_and_then_stays_loaded(chosen):
 
 
 def test_the_documented_file_is_read(chosen):
-    config = re.search(r"```toml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL)[1]
+    config = blocks("docs/configuration.md", "toml")[0]
     assert [options.name for options in chosen(config=config)] == ["chat", "embed", "rerank"]
